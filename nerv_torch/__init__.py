@@ -1,0 +1,1 @@
+"""NERV's speech toolkit and PaddlePaddle's sequence operators as a PyTorch extension."""

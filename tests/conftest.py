@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=25)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real speech, files and reference results."""
+    if "NERV_TEST_DATA" not in os.environ:
+        pytest.skip("NERV_TEST_DATA is not set")
+    return Path(os.environ["NERV_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
