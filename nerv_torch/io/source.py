@@ -1,0 +1,151 @@
+"""Bounded reading from a byte stream: no field of a file decides an allocation before its data has been seen."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+MAX_OBJECT_BYTES = 1 << 32
+MAX_LINE_BYTES = 1 << 26
+MAX_WORD_BYTES = 4096
+BLOCK_BYTES = 1 << 20
+
+_SPACE = re.compile(rb"\s*")
+_WORD = re.compile(rb"\S*")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class FormatError(ValueError):
+    """A file is cut short, corrupt or past a limit. The message names the file and the offset or line."""
+
+
+def show(data: bytes) -> str:
+    """A short, printable form of some bytes, for a message."""
+    return repr(data[:40])[1:] + ("..." if len(data) > 40 else "")
+
+
+class Source:
+    """A stream that knows its name, its offset and, for a plain file, its size."""
+
+    def __init__(self, file: io.BufferedReader, name: str, size: int | None = None) -> None:
+        self._file = file
+        self.name = name
+        self.size = size
+        self.offset = 0
+        self.subject = ""  # what is being read, such as a key; messages name it
+
+    @classmethod
+    def of(cls, data: bytes, name: str) -> Source:
+        return cls(io.BufferedReader(io.BytesIO(data)), name, len(data))
+
+    def error(self, message: str, offset: int | None = None) -> FormatError:
+        subject = f" ({self.subject})" if self.subject else ""
+        return FormatError(f"{self.name}, byte {self.offset if offset is None else offset}{subject}: {message}")
+
+    def peek(self) -> bytes:
+        """The next byte, or nothing at the end."""
+        return self._file.peek(1)[:1]
+
+    def claim(self, count: int) -> None:
+        """Refuses a size field that asks for more than the limit, or than the file has left."""
+        if count < 0:
+            raise self.error("a size is negative; the file is corrupt")
+        if self.size is not None and count > self.size - self.offset:
+            raise self._cut_short(count, self.size - self.offset)
+        if count > MAX_OBJECT_BYTES:
+            raise self.error(f"an object of {count} bytes is over the limit of {MAX_OBJECT_BYTES}")
+
+    def read(self, count: int) -> bytes:
+        """Exactly `count` bytes, for a header or a block; `array` reads what a size field asks for."""
+        data = self._file.read(count)
+        if len(data) < count:
+            raise self._cut_short(count, len(data))
+        self.offset += count
+        return data
+
+    def array(self, dtype: np.dtype[Any], *shape: int) -> Array:
+        count = math.prod(shape) * dtype.itemsize if min(shape) >= 0 else -1
+        self.claim(count)
+        if self.size is None and count > BLOCK_BYTES:  # the claim cannot be checked: grow as the data arrives
+            data = bytearray()
+            while len(data) < count:
+                data += self.read(min(count - len(data), BLOCK_BYTES))
+            return np.frombuffer(data, dtype).reshape(shape)
+        values = np.empty(shape, dtype)
+        if count and (got := self._file.readinto(values.data)) < count:
+            raise self._cut_short(count, got)
+        self.offset += count
+        return values
+
+    def seek(self, offset: int) -> None:
+        if self.size is not None and offset > self.size:
+            raise self.error(f"the file has only {self.size} bytes", offset)
+        if self._file.seek(offset) != offset:
+            raise self.error("the file ends before this offset", offset)
+        self.offset = offset
+
+    def line(self) -> bytes:
+        """The rest of the line with its end, or nothing at the end of the stream."""
+        line = self._file.readline(MAX_LINE_BYTES + 1)
+        if len(line) > MAX_LINE_BYTES:
+            raise self.error(f"a line is over the limit of {MAX_LINE_BYTES} bytes")
+        self.offset += len(line)
+        return line
+
+    def skip_mark(self) -> None:
+        """Steps over the byte order mark that some editors put before text."""
+        if self._file.peek(3).startswith(_BYTE_ORDER_MARK):
+            self.read(3)
+
+    def skip_space(self) -> bytes:
+        """Steps over white space, and gives the byte after it."""
+        while (ahead := self._file.peek(1))[:1].isspace():
+            self.read(_run(_SPACE, ahead))
+        return ahead[:1]
+
+    def word(self) -> bytes:
+        """Steps over white space, and reads up to the next. Gives nothing at the end of the stream."""
+        self.skip_space()
+        word = b""
+        while ahead := self._file.peek(1):
+            count = _run(_WORD, ahead)
+            word += self.read(count)
+            if len(word) > MAX_WORD_BYTES:
+                raise self.error(f"{show(word)} is over the limit of {MAX_WORD_BYTES} bytes", self.offset - len(word))
+            if count < len(ahead):
+                break
+        return word
+
+    def numbers(self, text: bytes, dtype: npt.DTypeLike = np.float64) -> Array:
+        """The numbers in `text`, which has just been read."""
+        if not text.strip():
+            return np.empty(0, dtype)
+        try:
+            return np.loadtxt([text.replace(b"\n", b" ").replace(b"\r", b" ")], dtype, comments=None, ndmin=1)
+        except (ValueError, OverflowError) as error:
+            reason = str(error).partition(" at row")[0]
+            raise self.error(f"expected numbers: {reason}", self.offset - len(text)) from None
+
+    def _cut_short(self, count: int, left: int) -> FormatError:
+        return self.error(f"{count} bytes are needed but {left} are left; the file is cut short or corrupt")
+
+
+def _run(pattern: re.Pattern[bytes], data: bytes) -> int:
+    match = pattern.match(data)
+    return match.end() if match else 0
+
+
+def format_rows(matrix: Array, prefix: str = "", suffix: str = " \n") -> bytes:
+    """A matrix as text, with the digits that read back to the same bits."""
+    number = "%d" if matrix.dtype.kind in "iub" else "%.17g" if matrix.dtype.itemsize > 4 else "%.9g"
+    row = prefix + " ".join([number] * matrix.shape[1]) + suffix
+    step = max(1, (1 << 16) // max(1, matrix.shape[1]))
+    blocks = (matrix[start : start + step] for start in range(0, len(matrix), step))
+    return b"".join((row * len(block) % tuple(block.ravel().tolist())).encode() for block in blocks)
