@@ -1,0 +1,6 @@
+"""The operators, one module a family."""
+
+from . import product
+from ._library import bare, raise_faults
+
+__all__ = ["bare", "product", "raise_faults"]

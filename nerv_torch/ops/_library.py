@@ -1,0 +1,49 @@
+"""The `nerv` operator library, and the declaration of its compiled kernels."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from .. import extension
+
+library = torch.library.Library("nerv", "DEF")
+
+bare = SimpleNamespace()
+"""Every kernel by name. These write into given tensors, and know nothing of autograd or version counters."""
+
+
+def kernel(name: str, arguments: str) -> OpOverload:
+    """Declares `torch.ops.nerv.<name>_out`, which `NERV_OP(<name>)` implements in csrc."""
+    library.define(f"{name}_out({arguments}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.nerv, f"{name}_out").default
+
+    def load_then_run(*args: Any) -> None:
+        # Serves any backend that has no kernel of its own, so it runs only until that backend's library is loaded.
+        devices = {arg.device.type for arg in args if isinstance(arg, torch.Tensor)}
+        device = "cuda" if "cuda" in devices else "cpu"
+        if devices <= {"cpu", "cuda"}:
+            extension.load(device)
+            if op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, device.upper())):
+                return op(*args)
+        raise NotImplementedError(f"{name}: no kernel for tensors on {' and '.join(sorted(devices))}")
+
+    library.impl(op, load_then_run, "CompositeExplicitAutograd")
+    library.impl(op, _write_nothing, "Meta")
+    library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+    setattr(bare, name, op)
+    return op
+
+
+def _write_nothing(*args: Any) -> None:
+    """The fake kernel of every op that only writes into its arguments."""
+
+
+def raise_faults() -> None:
+    """Raises the error of a bad label, index or offset that a GPU kernel has met. Waits for nothing otherwise."""
+    cuda = extension.libraries.get("cuda")
+    if cuda is not None and (message := cuda.nerv_take_fault()):
+        raise RuntimeError(message.decode())
