@@ -53,6 +53,10 @@ class Source:
         """The next byte, or nothing at the end."""
         return self._file.peek(1)[:1]
 
+    def head(self) -> bytes:
+        """Some of the next bytes, which stay unread."""
+        return self._file.peek(1)
+
     def claim(self, count: int) -> None:
         """Refuses a size field that asks for more than the limit, or than the file has left."""
         if count < 0:
@@ -85,11 +89,16 @@ class Source:
         return values
 
     def seek(self, offset: int) -> None:
-        if self.size is not None and offset > self.size:
+        if self.size is None:
+            raise self.error("an offset needs a plain file, not a gzipped one or a pipe", offset)
+        if offset > self.size:
             raise self.error(f"the file has only {self.size} bytes", offset)
-        if self._file.seek(offset) != offset:
-            raise self.error("the file ends before this offset", offset)
+        self._file.seek(offset)
         self.offset = offset
+
+    def skip(self, count: int) -> None:
+        self.claim(count)
+        self.seek(self.offset + count)
 
     def line(self) -> bytes:
         """The rest of the line with its end, or nothing at the end of the stream."""
@@ -127,11 +136,14 @@ class Source:
         """The numbers in `text`, which has just been read."""
         if not text.strip():
             return np.empty(0, dtype)
+        return self.rows([text.replace(b"\n", b" ").replace(b"\r", b" ")], dtype, self.offset - len(text))[0]
+
+    def rows(self, lines: list[bytes], dtype: npt.DTypeLike, start: int) -> Array:
+        """The matrix that has a row in each of `lines`, which were read from `start` on."""
         try:
-            return np.loadtxt([text.replace(b"\n", b" ").replace(b"\r", b" ")], dtype, comments=None, ndmin=1)
+            return np.loadtxt(lines, dtype, comments=None, ndmin=2)
         except (ValueError, OverflowError) as error:
-            reason = str(error).partition(" at row")[0]
-            raise self.error(f"expected numbers: {reason}", self.offset - len(text)) from None
+            raise self.error(f"expected numbers: {str(error).partition(';')[0]}", start) from None
 
     def _cut_short(self, count: int, left: int) -> FormatError:
         return self.error(f"{count} bytes are needed but {left} are left; the file is cut short or corrupt")

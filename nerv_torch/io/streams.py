@@ -11,14 +11,17 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
+import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, TypeVar, cast
 
 from .source import FormatError, Source
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 class CommandError(OSError):
@@ -30,26 +33,67 @@ def resolve(path: PathLike, base: PathLike | None) -> str:
     return os.fspath(path) if base is None else os.path.join(base, path)
 
 
-@contextlib.contextmanager
-def _source(file: IO[bytes], name: str, size: int | None = None) -> Iterator[Source]:
+class _Gunzip(io.RawIOBase):
+    """The content of a gzip stream, whose faults become FormatErrors."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._packed = gzip.GzipFile(fileobj=file, mode="rb")
+        self._name = name
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        offset = self._packed.tell()
+        try:
+            return self._packed.readinto1(buffer)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise FormatError(f"{self._name}, byte {offset}: the gzip data is cut short or corrupt ({error})") from None
+
+
+def _source(file: IO[bytes], name: str, size: int | None = None) -> Source:
     reader = cast(io.BufferedReader, file)
-    if not reader.peek(2).startswith(b"\x1f\x8b"):
-        yield Source(reader, name, size)
-        return
-    source = Source(io.BufferedReader(gzip.GzipFile(fileobj=reader, mode="rb")), name)
-    try:
-        yield source
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise source.error(f"the gzip data is cut short or corrupt ({error})") from None
+    if reader.peek(3).startswith(b"\x1f\x8b\x08"):
+        return Source(io.BufferedReader(_Gunzip(file, name)), name)
+    return Source(reader, name, size)
 
 
 @contextlib.contextmanager
 def open_file(path: PathLike) -> Iterator[Source]:
     """Opens a plain or gzipped file. Its name is never taken for a command."""
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=4096) as file:  # small, so that arrays bypass it
         status = os.fstat(file.fileno())
-        with _source(file, os.fspath(path), status.st_size if stat.S_ISREG(status.st_mode) else None) as source:
-            yield source
+        yield _source(file, os.fspath(path), status.st_size if stat.S_ISREG(status.st_mode) else None)
+
+
+class FilePool:
+    """Keeps the latest files open, for reading at offsets in any order. Safe across threads and forks."""
+
+    CAPACITY = 32
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[tuple[int, str], tuple[Source, contextlib.ExitStack]] = {}
+        weakref.finalize(self, self._close, self._open)
+
+    @staticmethod
+    def _close(files: dict[tuple[int, str], tuple[Source, contextlib.ExitStack]]) -> None:
+        for _, stack in files.values():
+            stack.close()
+
+    def read(self, path: str, offset: int, subject: str, parse: Callable[[Source], T]) -> T:
+        key = os.getpid(), path
+        with self._lock:
+            if (entry := self._open.pop(key, None)) is None:
+                if len(self._open) >= self.CAPACITY:
+                    self._open.pop(next(iter(self._open)))[1].close()
+                stack = contextlib.ExitStack()
+                entry = stack.enter_context(open_file(path)), stack
+            self._open[key] = entry
+            source = entry[0]
+            source.subject = subject
+            source.seek(offset)
+            return parse(source)
 
 
 @contextlib.contextmanager
@@ -96,11 +140,17 @@ def open_input(name: str, base: PathLike | None = None, *, pipes: bool) -> Itera
     if is_command(name):
         if not pipes:
             raise CommandError(f"the command `{name}` was not run, because commands are not allowed here")
-        with _running(name.rstrip()[:-1], base, reading=True) as pipe, _source(pipe, f"`{name}`") as source:
-            yield source
+        with _running(name.rstrip()[:-1], base, reading=True) as pipe:
+            yield _source(pipe, f"`{name}`")
+    elif name == "-":
+        yield _source(sys.stdin.buffer, "standard input")
     else:
-        with _source(sys.stdin.buffer, "standard input") if name == "-" else open_file(resolve(name, base)) as source:
+        with open_file(resolve(name, base)) as source:
             yield source
+
+
+def line_error(source: Source, number: int, message: str) -> FormatError:
+    return FormatError(f"{source.name}, line {number}: {message}")
 
 
 def text_lines(source: Source) -> Iterator[tuple[int, str]]:
@@ -111,7 +161,7 @@ def text_lines(source: Source) -> Iterator[tuple[int, str]]:
             if "\0" in text or "\r" in text:
                 raise UnicodeError
         except UnicodeError:
-            raise FormatError(f"{source.name}, line {number}: expected UTF-8 text with LF or CRLF line ends") from None
+            raise line_error(source, number, "expected UTF-8 text with LF or CRLF line ends") from None
         if text:
             yield number, text
 
@@ -146,22 +196,15 @@ def create_file(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def open_output(name: str, *, pipes: bool = True) -> Iterator[IO[bytes]]:
+def open_output(name: str) -> Iterator[IO[bytes]]:
     """Opens what Kaldi calls a wxfilename: a path, `-` or `| command`."""
     if name == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     elif name.startswith("|"):
-        if not pipes:
-            raise CommandError(f"the command `{name}` was not run, because commands are not allowed here")
         with _running(name[1:], None, reading=False) as pipe:
             yield pipe
             pipe.flush()
     else:
         with create_file(name) as file:
             yield file
-
-
-def write_file(path: PathLike, parts: Iterable[bytes]) -> None:
-    with create_file(path) as file:
-        file.writelines(parts)

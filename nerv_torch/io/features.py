@@ -1,0 +1,24 @@
+"""One way to stream features, from Kaldi's tables or HTK's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import htk
+from .kaldi import Commands, may_run, parse_specifier, read_kaldi
+from .streams import PathLike, open_input
+
+
+def read_features(
+    specifier: str, *, base: PathLike | None = None, commands: Commands = "specifier"
+) -> Iterator[tuple[str, Any]]:
+    """Yields each key and matrix of a Kaldi rspecifier, or of `htk:SCRIPT`."""
+    form, name = parse_specifier(specifier, ("ark", "scp", "htk"))
+    if form != "htk":
+        yield from read_kaldi(specifier, base=base, commands=commands)
+        return
+    with open_input(name, base, pipes=may_run(commands)) as source:
+        entries = htk.read_script(source, base)
+    for key, entry in entries.items():
+        yield key, htk.read_htk(entry.path, entry.frames)

@@ -1,0 +1,165 @@
+"""HTK's parameter files, and the script files that list them."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import struct
+from typing import Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from .source import Array, Source
+from .streams import PathLike, create_file, line_error, open_file, resolve, text_lines
+
+ByteOrder = Literal["big", "little"]
+
+_HEADER_BYTES = 12
+_BASES = (
+    "WAVEFORM",
+    "LPC",
+    "LPREFC",
+    "LPCEPSTRA",
+    "LPDELCEP",
+    "IREFC",
+    "MFCC",
+    "FBANK",
+    "MELSPEC",
+    "USER",
+    "DISCRETE",
+    "PLP",
+)
+_QUALIFIERS = "ENDACZK0VT"  # one bit each, from 0o100 up
+_COMPRESSED, _CHECKSUM = 0o2000, 0o10000
+_SHORT_BASES = {"WAVEFORM", "IREFC", "DISCRETE"}  # stored as int16
+_MODULUS = 36897
+_SCRIPT_LINE = re.compile(r"(?:([^=]+)=)?(.+?)(?:\[\s*([0-9]{1,10})\s*,\s*([0-9]{1,10})\s*\])?")
+
+
+class Header(NamedTuple):
+    frames: int  # without the four rows that hold a compressed file's scales
+    period: int  # in units of 100 ns
+    frame_bytes: int
+    code: int
+    order: str  # "<" or ">"
+
+    @property
+    def base(self) -> str:
+        return _BASES[self.code & 0o77]
+
+    @property
+    def kind(self) -> str:
+        """HTK's name, such as `MFCC_E_D_A`."""
+        return self.base + "".join(f"_{name}" for bit, name in enumerate(_QUALIFIERS) if self.code & 0o100 << bit)
+
+    @property
+    def element(self) -> np.dtype[np.generic]:
+        return np.dtype(self.order + ("i2" if self.code & _COMPRESSED or self.base in _SHORT_BASES else "f4"))
+
+    @property
+    def scale_rows(self) -> int:
+        return 4 if self.code & _COMPRESSED else 0
+
+    @property
+    def file_bytes(self) -> int:
+        return _HEADER_BYTES + (self.frames + self.scale_rows) * self.frame_bytes + (2 if self.code & _CHECKSUM else 0)
+
+
+def _candidate(data: bytes, order: str) -> Header | None:
+    rows, period, frame_bytes, code = struct.unpack(order + "iihH", data)
+    header = Header(rows - (4 if code & _COMPRESSED else 0), period, frame_bytes, code, order)
+    known = code & 0o77 < len(_BASES) and min(header.frames, period) >= 0 and frame_bytes > 0
+    return header if known and frame_bytes % header.element.itemsize == 0 else None
+
+
+def read_header(source: Source, byte_order: ByteOrder | None = None) -> Header:
+    """The header, in the byte order in which it accounts for the file's size."""
+    data = source.read(_HEADER_BYTES)
+    orders = {None: "><", "big": ">", "little": "<"}[byte_order]
+    headers = [header for order in orders if (header := _candidate(data, order))]
+    if not headers:
+        raise source.error("this is not the header of an HTK parameter file", 0)
+    if source.size is None:
+        raise source.error("an HTK parameter file must be a plain file, not a gzipped one or a pipe", 0)
+    header = min(headers, key=lambda header: abs(header.file_bytes - (source.size or 0)))
+    if header.file_bytes != source.size:
+        raise source.error(
+            f"the header's {header.frames} frames of {header.kind} need {header.file_bytes} bytes, "
+            f"but the file has {source.size}; it is cut short or corrupt",
+            min(header.file_bytes, source.size),
+        )
+    return header
+
+
+def checksum(words: Array, start: int = 0) -> int:
+    """`c = (c * 65536 + word) % 36897` over 16-bit words, which is their big-endian number's remainder."""
+    return (start * pow(65536, len(words), _MODULUS) + int.from_bytes(words.astype(">u2").tobytes())) % _MODULUS
+
+
+def read_htk(path: PathLike, frames: tuple[int, int] | None = None, *, byte_order: ByteOrder | None = None) -> Array:
+    """A parameter file as float32 `frames x width`, or its frames `(first, last)`, ends included.
+
+    A checksum is verified when the whole file is read.
+    """
+    with open_file(path) as source:
+        header = read_header(source, byte_order)
+        first, last = frames or (0, header.frames - 1)
+        if frames and not 0 <= first <= last < header.frames:
+            raise source.error(f"frames {first} to {last} are outside the file's {header.frames}", 0)
+        width = header.frame_bytes // header.element.itemsize
+        scales = source.array(np.dtype(header.order + "f4"), header.scale_rows // 2, width)
+        source.skip(first * header.frame_bytes)
+        stored = source.array(header.element, last + 1 - first, width)
+        if header.code & _CHECKSUM and len(stored) == header.frames:
+            word = np.dtype(header.order + "u2")
+            if checksum(stored.ravel().view(word), checksum(scales.ravel().view(word))) != source.array(word, 1)[0]:
+                raise source.error("the checksum is wrong; the file is corrupt", source.offset - 2)
+        values = stored.astype(np.float32)
+        if header.scale_rows:
+            if not (np.isfinite(scales).all() and scales[0].all()):
+                raise source.error("the compression scales are corrupt", _HEADER_BYTES)
+            with np.errstate(over="ignore"):
+                return (values + scales[1]) / scales[0]
+        return values / np.float32(32767) if header.base == "IREFC" else values
+
+
+def write_htk(path: PathLike, values: npt.ArrayLike, *, period: int = 100_000, byte_order: ByteOrder = "big") -> None:
+    """Writes a matrix as a plain parameter file of kind USER."""
+    order = {"big": ">", "little": "<"}[byte_order]
+    matrix = np.asarray(values, order + "f4")
+    if matrix.ndim != 2 or not 0 < matrix.shape[1] < 8192:
+        raise ValueError(f"{path}: HTK stores matrices of 1 to 8191 columns, not {matrix.shape}")
+    with create_file(path) as file:
+        file.write(struct.pack(order + "iihH", len(matrix), period, 4 * matrix.shape[1], _BASES.index("USER")))
+        file.write(matrix.tobytes())
+
+
+class ScriptEntry(NamedTuple):
+    name: str  # the logical name, without its extension; labels are found by it
+    path: str
+    frames: tuple[int, int] | None
+
+
+def logical_name(text: str) -> str:
+    return posixpath.splitext(text.replace("\\", "/"))[0]
+
+
+def read_script(source: Source, base: PathLike | None = None) -> dict[str, ScriptEntry]:
+    """Lines of `path` or `name=path[first,last]`, by key.
+
+    A key is the name without its extension. A bare path loses its folders too, unless two would then clash.
+    """
+    entries: dict[str, ScriptEntry] = {}
+    keys = []
+    for number, line in text_lines(source):
+        match = _SCRIPT_LINE.fullmatch(line.strip('"'))
+        if match is None or match[2].endswith("]") or (match[3] and int(match[3]) > int(match[4])):
+            raise line_error(source, number, f"expected `path` or `name=path[first,last]`, not {line[:80]!r}")
+        path = match[2].strip()
+        name = logical_name((match[1] or path).strip())
+        entry = ScriptEntry(name, resolve(path, base), (int(match[3]), int(match[4])) if match[3] else None)
+        if entries.setdefault(name, entry) is not entry:
+            raise line_error(source, number, f"{name!r} is listed twice")
+        keys.append(name if match[1] else posixpath.basename(name))
+    return dict(zip(keys, entries.values(), strict=True)) if len(set(keys)) == len(keys) else entries

@@ -1,0 +1,247 @@
+"""Kaldi's tables: archives, script files and the specifiers that name them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from .kaldi_objects import Kind, Value, format_object, read_object
+from .posterior import Posterior
+from .source import MAX_WORD_BYTES, Array, FormatError, Source, show
+from .streams import (
+    CommandError,
+    FilePool,
+    PathLike,
+    create_file,
+    is_command,
+    line_error,
+    open_file,
+    open_input,
+    open_output,
+    resolve,
+    text_lines,
+)
+
+Commands = Literal["none", "specifier", "all"]
+"""Which pipes may run: none, those in the specifier itself, or those in script files as well."""
+
+# Kaldi's hints on order, buffering and form. They change no result here.
+_HINTS = frozenset(["b", "t", "o", "no", "s", "ns", "cs", "ncs", "p", "np", "bg", "f", "nf"])
+_LOCATION = re.compile(r"(.*?)(?::([0-9]{1,18}))?(?:\[([-0-9:, ]*)\])?")
+_SPAN = re.compile(r"([0-9]{1,10}):([0-9]{1,10})|:")
+_KEY = re.compile(r"[^\x00-\x20\x7f]+")
+_ROW_SLACK = 3  # Kaldi lets a range end this far past the last row, since segment times are rounded
+
+
+def parse_specifier(specifier: PathLike, forms: Iterable[str] = ("ark", "scp")) -> tuple[str, str]:
+    """An rspecifier's form and its file name. A bare path is a script if it ends in `.scp`, or else an archive."""
+    text = os.fspath(specifier)
+    head, colon, name = text.partition(":")
+    if not (colon and isinstance(specifier, str) and re.fullmatch(r"[a-z, ]+", head)):
+        return "scp" if text.endswith(".scp") else "ark", text
+    options = [option for option in head.replace(" ", "").split(",") if option not in _HINTS]
+    if len(options) != 1 or options[0] not in forms or not name.strip():
+        raise ValueError(f"{text!r} is not a specifier: expected {' or '.join(f'{form}:FILE' for form in forms)}")
+    return options[0], name.strip()
+
+
+def may_run(commands: Commands) -> bool:
+    """Whether a pipe in the specifier itself may run."""
+    if commands not in ("none", "specifier", "all"):
+        raise ValueError(f"commands must be 'none', 'specifier' or 'all', not {commands!r}")
+    return commands != "none"
+
+
+def _read_key(source: Source) -> str | None:
+    source.subject = ""
+    if not (word := source.word()):
+        return None
+    key = word.decode(errors="surrogateescape")
+    if not _KEY.fullmatch(key):
+        hint = "; a file of one object with no key is not an archive" if word.startswith(b"\0B") else ""
+        raise source.error(f"expected a key, not {show(word)}{hint}", source.offset - len(word))
+    source.subject = f"key {key!r}"
+    if source.peek() not in b"\r\n":
+        source.read(1)
+    return key
+
+
+def scan_archive(
+    source: Source, kind: Kind = "auto", dtype: npt.DTypeLike = np.float32, skip: bool = False
+) -> Iterator[tuple[str, int, Value]]:
+    """Each key, its object's offset, and the object."""
+    source.skip_mark()
+    while (key := _read_key(source)) is not None:
+        offset = source.offset
+        value = read_object(source, kind, dtype, skip)
+        if isinstance(value, Posterior):
+            kind = "posterior"  # settles the later objects that could be either
+        yield key, offset, value
+
+
+class Location(NamedTuple):
+    """Where a script line points."""
+
+    path: str
+    offset: int | None = None
+    spans: tuple[tuple[int, int] | None, ...] = ()  # rows, then columns; ends included
+
+
+def _parse_location(text: str) -> Location:
+    match = _LOCATION.fullmatch(text)
+    if match is None or len(text) > 16 * MAX_WORD_BYTES:
+        raise ValueError("expected a key and a path")
+    path, offset, ranges = match.groups()
+    spans = []
+    for part in ranges.replace(" ", "").split(",") if ranges is not None else ():
+        span = _SPAN.fullmatch(part)
+        if span is None or len(spans) == 2 or (span[1] and int(span[1]) > int(span[2])):
+            raise ValueError(f"[{ranges}] is not a range, such as [0:9] or [0:9,2:4]")
+        spans.append((int(span[1]), int(span[2])) if span[1] else None)
+    return Location(path, None if offset is None else int(offset), tuple(spans))
+
+
+def read_pairs(source: Source) -> Iterator[tuple[int, str, str]]:
+    """The number, the key and the rest of each line, as in a script file or `utt2spk`."""
+    for number, line in text_lines(source):
+        fields = line.split(maxsplit=1)
+        if len(fields) < 2:
+            raise line_error(source, number, f"expected a key and a value, not {line[:80]!r}")
+        yield number, fields[0], fields[1]
+
+
+def scan_script(source: Source, commands: Commands) -> Iterator[tuple[str, Location]]:
+    for number, key, text in read_pairs(source):
+        try:
+            location = _parse_location(text)
+        except ValueError as error:
+            raise line_error(source, number, str(error)) from None
+        if is_command(location.path) and commands != "all":
+            raise CommandError(
+                f"{source.name}, line {number}: the command `{location.path}` was not run; "
+                "commands inside a script file run only when you allow them"
+            )
+        yield key, location
+
+
+def _cut(value: Value, location: Location, key: str) -> Array:
+    where = f"{location.path}, byte {location.offset or 0} (key {key!r})"
+    if isinstance(value, Posterior) or len(location.spans) > value.ndim:
+        raise FormatError(f"{where}: the script's range does not suit this kind of object")
+    for span, size, slack in zip(location.spans, value.shape, (_ROW_SLACK, 0), strict=False):
+        if span and (span[0] >= size or span[1] >= size + slack):
+            raise FormatError(f"{where}: the range {span[0]}:{span[1]} is outside the shape {value.shape}")
+    return value[tuple(slice(span[0], span[1] + 1) if span else slice(None) for span in location.spans)].copy()
+
+
+class Fetcher:
+    """Reads the objects that locations point to, in any order."""
+
+    def __init__(self, base: PathLike | None, kind: Kind = "auto", dtype: npt.DTypeLike = np.float32) -> None:
+        self._base, self._kind, self._dtype = base, kind, dtype
+        self._files = FilePool()
+
+    def _parse(self, source: Source) -> Value:
+        return read_object(source, self._kind, self._dtype)
+
+    def __call__(self, key: str, location: Location) -> Value:
+        if location.offset is not None:
+            value = self._files.read(resolve(location.path, self._base), location.offset, f"key {key!r}", self._parse)
+        else:
+            with open_input(location.path, self._base, pipes=True) as source:  # scan_script has vetted it
+                source.subject = f"key {key!r}"
+                source.skip_mark()
+                value = self._parse(source)
+        return _cut(value, location, key) if location.spans else value
+
+
+def read_kaldi(
+    rspecifier: PathLike,
+    *,
+    base: PathLike | None = None,
+    commands: Commands = "specifier",
+    kind: Kind = "auto",
+    dtype: npt.DTypeLike = np.float32,
+) -> Iterator[tuple[str, Any]]:
+    """Yields each key with its array, or its `Posterior`.
+
+    Relative paths start, and commands run, at `base`. Text is read as `dtype`; binary keeps its own type.
+    """
+    form, name = parse_specifier(rspecifier)
+    with open_input(name, base, pipes=may_run(commands) and isinstance(rspecifier, str)) as source:
+        if form == "ark":
+            for key, _, value in scan_archive(source, kind, dtype):
+                yield key, value
+        else:
+            fetch = Fetcher(base, kind, dtype)
+            for key, location in scan_script(source, commands):
+                yield key, fetch(key, location)
+
+
+def read_kaldi_object(path: PathLike, dtype: npt.DTypeLike = np.float64) -> Any:
+    """A file that holds one object with no key, such as global CMVN statistics or class counts."""
+    with open_file(path) as source:
+        source.skip_mark()
+        source.skip_space()
+        value = read_object(source, dtype=dtype)
+        if source.skip_space():
+            raise source.error("expected the file to end after one object")
+        return value
+
+
+def write_kaldi_object(path: PathLike, value: npt.ArrayLike | Posterior, *, binary: bool = True) -> None:
+    with create_file(path) as file:
+        file.write(format_object(value, binary))
+
+
+class KaldiWriter:
+    """Writes to `ark:FILE`, `ark,t:FILE` or `ark,scp:FILE,FILE`, in a `with` block.
+
+    A FILE may be `-` or `| command`. Plain files appear only when the block ends well.
+    """
+
+    def __init__(self, wspecifier: str) -> None:
+        head, _, names = wspecifier.partition(":")
+        options = head.replace(" ", "").split(",")
+        forms = [option for option in options if option not in _HINTS]
+        self._names = [name.strip() for name in names.split(",", max(len(forms) - 1, 0))]
+        if forms not in (["ark"], ["ark", "scp"]) or len(self._names) != len(forms) or not all(self._names):
+            raise ValueError(f"{wspecifier!r} is not a wspecifier: expected ark:FILE, ark,t:FILE or ark,scp:ARK,SCP")
+        if len(forms) == 2 and (re.fullmatch(r"-|\|.*|.*\.gz", self._names[0]) or len(set(self._names)) == 1):
+            raise ValueError(f"{wspecifier!r}: a script can point only into a plain archive, in a file of its own")
+        self._binary, self._flush = "t" not in options, "f" in options
+        self._offset = 0
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            # The archive is entered last, so that it is in place before the script that points into it.
+            self._files = [stack.enter_context(open_output(name)) for name in reversed(self._names)][::-1]
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def write(self, key: str, value: npt.ArrayLike | Posterior) -> None:
+        if not _KEY.fullmatch(key):
+            raise ValueError(f"{key!r} is not a key: it is empty or has white space")
+        head, body = f"{key} ".encode(errors="surrogateescape"), format_object(value, self._binary)
+        archive, *scripts = self._files
+        archive.writelines([head, body])
+        for script in scripts:
+            script.write(head + os.fsencode(f"{self._names[0]}:{self._offset + len(head)}\n"))
+        self._offset += len(head) + len(body)
+        if self._flush:
+            archive.flush()
+
+
+def write_kaldi(wspecifier: str, items: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    with KaldiWriter(wspecifier) as writer:
+        for key, value in items.items() if isinstance(items, Mapping) else items:
+            writer.write(key, value)

@@ -1,0 +1,52 @@
+"""Sparse soft labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .source import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """Frame `t` has the classes `ids[offsets[t]:offsets[t + 1]]`, with those `weights`."""
+
+    offsets: Array
+    ids: Array
+    weights: Array
+
+    @classmethod
+    def from_counts(cls, counts: Sequence[int] | Array, ids: Array, weights: Array) -> Posterior:
+        offsets = np.zeros(len(counts) + 1, np.int64)
+        offsets[1:] = np.cumsum(counts)
+        return cls(offsets, ids.astype(np.int32), weights.astype(np.float32))
+
+    @classmethod
+    def from_frames(cls, frames: Iterable[Sequence[tuple[int, float]]]) -> Posterior:
+        """From each frame's (class, weight) pairs."""
+        frames = list(frames)
+        pairs = np.array([pair for frame in frames for pair in frame], np.float64).reshape(-1, 2)
+        return cls.from_counts([len(frame) for frame in frames], pairs[:, 0], pairs[:, 1])
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[list[tuple[int, float]]]:
+        pairs = list(zip(self.ids.tolist(), self.weights.tolist(), strict=True))
+        return (pairs[start:end] for start, end in zip(self.offsets[:-1], self.offsets[1:], strict=True))
+
+    @property
+    def is_alignment(self) -> bool:
+        """Whether every frame is one class with weight 1, so that `ids` says it all."""
+        return bool((np.diff(self.offsets) == 1).all() and (self.weights == 1).all())
+
+    def dense(self, classes: int) -> Array:
+        """A `frames x classes` matrix. The weights of a repeated class add up."""
+        if (outside := self.ids[(self.ids < 0) | (self.ids >= classes)]).size:
+            raise ValueError(f"label {outside[0]} is outside 0 to {classes - 1}")
+        matrix = np.zeros((len(self), classes), np.float32)
+        np.add.at(matrix, (np.arange(len(self)).repeat(np.diff(self.offsets)), self.ids), self.weights)
+        return matrix
