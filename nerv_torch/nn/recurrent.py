@@ -1,0 +1,261 @@
+"""Drop-in LSTM, GRU and RNN modules.
+
+Each subclasses torch's module, which supplies the constructor, the parameters and their initialisation. Only `forward`
+is ours: it brings any input to a padded time-major batch and makes one whole-sequence call per layer and direction.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from nerv_torch.nn._dynamo import allow_tracing
+from nerv_torch.ops import recurrent
+
+States = Sequence[Tensor]  # (h,) or (h, c)
+Lengths = Tensor | Sequence[int]
+
+_NOT_EXPORTABLE = (
+    "nerv_torch's recurrent modules work with torch.compile and torch.export, but not with TorchScript or ONNX. "
+    "Call nerv_torch.nn.swap_recurrent(model, to='torch') first."
+)
+
+
+class RecurrentBase(torch.nn.RNNBase):
+    """What the three modules share. It holds no state of its own, so a module can change class in place."""
+
+    _extras: ClassVar[dict[str, Any]] = {}  # The options that torch lacks, with the values that give its behaviour.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        allow_tracing(RecurrentBase)  # Not in __init__, which unpickling skips.
+        return super().__new__(cls)
+
+    def _run(
+        self, x: Tensor, tag: str, states: States, lengths: Tensor | None, reset: Tensor | None, reverse: bool
+    ) -> tuple[Tensor, ...]:
+        """One layer in one direction, whose parameters' names end with `tag`. Returns y and the final states."""
+        raise NotImplementedError
+
+    def _state_widths(self) -> tuple[int, ...]:
+        return (self.hidden_size,)
+
+    def _summed_bias(self, tag: str) -> Tensor | None:
+        return getattr(self, "bias_ih" + tag) + getattr(self, "bias_hh" + tag) if self.bias else None
+
+    def _forward(self, input: Any, states: States, lengths: Lengths | None, reset: Tensor | None) -> tuple[Any, States]:
+        if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+            raise RuntimeError(_NOT_EXPORTABLE)
+        if isinstance(input, PackedSequence):
+            if lengths is not None or reset is not None:
+                raise ValueError(f"{self._get_name()}: a PackedSequence takes neither lengths nor reset")
+            return self._forward_packed(input, states)
+        if lengths is not None:
+            lengths = torch.as_tensor(lengths, device=input.device)
+        if input.dim() == 3:
+            x = input.transpose(0, 1) if self.batch_first else input
+            self._check(x, states, (x.size(1),))
+            y, states = self._stack(x, states, lengths, reset)
+            return y.transpose(0, 1) if self.batch_first else y, states
+        if input.dim() != 2:
+            raise ValueError(f"{self._get_name()}: Expected input to be 2D or 3D, got {input.dim()}D instead")
+        self._check(input, states, ())
+        y, states = self._stack(
+            input.unsqueeze(1),
+            [state.unsqueeze(1) for state in states],
+            None if lengths is None else lengths.reshape(-1),
+            None if reset is None else reset.unsqueeze(-1),
+        )
+        return y.squeeze(1), [state.squeeze(1) for state in states]
+
+    def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
+        data, batch_sizes, order, inverse = input
+        steps, batch = len(batch_sizes), int(batch_sizes[0])
+        self._check(data, states, (batch,))
+        valid = torch.arange(batch) < batch_sizes.unsqueeze(1)
+        rows = valid.flatten().nonzero().squeeze(1).to(data.device, non_blocking=True)
+        lengths = valid.sum(0).to(data.device, non_blocking=True)
+        x = data.new_zeros(steps * batch, self.input_size).index_copy_(0, rows, data).view(steps, batch, -1)
+        y, states = self._stack(x, _permute(states, order), lengths, None)
+        output = PackedSequence(y.flatten(0, 1).index_select(0, rows), batch_sizes, order, inverse)
+        return output, _permute(states, inverse)
+
+    def _stack(self, x: Tensor, states: States, lengths: Tensor | None, reset: Tensor | None) -> tuple[Tensor, States]:
+        """All layers and directions on x [T, B, I], with states [layers * directions, B, width] or none."""
+        if self.num_layers == 1 and not self.bidirectional:  # Views in and out: nothing is copied, in either pass.
+            y, *last = self._run(x, "_l0", [state.squeeze(0) for state in states], lengths, reset, False)
+            return y, [state.unsqueeze(0) for state in last]
+        initial = [state.unbind(0) for state in states]
+        finals: list[list[Tensor]] = []
+        for layer in range(self.num_layers):
+            if layer and self.dropout and self.training:
+                x = torch.nn.functional.dropout(x, self.dropout)
+            outputs = []
+            for suffix in ("", "_reverse") if self.bidirectional else ("",):
+                first = [state[len(finals)] for state in initial]
+                y, *last = self._run(x, f"_l{layer}{suffix}", first, lengths, reset, bool(suffix))
+                outputs.append(y)
+                finals.append(last)
+            x = torch.cat(outputs, 2) if self.bidirectional else outputs[0]
+        return x, [torch.stack(state) for state in zip(*finals, strict=True)]
+
+    def _check(self, x: Tensor, states: States, batch: tuple[int, ...]) -> None:
+        """What the ops cannot word in the caller's terms. They check the rest."""
+        if x.size(-1) != self.input_size:
+            raise RuntimeError(
+                f"{self._get_name()}: input.size(-1) must be equal to input_size. "
+                f"Expected {self.input_size}, got {x.size(-1)}"
+            )
+        if not states:
+            return
+        for name, state, width in zip(("h_0", "c_0"), states, self._state_widths(), strict=False):
+            shape = (self.num_layers * (1 + self.bidirectional), *batch, width)
+            if state.shape != shape:
+                raise RuntimeError(f"{self._get_name()}: Expected {name} of size {shape}, got {tuple(state.shape)}")
+            if state.device != x.device:
+                raise RuntimeError(f"{self._get_name()}: {name} is on {state.device}, but the input is on {x.device}")
+
+    def extras(self) -> dict[str, Any]:
+        """The options in use that torch's module does not have."""
+        return {name: getattr(self, name) for name, plain in self._extras.items() if getattr(self, name) != plain}
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + "".join(f", {name}={value!r}" for name, value in self.extras().items())
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: our kernels read the weights wherever they lie."""
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(_NOT_EXPORTABLE)
+
+
+def _permute(states: States, order: Tensor | None) -> States:
+    return states if order is None else [state.index_select(1, order) for state in states]
+
+
+class LSTM(RecurrentBase, torch.nn.LSTM):
+    """`torch.nn.LSTM`, with its arguments, results and state_dict, and two more options.
+
+    Args:
+        peepholes: adds `weight_peephole_l{k}` [3, hidden_size] to each layer and direction: the cell's weights in the
+            input, forget and output gates.
+        cell_clip: clamps the cell to [-cell_clip, cell_clip] at every step.
+
+    `forward` also takes `lengths` [B], the valid steps of each stream, and `reset`, bool [T, B] whatever `batch_first`
+    is, which is True at the first frame of a new sequence.
+    """
+
+    _extras: ClassVar[dict[str, Any]] = {"peepholes": False, "cell_clip": None}
+    peepholes = False
+    cell_clip: float | None = None
+
+    def __init__(self, *args: Any, peepholes: bool = False, cell_clip: float | None = None, **kwargs: Any) -> None:
+        if cell_clip is not None and not cell_clip > 0:
+            raise ValueError(f"LSTM: cell_clip must be positive or None, got {cell_clip}")
+        torch.nn.LSTM.__init__(self, *args, **kwargs)
+        self.peepholes, self.cell_clip = peepholes, cell_clip
+        if peepholes:  # They come last, so one seed gives the other parameters the values that torch's module gets.
+            bound = self.hidden_size**-0.5
+            for w_ih, *_ in self._all_weights:
+                weight = getattr(self, w_ih).new_empty(3, self.hidden_size).uniform_(-bound, bound)
+                self.register_parameter(w_ih.replace("_ih", "_peephole"), torch.nn.Parameter(weight))
+
+    def forward(  # type: ignore[override]
+        self, input: Any, hx: States | None = None, lengths: Lengths | None = None, reset: Tensor | None = None
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        if hx is not None and len(hx) != 2:
+            raise RuntimeError(f"LSTM: hx must be the pair (h_0, c_0), got {len(hx)} items")
+        y, (h, c) = self._forward(input, () if hx is None else (hx[0], hx[1]), lengths, reset)
+        return y, (h, c)
+
+    def _state_widths(self) -> tuple[int, ...]:
+        return self.proj_size or self.hidden_size, self.hidden_size
+
+    def _run(
+        self, x: Tensor, tag: str, states: States, lengths: Tensor | None, reset: Tensor | None, reverse: bool
+    ) -> tuple[Tensor, ...]:
+        return recurrent.lstm(
+            x,
+            getattr(self, "weight_ih" + tag),
+            getattr(self, "weight_hh" + tag),
+            self._summed_bias(tag),
+            *states,
+            peepholes=getattr(self, "weight_peephole" + tag) if self.peepholes else None,
+            w_proj=getattr(self, "weight_hr" + tag) if self.proj_size else None,
+            cell_clip=self.cell_clip,
+            lengths=lengths,
+            reset=reset,
+            reverse=reverse,
+        )
+
+
+class _OneState(RecurrentBase):
+    def forward(
+        self, input: Any, hx: Tensor | None = None, lengths: Lengths | None = None, reset: Tensor | None = None
+    ) -> tuple[Any, Tensor]:
+        y, (h,) = self._forward(input, () if hx is None else (hx,), lengths, reset)
+        return y, h
+
+
+class GRU(_OneState, torch.nn.GRU):  # type: ignore[misc]
+    """`torch.nn.GRU`, with its arguments, results and state_dict. `forward` takes `lengths` and `reset` as LSTM's does.
+
+    Args:
+        reset_after: False gives the GRU of NERV and Paddle, whose reset gate acts before the recurrent product.
+    """
+
+    _extras: ClassVar[dict[str, Any]] = {"reset_after": True}
+    reset_after = True
+
+    def __init__(self, *args: Any, reset_after: bool = True, **kwargs: Any) -> None:
+        torch.nn.GRU.__init__(self, *args, **kwargs)
+        self.reset_after = reset_after
+
+    def _run(
+        self, x: Tensor, tag: str, states: States, lengths: Tensor | None, reset: Tensor | None, reverse: bool
+    ) -> tuple[Tensor, ...]:
+        return recurrent.gru(
+            x,
+            getattr(self, "weight_ih" + tag),
+            getattr(self, "weight_hh" + tag),
+            getattr(self, "bias_ih" + tag) if self.bias else None,
+            getattr(self, "bias_hh" + tag) if self.bias else None,
+            *states,
+            reset_after=self.reset_after,
+            lengths=lengths,
+            reset=reset,
+            reverse=reverse,
+        )
+
+
+class RNN(_OneState, torch.nn.RNN):  # type: ignore[misc]
+    """`torch.nn.RNN`, with its arguments, results and state_dict. `nonlinearity` may also be "sigmoid".
+
+    `forward` takes `lengths` and `reset` as LSTM's does.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, nonlinearity: str = "tanh", *args: Any, **kw: Any
+    ) -> None:
+        known_to_torch = "tanh" if nonlinearity == "sigmoid" else nonlinearity
+        torch.nn.RNN.__init__(self, input_size, hidden_size, num_layers, known_to_torch, *args, **kw)
+        self.nonlinearity = nonlinearity
+
+    def extras(self) -> dict[str, Any]:
+        return {"nonlinearity": "sigmoid"} if self.nonlinearity == "sigmoid" else {}
+
+    def _run(
+        self, x: Tensor, tag: str, states: States, lengths: Tensor | None, reset: Tensor | None, reverse: bool
+    ) -> tuple[Tensor, ...]:
+        return recurrent.rnn(
+            x,
+            getattr(self, "weight_ih" + tag),
+            getattr(self, "weight_hh" + tag),
+            self._summed_bias(tag),
+            *states,
+            activation=self.nonlinearity,
+            lengths=lengths,
+            reset=reset,
+            reverse=reverse,
+        )
