@@ -1,0 +1,102 @@
+"""Evaluators of whole sequences, which may span batches."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from .base import Evaluator, Frames, ratio
+from .frames import FrameError
+
+
+class SequenceError(FrameError):
+    """The share of sequences with a frame whose label is not among the `top_k` best classes."""
+
+    needs_sequences = True
+
+    def score(self, frames: Frames) -> dict[str, float]:
+        name = "sequence_error" if self.top_k == 1 else f"top{self.top_k}_sequence_error"
+        return {name: np.logical_or.reduceat(frames.values, np.flatnonzero(frames.first)).mean()}
+
+
+class ChunkF1(Evaluator):
+    """Precision, recall and F1 of tagged chunks: a chunk is right if its type and both its ends are.
+
+    As in Paddle, a class is `type * len(tags) + tag`, and class `num_chunk_types * len(tags)` is outside every chunk.
+    The tags of each scheme are, in order: IOB B I; IOE I E; IOBES B I E S; plain I.
+    """
+
+    needs_sequences = True
+
+    def __init__(
+        self,
+        num_chunk_types: int,
+        scheme: Literal["IOB", "IOE", "IOBES", "plain"] = "IOB",
+        excluded_chunk_types: Sequence[int] = (),
+    ) -> None:
+        super().__init__()
+        tags = {"IOB": "BI", "IOE": "IE", "IOBES": "BIES", "plain": "I"}
+        if scheme not in tags:
+            raise ValueError(f"ChunkF1: scheme must be one of {', '.join(tags)}; got {scheme!r}")
+        self.tags = np.array(list(tags[scheme]))
+        self.num_chunk_types, self.excluded_chunk_types = num_chunk_types, tuple(excluded_chunk_types)
+
+    def score(self, frames: Frames) -> dict[str, float]:
+        classes = self.num_chunk_types * len(self.tags) + 1
+        if max(frames.classes, 2) != classes:
+            raise ValueError(f"ChunkF1: its types and tags make {classes} classes, but the output has {frames.classes}")
+        found, true = self._chunks(frames.values, frames.first), self._chunks(frames.labels, frames.first)
+        right = len(found & true)
+        return {
+            "chunk_precision": ratio(right, len(found)),
+            "chunk_recall": ratio(right, len(true)),
+            "chunk_f1": ratio(2 * right, len(found) + len(true)),
+        }
+
+    def _chunks(self, classes: np.ndarray, first: np.ndarray) -> set[tuple[int, int, int]]:
+        kind, tag = classes // len(self.tags), self.tags[classes % len(self.tags)]
+        edge = first | np.isin(tag, ["B", "S"])
+        edge[1:] |= (kind[1:] != kind[:-1]) | np.isin(tag[:-1], ["E", "S"])
+        begin = np.flatnonzero(edge)
+        runs = np.stack([begin, np.append(begin[1:], len(classes)), kind[begin]], 1)
+        counted = ~np.isin(kind[begin], [self.num_chunk_types, *self.excluded_chunk_types])
+        return set(map(tuple, runs[counted].tolist()))
+
+
+class EditDistance(Evaluator):
+    """The edits from the references to the greedy CTC paths, over the total length of the references.
+
+    A path is each frame's best class, with repeats merged and then `blank` dropped. `blank` may count from the end, and
+    is the last class by default, as in Paddle; None drops nothing. With `aligned` the labels are a path too, one class
+    a frame. Otherwise they are the reference's tokens, repeats included, filled up with blanks.
+    """
+
+    needs_sequences = True
+
+    def __init__(self, blank: int | None = -1, aligned: bool = True) -> None:
+        super().__init__()
+        self.blank, self.aligned = blank, aligned
+
+    def score(self, frames: Frames) -> dict[str, float]:
+        from rapidfuzz.distance import Levenshtein
+
+        if self.blank is not None and not -frames.classes <= self.blank < frames.classes:
+            raise ValueError(f"EditDistance: blank {self.blank} is not one of {frames.classes} classes")
+        references = self._tokens(frames.labels, frames, merge=self.aligned)
+        paths = self._tokens(frames.values, frames, merge=True)
+        edits = Counter(edit.tag for pair in zip(references, paths, strict=True) for edit in Levenshtein.editops(*pair))
+        length = max(sum(map(len, references)), 1)
+        return {
+            "edit_distance": edits.total() / length,
+            "substitutions": edits["replace"] / length,
+            "deletions": edits["delete"] / length,
+            "insertions": edits["insert"] / length,
+        }
+
+    def _tokens(self, classes: np.ndarray, frames: Frames, merge: bool) -> list[list[int]]:
+        keep = frames.first | (np.diff(classes, prepend=-1) != 0) | (not merge)
+        if self.blank is not None:
+            keep &= classes != self.blank % frames.classes
+        starts = (np.cumsum(keep) - keep)[frames.first]
+        return [tokens.tolist() for tokens in np.split(classes[keep], starts[1:])]
