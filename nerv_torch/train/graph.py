@@ -1,0 +1,161 @@
+"""Graphs as plain data, the form in which recipes and model files hold them.
+
+A description is a layer's `type` and its constructor's keywords. A graph's has `layers` and `connections`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..layers import LAYER_TYPES, GraphLayer, Layer
+from ..layers.graph import INPUT, OUTPUT
+from ..layers.loss import LossLayer, SoftmaxCELayer
+from .recipe import RecipeError, Table, choose, construct, keyed
+
+MAX_LAYERS = 10_000
+
+
+def build(description: Mapping[str, Any], key: str = "model") -> Any:
+    """The layer or graph of a full description."""
+    options = dict(description)
+    cls = _class(options.pop("type", None), key)
+    if cls is GraphLayer:
+        layers = [build(layer, f"{key}.layers[{i}]") for i, layer in enumerate(options.pop("layers", ()))]
+        with keyed(key):
+            return GraphLayer(layers=layers, **options)
+    return construct(cls, options, key)
+
+
+def stack(dim_in: int, layers: Sequence[Table]) -> Table:
+    """The full description of layers that each feed the next."""
+    return complete({"layers": layers}, [dim_in])
+
+
+def complete(
+    graph: Mapping[str, Any], dim_in: Sequence[int | None], key: str = "model", names: Mapping[str, int] | None = None
+) -> Table:
+    """Fills in what a recipe may leave out of a graph: repeats, ids, a stack's connections, and input widths.
+
+    `dim_in` holds the widths of the graph's inputs, where known. `names` gives the widths that options may name.
+    """
+    if not isinstance(graph.get("layers"), list | tuple) or not graph["layers"]:
+        raise RecipeError(f"{key}.layers: expected a list of one or more layers")
+    layers = _named(list(_unrolled(graph["layers"], f"{key}.layers")))
+    wiring = graph.get("connections") or _chain(layers)
+    with keyed(f"{key}.connections"):
+        sources = {destination: source for source, destination, *_ in wiring}
+    widths = {f"{INPUT}[{port}]": width for port, width in enumerate(dim_in, 1)}
+    for index, (at, layer) in enumerate(layers):
+        fed: list[int | None] = []
+        while (port := f"{layer['id']}[{len(fed) + 1}]") in sources:
+            fed.append(widths.get(sources[port]))
+        layers[index] = at, (layer := _sized(layer, fed, at, names or {}))
+        built: Layer = build(layer, at)
+        widths |= {f"{built.id}[{port}]": width for port, width in enumerate(built.dim_out, 1)}
+    filled = {"layers": [layer for _, layer in layers], "connections": [list(edge) for edge in wiring]}
+    return {"type": "graph", "id": "net", **graph, **filled}
+
+
+def with_loss(graph: Table) -> Table:
+    """`graph`, ready for training: cross-entropy takes the place of a final softmax, or follows the last layer."""
+    if losses(graph):
+        return graph
+    graph = without_softmax(graph)
+    loss = {"type": "softmax_ce", "id": "ce", "dim": build(graph).dim_out[0], "compressed": True}
+    edges = [[source, "ce[1]" if to == f"{OUTPUT}[1]" else to, *shift] for source, to, *shift in graph["connections"]]
+    edges += [[f"{INPUT}[2]", "ce[2]", 0], ["ce[1]", f"{OUTPUT}[1]", 0]]
+    return {**graph, "layers": [*graph["layers"], loss], "connections": edges}
+
+
+def without_softmax(graph: Table) -> Table:
+    """`graph` ending in its logits, if its first output comes from a softmax that feeds nothing else."""
+    for layer in graph["layers"]:
+        port = f"{layer['id']}[1]"
+        targets = [[to, *(shift or [0])] for source, to, *shift in graph["connections"] if source == port]
+        if layer["type"] == "softmax" and targets == [[f"{OUTPUT}[1]", 0]]:
+            kept = [edge for edge in graph["connections"] if edge[0] != port]
+            edges = [[source, f"{OUTPUT}[1]" if to == port else to, *shift] for source, to, *shift in kept]
+            return {**graph, "layers": [other for other in graph["layers"] if other is not layer], "connections": edges}
+    return graph
+
+
+def losses(graph: Mapping[str, Any]) -> list[Table]:
+    """The descriptions of a graph's loss layers, nested ones included."""
+    if graph["type"] == "graph":
+        return [loss for layer in graph["layers"] for loss in losses(layer)]
+    return [dict(graph)] if issubclass(LAYER_TYPES[graph["type"]], LossLayer) else []
+
+
+def classified_inputs(graph: GraphLayer) -> dict[int, SoftmaxCELayer]:
+    """For each of the graph's inputs that holds labels, counted from 0, the cross-entropy layer that reads it."""
+    found = {}
+    for source, (owner, port), _ in graph.connections:
+        layer = graph.layers.get(owner)
+        if source.owner != INPUT:
+            continue
+        if isinstance(layer, SoftmaxCELayer) and port == 2:
+            found[source.number - 1] = layer
+        elif isinstance(layer, GraphLayer) and (inner := classified_inputs(layer).get(port - 1)):
+            found[source.number - 1] = inner
+    return found
+
+
+def _class(name: object, key: str) -> type[Layer]:
+    return choose({**LAYER_TYPES, "graph": GraphLayer}, name, f"{key}.type")
+
+
+def _unrolled(entries: Sequence[Any], key: str) -> Iterator[tuple[str, Table]]:
+    """Each layer with its key, where `{repeat = n, layers = [...]}` stands for those layers `n` times."""
+    for index, entry in enumerate(entries):
+        at = f"{key}[{index}]"
+        if not isinstance(entry, Mapping):
+            raise RecipeError(f'{at}: expected a table such as {{ type = "relu" }}, not {entry!r}')
+        entry = dict(entry)
+        repeat = entry.pop("repeat", 1)
+        is_group = list(entry) == ["layers"] and isinstance(entry["layers"], list)
+        group = list(_unrolled(entry["layers"], f"{at}.layers")) if is_group else [(at, entry)]
+        if type(repeat) is not int or not 0 <= repeat * len(group) <= MAX_LAYERS:
+            raise RecipeError(f"{at}.repeat: expected a count that gives up to {MAX_LAYERS:,} layers, not {repeat!r}")
+        yield from group * repeat
+
+
+def _named(layers: list[tuple[str, Table]]) -> list[tuple[str, Table]]:
+    """A layer with no id is named after its type and counted from 0, as in `affine0`."""
+    seen: Counter[str] = Counter()
+    named = []
+    for key, layer in layers:
+        _class(kind := layer.get("type", ""), key)
+        named.append((key, {"type": kind, "id": f"{kind}{seen[kind]}", **layer}))
+        seen[kind] += 1
+    return named
+
+
+def _chain(layers: list[tuple[str, Table]]) -> list[list[Any]]:
+    """The connections of a stack. A loss reads its targets from the second input."""
+    ports = [f"{layer['id']}[1]" for _, layer in layers]
+    edges = zip([f"{INPUT}[1]", *ports], [*ports, f"{OUTPUT}[1]"], strict=True)
+    targets = [f"{layer['id']}[2]" for key, layer in layers if issubclass(_class(layer["type"], key), LossLayer)]
+    return [[source, to, 0] for source, to in edges] + [[f"{INPUT}[2]", to, 0] for to in targets]
+
+
+def _sized(layer: Table, fed: list[int | None], key: str, names: Mapping[str, int]) -> Table:
+    """`layer` with its input widths taken from what feeds it."""
+    cls = _class(layer["type"], key)
+    if cls is GraphLayer:
+        return complete(layer, fed, key, names)
+    layer = {
+        name: names.get(value, value) if isinstance(value, str) and name != "id" else value
+        for name, value in layer.items()
+    }
+    if issubclass(cls, SoftmaxCELayer):
+        layer.setdefault("compressed", True)
+    parameters = inspect.signature(cls).parameters
+    known = [width for width in fed if width is not None]
+    if "dim" in parameters and fed and fed[0] is not None:
+        layer.setdefault("dim", fed[0])
+    elif "dim_in" in parameters and known and known == fed:
+        layer.setdefault("dim_in", known if len(known) > 1 else known[0])
+    return layer

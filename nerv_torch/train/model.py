@@ -1,0 +1,84 @@
+"""A trained model: everything that turns raw features into a decoder's scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..data import Pipeline
+from ..io import FormatError
+from ..io.streams import PathLike
+from ..layers import BiasParam, GraphLayer, LinearTransParam, MatrixParam, ParamRepo
+from . import storage
+from .graph import build
+from .recipe import Table
+
+MODEL_FILE = "model.safetensors"
+_PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
+
+
+@dataclass
+class Model:
+    graph: Table  # a full description, with or without losses: see graph.py
+    params: ParamRepo
+    transforms: Pipeline = field(default_factory=lambda: Pipeline.from_recipe([]))
+    class_counts: np.ndarray | None = None
+    target_delay: int = 0
+    vocabulary: list[str] | None = None  # a language model's words, by id
+
+    def build(self) -> GraphLayer:
+        """New layers for a `Network`, wired as the model describes."""
+        return build(self.graph)
+
+    def save(self, path: PathLike) -> None:
+        transforms, arrays = self.transforms.state()
+        header = {
+            "graph": self.graph,
+            "params": {id: {"type": p.type, "info": p.info, "frozen": p.frozen} for id, p in self.params.items()},
+            "transforms": transforms,
+            "target_delay": self.target_delay,
+            "vocabulary": self.vocabulary,
+        }
+        tensors = storage.prefixed("params", {id: param.trans for id, param in self.params.items()})
+        tensors |= storage.prefixed("transforms", {name: torch.tensor(array) for name, array in arrays.items()})
+        if self.class_counts is not None:
+            tensors["class_counts"] = torch.tensor(self.class_counts, dtype=torch.float64)
+        storage.write(path, "model", header, tensors)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Model:
+        """Reads a model file, or the one in a training run's folder."""
+        path = Path(path, MODEL_FILE) if Path(path).is_dir() else path
+        header, tensors = storage.read(path, "model")
+        try:
+            params = ParamRepo(
+                _PARAM_CLASSES[entry["type"]](id, tensors[f"params/{id}"], info=entry["info"], frozen=entry["frozen"])
+                for id, entry in header["params"].items()
+            )
+            arrays = {name: tensor.numpy() for name, tensor in storage.under("transforms", tensors).items()}
+            model = cls(
+                header["graph"],
+                params,
+                Pipeline.from_state(header["transforms"], arrays),
+                tensors["class_counts"].numpy() if "class_counts" in tensors else None,
+                int(header["target_delay"]),
+                header["vocabulary"],
+            )
+            model.build()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise FormatError(f"{path}: not a valid model ({type(error).__name__}: {error})") from None
+        return model
+
+    def __str__(self) -> str:
+        layers = self.build().layers.values()
+        facts = {
+            "transforms": ", ".join(step["type"] for step in self.transforms.state()[0]) or "none",
+            "parameters": f"{sum(param.trans.numel() for param in self.params.values()):,}",
+            "class counts": "none" if self.class_counts is None else f"{self.class_counts.sum():,.0f} frames",
+            "target delay": self.target_delay,
+        }
+        lines = [f"{name}: {value}" for name, value in facts.items()]
+        return "\n".join([*lines, "layers:", *(f"  {layer}: {layer.dim_in} -> {layer.dim_out}" for layer in layers)])

@@ -1,0 +1,232 @@
+"""The TOML recipe: what to read, which network to train, and how."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import inspect
+import re
+import tomllib
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, field
+
+from ..io.streams import PathLike
+
+T = TypeVar("T")
+Table = dict[str, Any]
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+Natural = Annotated[int, Meta(ge=0, le=2**31)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class RecipeError(ValueError):
+    """A mistake in a recipe. The message starts with its key."""
+
+
+class Section(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Corpus(Section, kw_only=True):
+    """Tables joined by key, or a plain text."""
+
+    feats: str | None = None
+    labels: str | None = None
+    slots: dict[str, str] = {}
+    utt2spk: str | None = None
+    cmvn: str | None = None
+    states: str | None = None
+    frame_period: Count = 100_000
+    text: str | None = None
+    weight: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        if (self.text is None) == (not self.tables):
+            raise ValueError("give either feats and labels, or text")
+
+    @property
+    def tables(self) -> dict[str, str]:
+        named = {"feats": self.feats, "labels": self.labels}
+        return {slot: specifier for slot, specifier in named.items() if specifier} | self.slots
+
+
+class Data(Section, kw_only=True):
+    train: Corpus | list[Corpus] = []
+    valid: Corpus | list[Corpus] = []
+    valid_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.1
+    transforms: list[Table] | None = None
+    skip_bad: bool = False
+    allow_scp_commands: bool = False
+
+
+class Architecture(Section, kw_only=True):
+    layers: list[Table] = []
+    connections: list[list[str | int]] | None = None
+    dim_in: Count | list[Count] | None = None
+    inputs: list[str] | None = None
+    target_delay: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    init: str | None = None
+    feature_transform: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.layers and self.init is None:
+            raise ValueError("give layers, or a model to start from as init")
+
+
+class Training(Section, kw_only=True):
+    lrate: NonNegative = 0.8
+    momentum: Fraction = 0.9
+    wcost: NonNegative = 1e-6
+    clip: Positive | None = None
+    batch_size: Count = 256
+    chunk_size: Count | Literal["whole"] = 1
+    buffer_size: Count = 81_920
+    evaluators: list[str | Table] = []
+    checkpoint_seconds: NonNegative = 600.0
+
+
+class Halving(Section, kw_only=True):
+    max_iter: Count = 20
+    min_halving: Natural = 5
+    start_halving_inc: float = 0.5
+    end_halving_inc: float = 0.1
+    halving_factor: Annotated[float, Meta(gt=0, le=1)] = 0.6
+    criterion: Literal["accuracy", "loss"] | None = None
+
+
+class Distributed(Section, kw_only=True):
+    method: Literal["average", "bmuf"] = "average"
+    backend: Literal["nccl", "gloo"] | None = None
+    timeout_seconds: Annotated[float, Meta(gt=0, le=1e7)] = 1800.0
+    block_steps: Count = 50
+    block_momentum: Fraction | None = None
+    block_lrate: Positive = 1.0
+
+
+class Recipe(Section, kw_only=True):
+    model: Architecture
+    data: Data = field(default_factory=Data)
+    train: Training = field(default_factory=Training)
+    schedule: Halving = field(default_factory=Halving)
+    distributed: Distributed = field(default_factory=Distributed)
+    seed: Natural = 0
+    precision: Literal["fp32", "tf32", "bf16", "fp64"] = "fp32"
+    device: str = "auto"
+
+    @classmethod
+    def load(cls, path: PathLike, overrides: Iterable[str] = ()) -> Recipe:
+        """Reads a TOML file. Each override is `dotted.key=value`, where a list's entries are counted from 0."""
+        with keyed(str(path)):
+            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        for override in overrides:
+            with keyed(f"--set {override}"):
+                _override(table, override)
+        with keyed(str(path)):
+            return cls.from_dict(table)
+
+    @classmethod
+    def from_dict(cls, table: Mapping[str, Any]) -> Recipe:
+        try:
+            return msgspec.convert(table, cls)
+        except msgspec.ValidationError as error:
+            message, _, key = str(error).partition(" - at `$")
+            key = key.strip(".`")
+            if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", message):
+                key, message = f"{key}.{unknown[1]}".lstrip("."), f"unknown key{suggest(unknown[1], _keys(cls))}"
+            raise RecipeError(f"{key}: {message}" if key else message) from None
+
+    def settings(self) -> dict[str, Any]:
+        """The values that decide a run's result, by dotted key."""
+        free = ("device", "train.checkpoint_seconds", "distributed.backend", "distributed.timeout_seconds")
+        return {key: value for key, value in _leaves(msgspec.to_builtins(self), "") if key not in free}
+
+
+@contextlib.contextmanager
+def keyed(key: str) -> Iterator[None]:
+    """Reports a bad value inside the block under `key`."""
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RecipeError(f"{key}: {error}") from None
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about a misspelt word."""
+    by_tail = {choice.rpartition(".")[2]: choice for choice in choices}
+    close = difflib.get_close_matches(str(word), by_tail, 1)
+    return f"; did you mean {by_tail[close[0]]}?" if close else ""
+
+
+def choose(types: Mapping[str, T], name: object, key: str) -> T:
+    """The entry of a registry that a recipe names."""
+    if not isinstance(name, str) or name not in types:
+        raise RecipeError(f"{key}: expected one of {', '.join(sorted(types))}, not {name!r}{suggest(name, types)}")
+    return types[name]
+
+
+def construct(cls: Callable[..., T], options: Mapping[str, Any], key: str) -> T:
+    """Calls a class with a recipe's options, checked against its signature."""
+    parameters = inspect.signature(cls).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    hints: dict[str, Any] = {}
+    with contextlib.suppress(NameError):  # a user's annotations may name what is not importable
+        hints = typing.get_type_hints(cls.__init__)  # type: ignore[misc]
+    for name, value in options.items():
+        if name not in parameters and not takes_any:
+            raise RecipeError(f"{key}.{name}: unknown key{suggest(name, parameters)}")
+        with keyed(f"{key}.{name}"), contextlib.suppress(TypeError):  # a TypeError is a hint that msgspec cannot check
+            msgspec.convert(value, hints.get(name, Any))
+    for name, parameter in parameters.items():
+        if name not in options and parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD:
+            raise RecipeError(f"{key}.{name}: a value is required")
+    with keyed(key):
+        return cls(**options)
+
+
+def _override(table: Table, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise ValueError("expected key=value")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text.strip()  # the shell has taken a string's quotes
+    node: Any = table
+    parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
+    for depth, part in enumerate(parts, 1):
+        place: str | int = part
+        if isinstance(node, dict):
+            node.setdefault(part, {})
+        elif isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+            place = int(part)
+        else:
+            raise ValueError(f"{'.'.join(parts[: depth - 1])} has no entry {part}")
+        if depth == len(parts):
+            node[place] = value
+        node = node[place]
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for entry in msgspec.structs.fields(section):
+        yield prefix + entry.name
+        for kind in (entry.type, *typing.get_args(entry.type)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _keys(kind, f"{prefix}{entry.name}.")
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _leaves(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list | tuple) and value:
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{key}[{index}]")
+    else:
+        yield key, value
