@@ -1,0 +1,39 @@
+"""From files to batches: readers, feature transforms and buffers."""
+
+from .buffer import Batch, Buffer
+from .dataset import DatasetReader
+from .frm_buffer import FrmBuffer
+from .pipeline import Pipeline
+from .reader import DataError, MixedReader, Reader, UtteranceError
+from .seq_buffer import SeqBuffer
+from .survey import CorpusError, Survey, survey
+from .table import Table
+from .table_reader import TableReader
+from .text import TextReader, build_vocabulary
+from .transforms import Cmvn, Deltas, Normalize, Rearrange, Splice, Transform
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "Cmvn",
+    "CorpusError",
+    "DataError",
+    "DatasetReader",
+    "Deltas",
+    "FrmBuffer",
+    "MixedReader",
+    "Normalize",
+    "Pipeline",
+    "Reader",
+    "Rearrange",
+    "SeqBuffer",
+    "Splice",
+    "Survey",
+    "Table",
+    "TableReader",
+    "TextReader",
+    "Transform",
+    "UtteranceError",
+    "build_vocabulary",
+    "survey",
+]

@@ -1,0 +1,206 @@
+"""What the two buffers share: an epoch is a series of pools, each planned from the lengths alone and then loaded."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..io.source import Array
+from ..ops import bare
+from .feed import feed
+from .pipeline import Pipeline, Tail
+from .reader import DataError, Reader, UtteranceError, frame_count
+
+_Name = tuple[str, str]  # of an array in a pool: its part and its slot, or "batch" and a field of Batch
+
+
+class Batch(NamedTuple):
+    """Padding holds copies of real frames."""
+
+    slots: dict[str, torch.Tensor]  # [B, ...] from a FrmBuffer, [T, B, ...] from a SeqBuffer
+    lengths: torch.Tensor | None  # int64 [B]: each stream's valid steps; None for a FrmBuffer's full batch
+    reset: torch.Tensor | None  # bool [T, B]: the first step of an utterance
+    mask: torch.Tensor | None  # bool [T, B]: the steps that have a target; None without a target delay
+    frames: int  # how many targets this batch holds
+
+
+@dataclass
+class Plan:
+    """One pool. It loads a piece of some utterances; each cell of each batch then names a piece and a frame."""
+
+    utterances: Array  # of each piece
+    starts: Array
+    ends: Array
+    pieces: Array  # [batches, ...cells]
+    frames: Array  # the same shape; counted from the utterance's start
+    target_frames: Array
+    counts: list[int]  # each batch's `frames`
+    fields: dict[str, Array] = field(default_factory=dict)  # [batches, ...] for `lengths`, `reset` and `mask`
+
+
+def check_positive(**values: int) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"{name} must be a positive whole number, not {value!r}")
+
+
+class Buffer(abc.ABC):
+    """Batches as a pure function of the seed, the epoch, the rank and the world size.
+
+    Rank `r` gets the rows `r * batch_size` onwards of the batch that one process would get at `world_size` times
+    the batch size, and reads only the utterances in them. `buffer_size` counts the frames of all ranks together.
+    `targets` are the slots that keep float32 or wider and that a target delay moves: by default those without
+    transforms, other than the first.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        transforms: Mapping[str, Pipeline] | None = None,
+        *,
+        batch_size: int,
+        buffer_size: int = 81920,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        targets: Collection[str] | None = None,
+    ) -> None:
+        check_positive(batch_size=batch_size, buffer_size=buffer_size, world_size=world_size)
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank {rank} is outside 0 to {world_size - 1}")
+        self.reader, self.batch_size, self.buffer_size = reader, batch_size, buffer_size
+        self.device, self.dtype, self.shuffle, self.seed = torch.device(device), dtype, shuffle, seed
+        self.rank, self.world_size = rank, world_size
+        self._lengths, self._weights = reader.lengths, reader.weights
+        if not self._lengths.any():
+            raise DataError("the data holds no frames")
+        self._filler = int(np.flatnonzero(self._lengths)[0])  # pads a pool in which this rank has nothing
+        sample = reader[self._filler]
+        transforms = {slot: pipeline for slot, pipeline in (transforms or {}).items() if len(pipeline)}
+        self.targets = [slot for slot in list(sample)[1:] if slot not in transforms] if targets is None else targets
+        if absent := [slot for slot in (*transforms, *self.targets) if slot not in sample]:
+            raise DataError(f"the reader has the slots {list(sample)}, and no {absent[0]!r}")
+        self._shapes = {slot: values.shape[1:] for slot, values in sample.items()}
+        self._real = {  # the other slots hold integers, and are gathered on the host
+            slot: transforms.get(slot, Pipeline()).split()
+            for slot, values in sample.items()
+            if slot in transforms or values.dtype.kind == "f"
+        }
+        self.dims = {slot: transforms.get(slot, Pipeline()).output_dim(sample[slot].shape[-1]) for slot in self._real}
+        self._stored = np.float64 if dtype == torch.float64 else np.float32
+        self._normalizers = {
+            slot: [torch.tensor(values.astype(self._stored), device=self.device) for values in tail.normalize.arrays()]
+            for slot, (_, tail) in self._real.items()
+            if tail.normalize is not None
+        }
+
+    @abc.abstractmethod
+    def batches(self, epoch: int = 0) -> int:
+        """How many batches the epoch has. Every rank has as many."""
+
+    @abc.abstractmethod
+    def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
+        """The pools from batch `start` on."""
+
+    def _order(self, epoch: int) -> Array:
+        """The epoch's utterances. Unshuffled, each comes once, whatever its weight."""
+        utterances = np.flatnonzero(self._lengths)
+        if not self.shuffle:
+            return utterances
+        random = np.random.default_rng([self.seed, epoch])
+        uses = self._weights[utterances] + random.random(len(utterances))
+        return random.permutation(utterances.repeat(np.minimum(uses, np.ceil(self._weights[utterances])).astype(int)))
+
+    def _read(self, index: int) -> dict[str, Array]:
+        slots = self.reader[index]
+        shapes = {slot: values.shape[1:] for slot, values in slots.items()}
+        if shapes != self._shapes or frame_count(slots) != self._lengths[index]:
+            expected = f"{self._lengths[index]} frames of {self._shapes}"
+            raise UtteranceError(self.reader.keys[index], f"expected {expected}, not {frame_count(slots)} of {shapes}")
+        for slot, values in slots.items():
+            if slot in self._real:
+                slots[slot] = self._real[slot][0].read(self.reader, index, slot, values)
+            elif values.dtype.kind == "f":
+                raise UtteranceError(self.reader.keys[index], f"expected integers in {slot!r}, not {values.dtype}")
+        return slots
+
+    def _load(self, plan: Plan) -> tuple[list[int], dict[_Name, Array]]:
+        margin = max((tail.context for _, tail in self._real.values()), default=0)
+        starts = np.maximum(plan.starts - margin, 0)
+        ends = np.minimum(plan.ends + margin, self._lengths[plan.utterances])
+        edges = np.concatenate([[0], np.cumsum(ends - starts)])
+        stored: dict[str, Array] = {}
+        for index, start, end, at in np.stack([plan.utterances, starts, ends, edges[:-1]], axis=1).tolist():
+            for slot, values in self._read(index).items():
+                if slot not in stored:
+                    kind = self._stored if slot in self._real else np.int64
+                    stored[slot] = np.empty((edges[-1], *values.shape[1:]), kind)
+                stored[slot][at : at + end - start] = values[start:end]
+
+        arrays = {("batch", name): values for name, values in plan.fields.items()}
+        origins = (edges[:-1] - starts)[plan.pieces]
+        for slot, values in stored.items():
+            rows = origins + (plan.target_frames if slot in self.targets else plan.frames)
+            if slot in self._real:
+                index = np.empty((*rows.shape, 3), np.int32 if edges[-1] < 2**31 else np.int64)
+                index[..., 0], index[..., 1], index[..., 2] = rows, edges[plan.pieces], edges[plan.pieces + 1] - 1
+                arrays["frames", slot], arrays["index", slot] = values, index
+            else:
+                arrays["ids", slot] = values[rows]
+        return plan.counts, arrays
+
+    def _taker(
+        self, pool: Mapping[_Name, torch.Tensor], slot: str, out: torch.Tensor | None
+    ) -> Callable[[int], torch.Tensor]:
+        """A function from a batch's number in the pool to its slot. All that can be done once is done here."""
+        if slot not in self._real:
+            ids = pool["ids", slot]
+            if out is None:
+                return ids.unbind().__getitem__
+            if out.numel() != ids[0].numel():
+                raise ValueError(f"out[{slot!r}] has the shape {tuple(out.shape)}, not {tuple(ids.shape[1:])}")
+            batches = ids.view(-1, *out.shape).unbind()
+            return lambda number: out.copy_(batches[number])
+
+        tail: Tail = self._real[slot][1]
+        frames, index, dim = pool["frames", slot], pool["index", slot], self.dims[slot]
+        shape, indices = (*index.shape[1:-1], dim), index.view(len(index), -1, 3).unbind()
+        options = (tail.context, tail.rearrange, *self._normalizers.get(slot, (None, None)))
+        dtype = torch.promote_types(self.dtype, torch.float32) if slot in self.targets else self.dtype
+        if out is not None and (out.shape[-1], out.numel()) != (dim, len(indices[0]) * dim):
+            raise ValueError(f"out[{slot!r}] has the shape {tuple(out.shape)}, not {shape}")
+        rows = None if out is None else out.view(-1, dim)
+
+        def take(number: int) -> torch.Tensor:
+            result = frames.new_empty(shape, dtype=dtype) if out is None else out
+            bare.splice_batch(frames, indices[number], *options, result.view(-1, dim) if rows is None else rows)
+            return result
+
+        return take
+
+    def epoch(self, epoch: int = 0, start: int = 0, out: Mapping[str, torch.Tensor] | None = None) -> Iterator[Batch]:
+        """The epoch's batches from number `start` on. A slot that has a tensor in `out` is written into it."""
+        if min(epoch, start) < 0:
+            raise ValueError(f"the epoch and the first batch cannot be negative, as in {epoch} and {start}")
+        if absent := [slot for slot in out or () if slot not in self._shapes]:
+            raise ValueError(f"the reader has the slots {list(self._shapes)}, and no {absent[0]!r}")
+        with contextlib.closing(feed(map(self._load, self._plans(epoch, start)), self.device)) as pools:
+            for counts, pool in pools:
+                takers = [(slot, self._taker(pool, slot, (out or {}).get(slot))) for slot in self._shapes]
+                lengths, resets, masks = (
+                    pool["batch", name].unbind() if ("batch", name) in pool else [None] * len(counts)
+                    for name in ("lengths", "reset", "mask")
+                )
+                for number, frames in enumerate(counts):
+                    slots = {slot: take(number) for slot, take in takers}
+                    full = resets[number] is None and frames == self.batch_size
+                    yield Batch(slots, None if full else lengths[number], resets[number], masks[number], frames)

@@ -1,0 +1,163 @@
+"""A slot's transforms in order: applying, fitting and storing them, and splitting off what the device does."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..io.source import Array, FormatError
+from .reader import DataError, Reader, UtteranceError
+from .transforms import TRANSFORM_TYPES, Cmvn, Normalize, Rearrange, Splice, Transform
+
+
+class Tail(NamedTuple):
+    """The last transforms of a pipeline, as the arguments of the kernel `splice_batch`."""
+
+    context: int = 0
+    rearrange: bool = False
+    normalize: Normalize | None = None
+
+
+def _build(entry: Mapping[str, Any]) -> Transform:
+    options = dict(entry)
+    name = options.pop("type", None)
+    if not isinstance(name, str) or name not in TRANSFORM_TYPES:
+        raise ValueError(f"type must be one of {', '.join(TRANSFORM_TYPES)}, not {name!r}")
+    kind: Any = TRANSFORM_TYPES[name]
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    if unknown := [option for option in options if option not in fields]:
+        raise ValueError(f"{name} has no option {unknown[0]!r}; it has {', '.join(fields)}")
+    if missing := [key for key, field in fields.items() if field.default is dataclasses.MISSING and key not in options]:
+        raise ValueError(f"{name} needs {missing[0]!r}")
+    return kind(**options)
+
+
+class Pipeline:
+    """Transforms, applied in order. Features are float32 throughout, unless they come as float64."""
+
+    def __init__(self, transforms: Iterable[Transform] = ()) -> None:
+        self.transforms = list(transforms)
+        if Pipeline._by_speaker(self.transforms[1:]):
+            raise ValueError("speaker CMVN must be the first transform: its statistics are of the stored features")
+        if len(self._unfitted()) > 1:
+            raise ValueError("only one normalisation can be fitted")
+
+    @classmethod
+    def from_recipe(cls, entries: Iterable[Mapping[str, Any]]) -> Self:
+        """From tables such as `{"type": "splice", "context": 5}`."""
+        transforms = []
+        for position, entry in enumerate(entries):
+            try:
+                transforms.append(_build(entry))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"transforms[{position}]: {error}") from None
+        return cls(transforms)
+
+    def state(self) -> tuple[list[dict[str, Any]], dict[str, Array]]:
+        """Tables that JSON can hold, and the arrays under names such as `3.shift`."""
+        entries, arrays = [], {}
+        for position, transform in enumerate(self.transforms):
+            entry: dict[str, Any] = {"type": transform.type}
+            for name, value in dataclasses.asdict(transform).items():  # type: ignore[call-overload]
+                if isinstance(value, np.ndarray):
+                    arrays[f"{position}.{name}"] = value
+                elif value is not None:
+                    entry[name] = list(value) if isinstance(value, tuple) else value
+            entries.append(entry)
+        return entries, arrays
+
+    @classmethod
+    def from_state(cls, entries: Iterable[Mapping[str, Any]], arrays: Mapping[str, Array]) -> Self:
+        return cls.from_recipe(
+            {
+                **entry,
+                **{key.partition(".")[2]: value for key, value in arrays.items() if key.startswith(f"{position}.")},
+            }
+            for position, entry in enumerate(entries)
+        )
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self.transforms)
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+    def output_dim(self, dim: int) -> int:
+        return functools.reduce(lambda dim, transform: transform.output_dim(dim), self.transforms, dim)
+
+    @property
+    def context(self) -> tuple[float, float]:
+        """How many frames before and after it an output frame depends on; infinite for the whole utterance."""
+        return sum(transform.reach[0] for transform in self), sum(transform.reach[1] for transform in self)
+
+    @staticmethod
+    def _by_speaker(transforms: list[Transform]) -> bool:
+        return any(isinstance(transform, Cmvn) and transform.per == "speaker" for transform in transforms)
+
+    @property
+    def needs_speaker(self) -> bool:
+        return self._by_speaker(self.transforms[:1])
+
+    def __call__(self, x: Array, cmvn: Array | None = None) -> Array:
+        """`cmvn` holds the statistics of the utterance's speaker, where `needs_speaker`."""
+        x = np.asarray(x)
+        if x.ndim != 2:
+            raise ValueError(f"features must be a matrix of frames x width, not of shape {x.shape}")
+        x = np.ascontiguousarray(x, np.float64 if x.dtype == np.float64 else np.float32)
+        for transform in self.transforms:
+            x = transform(x, cmvn)
+        return x
+
+    def read(self, reader: Reader, index: int, slot: str, features: Array | None = None) -> Array:
+        """One utterance's slot, transformed. Give its `features` if they are already read."""
+        try:
+            cmvn = reader.cmvn(index, slot) if self.needs_speaker else None
+            return self(reader[index][slot] if features is None else features, cmvn)
+        except (DataError, FormatError):
+            raise
+        except ValueError as error:
+            raise UtteranceError(reader.keys[index], f"in {slot!r}, {error}") from None
+
+    def split(self) -> tuple[Pipeline, Tail]:
+        """The transforms that the host applies to utterances, and those that the device applies to batches."""
+        rest, tail = self.transforms[:], Tail()
+        match rest:
+            case [*before, Normalize() as normalize]:
+                rest, tail = before, Tail(normalize=normalize)
+        match rest:
+            case [*before, Splice(context=int(context)), Rearrange(step=step)] if step == 2 * context + 1:
+                rest, tail = before, Tail(context, True, tail.normalize)
+            case [*before, Splice(context=int(context))]:
+                rest, tail = before, Tail(context, False, tail.normalize)
+        return Pipeline(rest), tail
+
+    def _unfitted(self) -> list[int]:
+        return [at for at, step in enumerate(self.transforms) if isinstance(step, Normalize) and step.shift is None]
+
+
+class Fitter:
+    """Fits a pipeline's normalisation, if it has an unfitted one, from one utterance at a time."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        end = next(iter(pipeline._unfitted()), None)
+        self._normalize = None if end is None else pipeline.transforms[end]
+        self.host, tail = Pipeline(pipeline.transforms[:end]).split()
+        if end is not None and tail.normalize is not None:
+            self.host, tail = Pipeline(pipeline.transforms[:end]), Tail()
+        self._splice, self._rearrange = Splice(tail.context), Rearrange(2 * tail.context + 1 if tail.rearrange else 1)
+        self._frames, self._sums = 0.0, np.zeros((2, 1))
+
+    def add(self, x: Array, weight: float) -> None:
+        """`x` has been through `host`."""
+        if self._normalize is not None:
+            x = x.astype(np.float64)
+            self._sums = self._sums + weight * np.stack([self._splice.column_sums(power) for power in (x, x * x)])
+            self._frames += weight * len(x)
+
+    def finish(self) -> None:
+        if isinstance(self._normalize, Normalize):
+            self._normalize.fit(*self._rearrange(self._sums / self._frames))

@@ -1,0 +1,199 @@
+"""What every reader is, and the readers made from other readers."""
+
+from __future__ import annotations
+
+import abc
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..io.source import Array
+
+Slots = dict[str, Array]
+
+
+class DataError(ValueError):
+    """The files are sound, but what they hold cannot be trained on."""
+
+
+class UtteranceError(DataError):
+    """One utterance is unusable."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(key, reason)
+        self.key, self.reason = key, reason
+
+    def __str__(self) -> str:
+        return f"utterance {self.key}: {self.reason}"
+
+
+def frame_count(slots: Slots) -> int:
+    return len(next(iter(slots.values())))
+
+
+def cmvn_statistics(features: Array) -> Array:
+    """Kaldi's `2 x (width + 1)` form: the sums and the count, then the sums of squares."""
+    values = features.astype(np.float64)
+    return np.array([[*values.sum(0), len(values)], [*np.square(values).sum(0), 0]])
+
+
+class Reader(abc.ABC):
+    """Utterances by index. Each maps a slot's name to a `frames x width` matrix, or to one integer a frame.
+
+    A subclass sets `keys` and defines `load`. Buffers call `load` from a background thread.
+    """
+
+    keys: Sequence[str]
+    speakers: Mapping[str, str] | None = None  # by key
+    notes: Sequence[str] = ()  # what the user should know, though it stops nothing
+
+    @abc.abstractmethod
+    def load(self, index: int) -> Mapping[str, Any]:
+        """The slots of one utterance."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: int) -> Slots:
+        key, slots = self.keys[index], {}
+        for slot, value in self.load(index).items():
+            values = np.asarray(value)
+            if values.ndim not in (1, 2) or values.dtype.kind not in "fiub":
+                raise UtteranceError(key, f"{slot!r} is {values.dtype} {values.shape}, not frames x width numbers")
+            slots[slot] = values[:, None] if values.ndim == 1 and values.dtype.kind == "f" else values
+        if len({len(values) for values in slots.values()}) != 1:
+            counts = ", ".join(f"{slot!r} has {len(values)} frames" for slot, values in slots.items())
+            raise UtteranceError(key, f"unequal lengths: {counts}" if slots else "it has no slots")
+        return slots
+
+    def __iter__(self) -> Iterator[Slots]:
+        return map(self.__getitem__, range(len(self)))
+
+    @functools.cached_property
+    def lengths(self) -> Array:
+        """Each utterance's frames. Found by one pass over the data, unless `survey` has made it."""
+        return np.fromiter(map(frame_count, self), np.int64, len(self))
+
+    @property
+    def weights(self) -> Array:
+        """How many times an epoch each utterance is used, on average."""
+        return np.ones(len(self))
+
+    def speaker(self, index: int) -> str:
+        """An utterance with no known speaker is its own."""
+        key = self.keys[index]
+        return key if self.speakers is None else self.speakers.get(key, key)
+
+    def cmvn(self, index: int, slot: str) -> Array:
+        """The statistics of this utterance's speaker, computed from the speaker's sound utterances."""
+        if self.speakers is None:
+            raise DataError('speaker CMVN needs utt2spk or CMVN statistics; or else set per = "utterance"')
+        speaker = self.speaker(index)
+        if (speaker, slot) not in self._cmvn:
+            total = cmvn_statistics(self[index][slot][:0])
+            for member in self._members[speaker]:
+                try:
+                    features = self.features(member, slot)
+                except UtteranceError:  # reported when it is read for itself
+                    continue
+                if features.shape[1:] == (total.shape[1] - 1,) and np.isfinite(features).all():
+                    total += cmvn_statistics(features)
+            self._cmvn[speaker, slot] = total
+        return self._cmvn[speaker, slot]
+
+    def features(self, index: int, slot: str) -> Array:
+        """One slot, which may be there although others are not."""
+        return self[index][slot]
+
+    @functools.cached_property
+    def _cmvn(self) -> dict[tuple[str, str], Array]:
+        return {}
+
+    @functools.cached_property
+    def _members(self) -> dict[str, list[int]]:
+        members: dict[str, list[int]] = {}
+        for index in range(len(self)):
+            members.setdefault(self.speaker(index), []).append(index)
+        return members
+
+    def subset(self, indices: Iterable[int]) -> Reader:
+        return _Subset(self, [int(index) for index in indices])
+
+    def hold_out(self, fraction: float = 0.1, seed: int = 0) -> tuple[Reader, Reader]:
+        """Training and validation parts. The second has `fraction` of the speakers, whole, and at least one."""
+        if not 0 < fraction < 1:
+            raise ValueError(f"the fraction held out must be between 0 and 1, not {fraction}")
+        speakers = sorted(self._members)
+        if len(speakers) < 2:
+            raise DataError(f"holding speakers out needs two or more, not {len(speakers)}; give validation data")
+        count = min(max(1, round(fraction * len(speakers))), len(speakers) - 1)
+        held = np.zeros(len(self), bool)
+        for choice in np.random.default_rng(seed).permutation(len(speakers))[:count]:
+            held[self._members[speakers[choice]]] = True
+        training, validation = self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
+        validation.notes = ()
+        return training, validation
+
+
+class _View(Reader):
+    """A reader whose utterances are other readers'."""
+
+    @abc.abstractmethod
+    def _origin(self, index: int) -> tuple[Reader, int]: ...
+
+    def load(self, index: int) -> Mapping[str, Any]:
+        reader, index = self._origin(index)
+        return reader.load(index)
+
+    def speaker(self, index: int) -> str:
+        reader, index = self._origin(index)
+        return reader.speaker(index)
+
+    def cmvn(self, index: int, slot: str) -> Array:
+        reader, index = self._origin(index)
+        return reader.cmvn(index, slot)
+
+
+class _Subset(_View):
+    def __init__(self, reader: Reader, indices: list[int]) -> None:
+        self._reader, self._indices = reader, indices
+        self.keys = [reader.keys[index] for index in indices]
+        self.notes = reader.notes
+        if "lengths" in vars(reader):
+            self.lengths = reader.lengths[indices]
+
+    def _origin(self, index: int) -> tuple[Reader, int]:
+        return self._reader, self._indices[index]
+
+    @property
+    def weights(self) -> Array:
+        return self._reader.weights[self._indices]
+
+
+class MixedReader(_View):
+    """Several readers with the same slots, shuffled together.
+
+    A reader of weight 2 is used twice in each training epoch; one of weight 0.5 gives a new random half.
+    """
+
+    def __init__(self, readers: Sequence[Reader], weights: Sequence[float] | None = None) -> None:
+        self._readers = list(readers)
+        self._weights = [1.0] * len(readers) if weights is None else list(weights)
+        if not readers or len(self._weights) != len(readers) or not all(0 < w < np.inf for w in self._weights):
+            raise ValueError(f"expected a positive weight for each of one or more readers, not {self._weights}")
+        self._starts = [0, *itertools.accumulate(map(len, readers))]
+        self.keys = [key for reader in readers for key in reader.keys]
+        self.notes = [note for reader in readers for note in reader.notes]
+
+    def _origin(self, index: int) -> tuple[Reader, int]:
+        index = range(len(self))[index]
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._readers[part], index - self._starts[part]
+
+    @property
+    def weights(self) -> Array:
+        return np.concatenate([part.weights * w for part, w in zip(self._readers, self._weights, strict=True)])

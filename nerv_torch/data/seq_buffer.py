@@ -1,0 +1,131 @@
+"""Utterances in parallel streams, for recurrent networks."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..io.source import Array
+from .buffer import Buffer, Plan, check_positive
+from .pipeline import Pipeline
+from .reader import Reader, UtteranceError
+
+_BALANCED = 4  # how many of each stream's utterances are dealt longest first, so that the streams end together
+
+
+def _deal_streams(steps: Array, count: int) -> tuple[Array, Array]:
+    """Each utterance's stream and first step. It goes to the stream that is free first."""
+    head = max(0, len(steps) - _BALANCED * count)
+    sizes, streams = steps.tolist(), np.empty(len(steps), np.int64)
+    free = [(0, stream) for stream in range(count)]
+    for at in [*range(head), *(head + np.argsort(-steps[head:], kind="stable")).tolist()]:
+        end, stream = free[0]
+        heapq.heapreplace(free, (end + sizes[at], stream))
+        streams[at] = stream
+    # Within its stream an utterance keeps its place in the shuffled order.
+    ends, begins = [0] * count, np.empty_like(streams)
+    for at, stream in enumerate(streams.tolist()):
+        begins[at] = ends[stream]
+        ends[stream] += sizes[at]
+    return streams, begins
+
+
+def _deal_whole(steps: Array, count: int, chunk: int) -> tuple[Array, Array]:
+    """The same, but an utterance that fits in no stream of this chunk starts the next chunk."""
+    streams, begins = np.empty((2, len(steps)), np.int64)
+    empty = [(0, stream) for stream in range(count)]
+    origin, free = 0, empty[:]
+    for at, size in enumerate(steps.tolist()):
+        if free[0][0] + size > chunk:
+            origin, free = origin + chunk, empty[:]
+        end, stream = free[0]
+        heapq.heapreplace(free, (end + size, stream))
+        streams[at], begins[at] = stream, origin + end
+    return streams, begins
+
+
+class SeqBuffer(Buffer):
+    """Yields `chunk_size` steps of `batch_size` streams. A stream's next utterance follows at once, marked by `reset`.
+
+    With a `target_delay`, the targets come that many steps late. An utterance then takes that many more steps, on
+    which its last input is repeated, and `mask` is False on its first ones. With `whole`, no utterance is cut
+    between chunks, as bidirectional models need; `chunk_size` then defaults to the longest.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        transforms: Mapping[str, Pipeline] | None = None,
+        *,
+        chunk_size: int | None = None,
+        target_delay: int = 0,
+        whole: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(reader, transforms, **options)
+        if not isinstance(target_delay, int) or target_delay < 0:
+            raise ValueError(f"target_delay must be a whole number from 0, not {target_delay!r}")
+        longest = int(self._lengths.max()) + target_delay
+        if chunk_size is None and not whole:
+            raise ValueError("chunk_size is needed, unless utterances are kept whole")
+        self.chunk_size = longest if chunk_size is None else chunk_size
+        self.target_delay, self.whole = target_delay, whole
+        check_positive(chunk_size=self.chunk_size)
+        if whole and longest > self.chunk_size:
+            key = reader.keys[int(self._lengths.argmax())]
+            raise UtteranceError(key, f"its {longest} steps do not fit whole in a chunk_size of {chunk_size}")
+
+    def _schedule(self, epoch: int) -> tuple[Array, Array, Array, Array]:
+        """Each of the epoch's utterances, its stream among all ranks', its first step and its end."""
+        order = self._order(epoch)
+        steps, count = self._lengths[order] + self.target_delay, self.batch_size * self.world_size
+        streams, begins = _deal_whole(steps, count, self.chunk_size) if self.whole else _deal_streams(steps, count)
+        return order, streams, begins, begins + steps
+
+    def _chunks(self, ends: Array) -> int:
+        return -(-int(ends.max(initial=0)) // self.chunk_size)
+
+    def batches(self, epoch: int = 0) -> int:
+        return self._chunks(self._schedule(epoch)[3])
+
+    def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
+        order, streams, begins, ends = self._schedule(epoch)
+        total, streams = self._chunks(ends), streams - self.rank * self.batch_size
+        mine = np.flatnonzero((streams >= 0) & (streams < self.batch_size))
+        mine = mine[np.argsort(begins[mine], kind="stable")]
+        firsts, reached = begins[mine], np.maximum.accumulate(ends[mine])
+        depth = max(1, self.buffer_size // (self.batch_size * self.world_size * self.chunk_size))
+        for chunk in range(start, total, depth):
+            low, high = chunk * self.chunk_size, min(chunk + depth, total) * self.chunk_size
+            near = mine[np.searchsorted(reached, low, "right") : np.searchsorted(firsts, high)]
+            near = near[ends[near] > low]
+            yield self._plan(order[near], streams[near], begins[near] - low, ends[near] - low, high - low)
+
+    def _plan(self, utterances: Array, streams: Array, begins: Array, ends: Array, steps: int) -> Plan:
+        """`begins` and `ends` count from the pool's first step."""
+        pieces = np.full((steps, self.batch_size), len(utterances))  # padding is a last piece, of one frame
+        for piece, (stream, begin, end) in enumerate(np.stack([streams, begins, ends], axis=1).tolist()):
+            pieces[max(begin, 0) : end, stream] = piece
+        valid = pieces < len(utterances)
+        lengths = np.append(self._lengths[utterances], 1)
+        utterances, begins = np.append(utterances, self._filler), np.append(begins, 0)
+        position = (np.arange(steps)[:, None] - begins[pieces]) * valid
+
+        def chunked(cells: Array) -> Array:
+            return cells.reshape(-1, self.chunk_size, self.batch_size)
+
+        mask = chunked(valid & (position >= self.target_delay))
+        fields = {"lengths": chunked(valid).sum(1), "reset": chunked(valid & (position == 0))}
+        return Plan(
+            utterances,
+            starts=np.clip(-begins - self.target_delay, 0, lengths - 1),
+            ends=np.minimum(steps - begins, lengths),
+            pieces=chunked(pieces),
+            frames=chunked(np.minimum(position, lengths[pieces] - 1)),
+            target_frames=chunked(np.maximum(position - self.target_delay, 0)),
+            counts=mask.sum((1, 2)).tolist(),
+            fields=fields | {"mask": mask} if self.target_delay else fields,
+        )

@@ -1,0 +1,118 @@
+"""One pass over a corpus before training: it checks every utterance, counts classes and fits the transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..io.source import Array
+from .pipeline import Fitter, Pipeline
+from .reader import DataError, Reader, Slots, UtteranceError, frame_count
+
+_LISTED = 20  # problems in one message
+
+
+class CorpusError(DataError):
+    """Some utterances are unusable. The message names the first ones, and `problems` holds them all."""
+
+    def __init__(self, problems: list[UtteranceError], total: int) -> None:
+        super().__init__(problems, total)
+        self.problems, self.total = problems, total
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.problems)} of {self.total} utterances are unusable:", *map(str, self.problems[:_LISTED])]
+        more = len(self.problems) - _LISTED
+        return "\n  ".join(lines + [f"and {more} more"] * (more > 0))
+
+
+@dataclass(frozen=True)
+class Survey:
+    reader: Reader  # the sound utterances, with their lengths known
+    frames: int
+    dims: dict[str, int]  # each slot's width before the transforms; 0 for one integer a frame
+    class_counts: dict[str, Array]
+    problems: list[UtteranceError]  # the utterances that were left out
+    notes: list[str]
+
+
+def _dims(slots: Slots) -> dict[str, int]:
+    return {slot: values.shape[1] if values.ndim == 2 else 0 for slot, values in slots.items()}
+
+
+def _fault(slot: str, values: Array, classes: int | None) -> str | None:
+    if values.dtype.kind != "f":
+        if values.min(initial=0) < 0 or (classes is not None and values.max(initial=0) >= classes):
+            at = tuple(np.argwhere((values < 0) | (values >= (classes or np.inf)))[0])
+            bounds = "negative" if classes is None else f"outside 0 to {classes - 1}"
+            return f"label {values[at]} at frame {at[0]} of {slot!r} is {bounds}"
+    elif not (finite := np.isfinite(values)).all():
+        frame, column = np.argwhere(~finite)[0]
+        return f"{slot!r} has the non-finite value {values[frame, column]} at frame {frame}, column {column}"
+    elif classes is not None and values.shape[1] != classes:
+        return (
+            f"{slot!r} holds real numbers of width {values.shape[1]}, not class ids or soft labels of width {classes}"
+        )
+    return None
+
+
+def survey(
+    reader: Reader,
+    transforms: Mapping[str, Pipeline] | None = None,
+    classes: Mapping[str, int] | None = None,
+    *,
+    skip: bool = False,
+    progress: Callable[[int], object] | None = None,
+) -> Survey:
+    """Finds missing keys, unequal lengths and widths, labels outside `classes` and non-finite values.
+
+    They raise a `CorpusError`, unless `skip` leaves those utterances out. A corrupt file always raises, at once.
+    `progress` is called with 1 for each utterance.
+    """
+    transforms, classes = transforms or {}, classes or {}
+    fitters = {slot: Fitter(pipeline) for slot, pipeline in transforms.items() if len(pipeline)}
+    counts = {slot: np.zeros(count) for slot, count in classes.items()}
+    dims: dict[str, int] = {}
+    lengths: dict[int, int] = {}
+    problems, notes = [], list(reader.notes)
+
+    def examine(index: int, weight: float) -> None:
+        key, slots = reader.keys[index], reader[index]
+        if not frame_count(slots):
+            notes.append(f"utterance {key} has no frames")
+            return
+        if absent := [slot for slot in (*transforms, *classes) if slot not in slots]:
+            raise UtteranceError(key, f"it has the slots {list(slots)}, and no {absent[0]!r}")
+        if dims and _dims(slots) != dims:
+            raise UtteranceError(key, f"its widths are {_dims(slots)}, but the earlier utterances' are {dims}")
+        if faults := [fault for slot, values in slots.items() if (fault := _fault(slot, values, classes.get(slot)))]:
+            raise UtteranceError(key, "; ".join(faults))
+        prepared = {slot: fitter.host.read(reader, index, slot, slots[slot]) for slot, fitter in fitters.items()}
+        for slot, values in prepared.items():
+            fitters[slot].add(values, weight)
+        for slot, total in counts.items():
+            if slots[slot].dtype.kind == "f":
+                total += weight * slots[slot].sum(0, np.float64)
+            else:
+                np.add.at(total, slots[slot].ravel().astype(np.intp), weight)
+        dims.update(_dims(slots))
+        lengths[index] = frame_count(slots)
+
+    for index, weight in enumerate(reader.weights.tolist()):
+        try:
+            examine(index, weight)
+        except UtteranceError as problem:
+            problems.append(UtteranceError(problem.key, problem.reason))  # without the traceback and its arrays
+        if progress:
+            progress(1)
+    if problems and not (skip and lengths):
+        raise CorpusError(problems, len(reader))
+    if not lengths:
+        raise DataError("the data holds no frames")
+    for slot, fitter in fitters.items():
+        transforms[slot].output_dim(dims[slot])
+        fitter.finish()
+    sound = reader.subset(lengths)
+    sound.lengths = np.array(list(lengths.values()), np.int64)
+    return Survey(sound, sum(lengths.values()), dims, counts, problems, notes)

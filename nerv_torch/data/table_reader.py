@@ -1,0 +1,132 @@
+"""Kaldi and HTK tables, joined by key into utterances."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container, Mapping
+from typing import Self
+
+from ..io.kaldi import Commands, read_pairs
+from ..io.posterior import Posterior
+from ..io.source import Array
+from ..io.streams import PathLike, line_error, open_file, resolve
+from .reader import Reader, Slots, UtteranceError
+from .table import Table
+
+_NAMED = 10  # keys in a note
+
+
+def read_speakers(path: PathLike) -> dict[str, str]:
+    """A `utt2spk` file."""
+    speakers: dict[str, str] = {}
+    with open_file(path) as source:
+        for number, key, speaker in read_pairs(source):
+            if key in speakers or len(speaker.split()) > 1:
+                raise line_error(source, number, f"expected a new utterance and one speaker, not {key} {speaker[:80]}")
+            speakers[key] = speaker
+    return speakers
+
+
+class TableReader(Reader):
+    """One table for each slot; see `Table` for the specifiers. The first table's keys are the utterances.
+
+    `cmvn` is a table of the first slot's statistics, by speaker or by utterance; without it they are computed.
+    A posterior becomes class ids, or soft labels if `classes` gives its slot a width.
+    """
+
+    def __init__(
+        self,
+        slots: Mapping[str, PathLike],
+        *,
+        base: PathLike | None = None,
+        utt2spk: PathLike | None = None,
+        cmvn: PathLike | None = None,
+        classes: Mapping[str, int] | None = None,
+        states: PathLike | None = None,
+        frame_period: int = 100_000,
+        commands: Commands = "specifier",
+    ) -> None:
+        if not slots:
+            raise ValueError("a reader needs at least one slot")
+        self._tables = {
+            slot: Table(specifier, base=base, commands=commands, states=states, frame_period=frame_period)
+            for slot, specifier in slots.items()
+        }
+        self._first_slot = next(iter(slots))
+        self._first = self._tables[self._first_slot]
+        self._classes = dict(classes or {})
+        self._statistics = None if cmvn is None else Table(cmvn, base=base, commands=commands)
+        self.keys = list(self._first)
+        if utt2spk is not None:
+            listed = read_speakers(resolve(utt2spk, base))
+            self.speakers = {key: listed[name] for key in self.keys if (name := self._match(key, listed))}
+        self.notes = [note for table in self._tables.values() if (note := self._unused(table))]
+
+    @classmethod
+    def from_folder(
+        cls,
+        folder: PathLike,
+        labels: str | None = None,
+        *,
+        base: PathLike | None = None,
+        commands: Commands = "specifier",
+    ) -> Self:
+        """A Kaldi data folder: `feats.scp` as the slot "feats", with `utt2spk` and `cmvn.scp` if they are there."""
+        feats, utt2spk, cmvn = (os.path.join(folder, name) for name in ("feats.scp", "utt2spk", "cmvn.scp"))
+        return cls(
+            {"feats": f"scp:{feats}", **({"labels": labels} if labels else {})},
+            base=base,
+            utt2spk=utt2spk if os.path.exists(resolve(utt2spk, base)) else None,
+            cmvn=f"scp:{cmvn}" if os.path.exists(resolve(cmvn, base)) else None,
+            commands=commands,
+        )
+
+    def _match(self, key: str, table: Container[str]) -> str | None:
+        for name in (key,) if table is self._first else self._first.aliases(key):
+            if name in table:
+                return name
+        return None
+
+    def _unused(self, table: Table) -> str | None:
+        used = {self._match(key, table) for key in self.keys}
+        if not (unused := [key for key in table if key not in used]):
+            return None
+        names = ", ".join(unused[:_NAMED]) + (", ..." if len(unused) > _NAMED else "")
+        return (
+            f"{len(unused)} of the keys in {table.name} are missing from {self._first.name}, so are not used: {names}"
+        )
+
+    def features(self, index: int, slot: str) -> Array:
+        key, table = self.keys[index], self._tables[slot]
+        if (name := self._match(key, table)) is None:
+            raise UtteranceError(key, f"it is missing from {table.name}")
+        value = table[name]
+        if not isinstance(value, Posterior):
+            return value
+        if slot in self._classes:
+            try:
+                return value.dense(self._classes[slot])
+            except ValueError as error:
+                raise UtteranceError(key, f"in {slot!r}, {error}") from None
+        if not value.is_alignment:
+            raise UtteranceError(key, f"{slot!r} holds soft labels, so the reader needs its number of classes")
+        return value.ids
+
+    def load(self, index: int) -> Slots:
+        if self.speakers is not None and self.keys[index] not in self.speakers:
+            raise UtteranceError(self.keys[index], "it is missing from utt2spk")
+        return {slot: self.features(index, slot) for slot in self._tables}
+
+    def cmvn(self, index: int, slot: str) -> Array:
+        if self._statistics is None or slot != self._first_slot:
+            return super().cmvn(index, slot)
+        key, speaker = self.keys[index], self.speaker(index)
+        if (speaker, slot) in self._cmvn:
+            return self._cmvn[speaker, slot]
+        name = speaker if speaker in self._statistics else self._match(key, self._statistics)
+        if name is None or isinstance(statistics := self._statistics[name], Posterior):
+            hint = "; utt2spk is needed to find its speaker" if self.speakers is None else ""
+            raise UtteranceError(key, f"{self._statistics.name} has no statistics for {speaker}{hint}")
+        if name != key:  # an utterance's own are not worth keeping
+            self._cmvn[speaker, slot] = statistics
+        return statistics
