@@ -1,5 +1,5 @@
 """NERV's speech toolkit and PaddlePaddle's sequence operators as a PyTorch extension."""
 
-from . import ops
+from . import nn, ops
 
-__all__ = ["ops"]
+__all__ = ["nn", "ops"]

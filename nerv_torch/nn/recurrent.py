@@ -41,8 +41,8 @@ class RecurrentBase(torch.nn.RNNBase):
     def _state_widths(self) -> tuple[int, ...]:
         return (self.hidden_size,)
 
-    def _summed_bias(self, tag: str) -> Tensor | None:
-        return getattr(self, "bias_ih" + tag) + getattr(self, "bias_hh" + tag) if self.bias else None
+    def _bias(self, name: str) -> Tensor | None:
+        return getattr(self, name) if self.bias else None
 
     def _forward(self, input: Any, states: States, lengths: Lengths | None, reset: Tensor | None) -> tuple[Any, States]:
         if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
@@ -179,8 +179,9 @@ class LSTM(RecurrentBase, torch.nn.LSTM):
             x,
             getattr(self, "weight_ih" + tag),
             getattr(self, "weight_hh" + tag),
-            self._summed_bias(tag),
+            self._bias("bias_ih" + tag),
             *states,
+            b_hh=self._bias("bias_hh" + tag),
             peepholes=getattr(self, "weight_peephole" + tag) if self.peepholes else None,
             w_proj=getattr(self, "weight_hr" + tag) if self.proj_size else None,
             cell_clip=self.cell_clip,
@@ -219,8 +220,8 @@ class GRU(_OneState, torch.nn.GRU):  # type: ignore[misc]
             x,
             getattr(self, "weight_ih" + tag),
             getattr(self, "weight_hh" + tag),
-            getattr(self, "bias_ih" + tag) if self.bias else None,
-            getattr(self, "bias_hh" + tag) if self.bias else None,
+            self._bias("bias_ih" + tag),
+            self._bias("bias_hh" + tag),
             *states,
             reset_after=self.reset_after,
             lengths=lengths,
@@ -252,8 +253,9 @@ class RNN(_OneState, torch.nn.RNN):  # type: ignore[misc]
             x,
             getattr(self, "weight_ih" + tag),
             getattr(self, "weight_hh" + tag),
-            self._summed_bias(tag),
+            self._bias("bias_ih" + tag),
             *states,
+            b_hh=self._bias("bias_hh" + tag),
             activation=self.nonlinearity,
             lengths=lengths,
             reset=reset,

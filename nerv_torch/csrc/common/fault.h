@@ -21,8 +21,11 @@ class Fault {
 
   // "<op>: <what> <value> is outside [<low>, <high>)"
   NERV_HD void report(int64_t value, int64_t low, int64_t high) const {
-    record_->op = op_, record_->what = what_;
-    record_->value = value, record_->low = low, record_->high = high;
+    record_->op = op_;
+    record_->what = what_;
+    record_->value = value;
+    record_->low = low;
+    record_->high = high;
 #ifdef __CUDA_ARCH__
     __threadfence_system();
 #endif

@@ -55,12 +55,27 @@ NERV_HD F clamp(F x, F low, F high) {
 NERV_HD double exp(double x) { return ::exp(x); }
 NERV_HD double tanh(double x) { return ::tanh(x); }
 NERV_HD double sigmoid(double x) { return 1 / (1 + ::exp(-x)); }
+NERV_HD double divide(double a, double b) { return a / b; }
+
+// exp(-x) and 1 - exp(-x) for x >= 0, each with a small relative error.
+template <class F>
+struct Decay {
+  F left, gone;
+};
+
+NERV_HD Decay<double> decay(double x) { return {::exp(-x), -::expm1(-x)}; }
 
 #ifdef __CUDA_ARCH__
 
 NERV_HD float exp(float x) { return __expf(x); }
 NERV_HD float tanh(float x) { return tanhf(x); }
 NERV_HD float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+NERV_HD float divide(float a, float b) { return __fdividef(a, b); }
+
+NERV_HD Decay<float> decay(float x) {
+  const float left = __expf(-x), series = x + x * x * (-1.f / 2 + x * (1.f / 6 + x * (-1.f / 24 + x * (1.f / 120))));
+  return {left, x < 0.125f ? series : 1 - left};
+}
 
 #else
 
@@ -94,6 +109,12 @@ NERV_HD float tanh(float x) {
 }
 
 NERV_HD float sigmoid(float x) { return 1 / (1 + exp(-x)); }
+NERV_HD float divide(float a, float b) { return a / b; }
+
+NERV_HD Decay<float> decay(float x) {
+  const SplitExp e(x > 87.f ? -87.f : -x);
+  return {e.power + e.power * e.rest, (1 - e.power) - e.power * e.rest};
+}
 
 #endif
 

@@ -26,6 +26,8 @@ const DtypeFacts& facts_of(Dtype dtype) { return kDtypes[static_cast<int>(dtype)
 }  // namespace
 
 const char* name_of(Dtype dtype) { return facts_of(dtype).name; }
+int size_of(Dtype dtype) { return facts_of(dtype).bytes; }
+int32_t torch_code_of(Dtype dtype) { return facts_of(dtype).code(); }
 
 Tensor::Tensor(AtenTensorHandle owned) : handle_(owned) {
   int32_t code = 0, known = 0;
@@ -56,8 +58,8 @@ Tensor Tensor::new_empty(std::initializer_list<int64_t> sizes, Dtype dtype) cons
   for (size_t axis = sizes.size(); axis-- > 0; count *= sizes.begin()[axis]) strides[axis] = count;
   const int32_t type = device() < 0 ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   AtenTensorHandle made = nullptr;
-  aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides.data(), facts_of(dtype).code(), type, device(), &made);
-  NERV_CHECK(made, "out of memory for a workspace of ", count * facts_of(dtype).bytes, " bytes");
+  aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides.data(), torch_code_of(dtype), type, device(), &made);
+  NERV_CHECK(made, "out of memory for a workspace of ", count * size_of(dtype), " bytes");
   return Tensor(made);
 }
 
@@ -67,7 +69,7 @@ int64_t Tensor::numel() const {
   return count;
 }
 
-int64_t Tensor::element_size() const { return facts_of(dtype()).bytes; }
+int64_t Tensor::element_size() const { return size_of(dtype()); }
 
 bool Tensor::is_contiguous() const {
   bool contiguous = true;

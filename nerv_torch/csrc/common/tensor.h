@@ -28,6 +28,8 @@ constexpr Dtype dtype_of() {
 }
 
 const char* name_of(Dtype dtype);
+int size_of(Dtype dtype);
+int32_t torch_code_of(Dtype dtype);
 
 // Owns one reference to a torch tensor, or to none: an absent `Tensor?` is false and its data is null.
 class Tensor {

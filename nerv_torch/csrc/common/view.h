@@ -15,7 +15,10 @@ struct View {
   NERV_HD T& operator()(int64_t r, int64_t c) const { return data[r * row_stride + c * col_stride]; }
   NERV_HD View transposed() const { return {data, cols, rows, col_stride, row_stride}; }
   NERV_HD explicit operator bool() const { return data != nullptr; }
-  NERV_HD operator View<const T>() const { return {data, rows, cols, row_stride, col_stride}; }
+  template <class U, class = std::enable_if_t<std::is_same_v<U, const T>>>
+  NERV_HD operator View<U>() const {
+    return {data, rows, cols, row_stride, col_stride};
+  }
 };
 
 // N values that move as one access.

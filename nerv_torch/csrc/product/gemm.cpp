@@ -77,20 +77,20 @@ Operand operand(const Tensor& t) {
 
 bool fits_blas(const Tensor& t) { return by_rows(operand(t)) || by_rows(transposed(operand(t))); }
 
-void product(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32) {
-  if (!fits_blas(a)) return product(converted(a, a.dtype()), b, out, alpha, beta, tf32);
-  if (!fits_blas(b)) return product(a, converted(b, b.dtype()), out, alpha, beta, tf32);
-  if (fits_blas(out)) return cublas_product(operand(a), operand(b), operand(out), alpha, beta, tf32);
+void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32) {
+  if (!fits_blas(a)) return multiply(converted(a, a.dtype()), b, out, alpha, beta, tf32);
+  if (!fits_blas(b)) return multiply(a, converted(b, b.dtype()), out, alpha, beta, tf32);
+  if (fits_blas(out)) return product(operand(a), operand(b), operand(out), alpha, beta, tf32);
   const Tensor dense = converted(out, out.dtype());
-  product(a, b, dense, alpha, beta, tf32);
+  multiply(a, b, dense, alpha, beta, tf32);
   aoti_torch_copy_(out.handle(), dense.handle(), 0);
 }
 
 }  // namespace
 
-void cublas_product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32) {
+void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32) {
   if (out.rows == 0 || out.cols == 0) return;
-  if (!by_rows(out)) return cublas_product(transposed(b), transposed(a), transposed(out), alpha, beta, tf32);
+  if (!by_rows(out)) return product(transposed(b), transposed(a), transposed(out), alpha, beta, tf32);
   static const Cublas cublas;
   void* handle = nullptr;
   NERV_CHECK(torch_get_current_cuda_blas_handle(&handle) == 0, "torch could not make a cuBLAS handle");
@@ -116,14 +116,27 @@ void cublas_product(Operand a, Operand b, Operand out, double alpha, double beta
 
 namespace {
 
-void product(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool) {
+void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool) {
   if (a.dtype() != out.dtype())
-    return product(converted(a, out.dtype()), converted(b, out.dtype()), out, alpha, beta, 0);
+    return multiply(converted(a, out.dtype()), converted(b, out.dtype()), out, alpha, beta, 0);
   NERV_CHECK(aoti_torch_cpu_addmm_out(out.handle(), out.handle(), a.handle(), b.handle(), beta, alpha) == 0,
              "ATen's product failed for ", a, " @ ", b);
 }
 
+Tensor borrowed(const Operand& m) {
+  const int64_t sizes[] = {m.rows, m.cols}, strides[] = {m.row_stride, m.col_stride};
+  AtenTensorHandle made = nullptr;
+  aoti_torch_create_tensor_from_blob(m.data, 2, sizes, strides, 0, torch_code_of(m.dtype), aoti_torch_device_type_cpu(),
+                                     -1, &made);
+  NERV_CHECK(made, "torch could not wrap a matrix");
+  return Tensor(made);
+}
+
 }  // namespace
+
+void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32) {
+  multiply(borrowed(a), borrowed(b), borrowed(out), alpha, beta, tf32);
+}
 
 #endif
 
@@ -134,7 +147,7 @@ static void gemm(const Tensor& a, const Tensor& b, const Tensor& out, double alp
   NERV_CHECK(a.dtype() == b.dtype() && (widens || a.dtype() == out.dtype()), "the dtypes of ", a, ", ", b, " and ", out,
              " do not match");
   dispatch_floating(a, [](auto) {});
-  product(a, b, out, alpha, beta, tf32);
+  multiply(a, b, out, alpha, beta, tf32);
 }
 NERV_OP(gemm);
 

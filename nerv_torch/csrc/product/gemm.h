@@ -5,8 +5,6 @@
 
 namespace nerv {
 
-#ifdef __CUDACC__
-
 // A matrix whose type is known at run time. One of its strides is 1.
 struct Operand {
   void* data;
@@ -23,11 +21,15 @@ struct Operand {
         cols(view.cols),
         row_stride(view.row_stride),
         col_stride(view.col_stride) {}
+
+  Operand some_rows(int64_t first, int64_t count) const {
+    Operand part = *this;
+    part.data = static_cast<char*>(data) + first * row_stride * size_of(dtype), part.rows = count;
+    return part;
+  }
 };
 
-// out = alpha a @ b + beta out on the current stream, summed in float32 or better.
-void cublas_product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32);
-
-#endif
+// out = alpha a @ b + beta out, summed in float32 or better.
+void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32);
 
 }  // namespace nerv

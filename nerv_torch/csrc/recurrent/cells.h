@@ -1,0 +1,275 @@
+// The maths of the recurrent cells, for one unit of one stream at one time step.
+//
+// A step is one or two stages. Each stage follows a product of recurrent weights with a vector that an earlier stage
+// published, and the loops in loop.h supply that product, the stage's reads and the unit's carried values.
+#pragma once
+
+#include "common/scalar.h"
+
+namespace nerv::recurrent {
+
+// One of sigmoid, tanh, relu and identity. It is chosen by selects and not by branches, so the gates of a cell overlap
+// on the GPU and vectorise on the CPU, and every choice shares one compiled kernel.
+template <class F>
+struct Activation {
+  F rate;   // 1 for sigmoid, 2 for tanh, 0 for the piecewise linear two
+  F floor;  // 0 for relu, minus infinity for identity
+
+  NERV_HD F operator()(F x) const {
+    const Decay<F> e = decay(rate * std::fabs(x));
+    const F sigmoid_top = x < 0 ? e.left : F(1), tanh_top = std::copysign(e.gone, x);
+    const F smooth = divide(rate > 1 ? tanh_top : sigmoid_top, 1 + e.left), linear = x < floor ? floor : x;
+    return rate > 0 ? smooth : linear;
+  }
+
+  // The derivative, from the output y.
+  NERV_HD F slope(F y) const {
+    const F smooth = (1 - y) * (y + (rate - 1)), linear = y <= floor ? F(0) : F(1);
+    return rate > 0 ? smooth : linear;
+  }
+};
+
+template <class F>
+struct Options {
+  Activation<F> gate, candidate, cell;
+  F cell_clip;
+  F keep_base, keep_sign;  // a GRU with update gate u keeps the share keep_base + keep_sign * u of its state
+};
+
+struct Flags {
+  bool live;  // the step lies within its stream's length; otherwise its reads are zero
+  bool cut;   // another sequence starts with the step after it
+};
+
+constexpr int kStates = 2, kMaxSums = 7, kMaxReads = 6, kMaxWrites = 7;
+constexpr int kInputBias = 0, kStateBias = 4, kPeephole = 8, kConstants = 11;  // rows of the table of constants
+constexpr int kPeepholeSum = 4;
+
+template <class F>
+struct Unit {
+  Flags flags;
+  F product[4], in[kMaxReads], constant[kConstants];
+  F h, c;           // carried from step to step: the output and the cell, or their gradients
+  F sum[kMaxSums];  // gradients of biases and peepholes, added up over the steps
+  F out[kMaxWrites];
+
+  NERV_HD F when_live(F value) const { return flags.live ? value : F(0); }
+
+  // The input of gate g, less its recurrent product.
+  NERV_HD F driven(int g, int read) const { return in[read] + (constant[kInputBias + g] + constant[kStateBias + g]); }
+  NERV_HD F total(int g) const { return driven(g, g) + product[g]; }
+
+  NERV_HD void advance(F& state, F value) const {
+    const F held = flags.live ? value : state;
+    state = flags.cut ? F(0) : held;
+  }
+
+  // Ends a forward step. Writes 0 and 1 are the next step's recurrent input and this step's output.
+  NERV_HD void emit(F value) {
+    advance(h, value);
+    out[0] = h, out[1] = when_live(value);
+  }
+
+  // Takes the gradient that later steps left in `state`. A step that is not live leaves it there.
+  NERV_HD F take(F& state) const {
+    const F arrived = flags.cut ? F(0) : state;
+    state = flags.live ? F(0) : arrived;
+    return when_live(arrived);
+  }
+
+  // Starts a backward step: the whole gradient of its output. Read 0 is the part from the layer above.
+  NERV_HD F receive() {
+    h += product[0];
+    return take(h) + in[0];
+  }
+};
+
+// A stage's sizes: products for each unit, reads, writes, how many leading writes other units consume, and sums.
+template <int Products, int Reads, int Writes, int Published, int Sums = 0>
+struct Stage {
+  static constexpr int kProducts = Products, kReads = Reads, kWrites = Writes, kPublished = Published, kSums = Sums;
+};
+
+// Reads x. Writes next, y, and the output to save.
+struct RnnForward : Stage<1, 1, 3, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    u.emit(u.out[2] = options.candidate(u.total(0)));
+  }
+};
+
+// Reads dy and the saved output. Writes the gradient of the activation's input.
+struct RnnBackward : Stage<1, 2, 1, 1, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    u.sum[0] += u.out[0] = u.receive() * options.candidate.slope(u.in[1]);
+  }
+};
+
+// Reads x for i, f, g, o. Writes next and y (or, before a projection, its input and nothing), i, f, g, o and c'.
+template <bool kProjected>
+struct LstmForward : Stage<4, 4, 7, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    const F* peephole = u.constant + kPeephole;
+    const F i = options.gate(u.total(0) + peephole[0] * u.c), f = options.gate(u.total(1) + peephole[1] * u.c);
+    const F g = options.candidate(u.total(2));
+    const F c = clamp(f * u.c + i * g, -options.cell_clip, options.cell_clip);
+    const F o = options.gate(u.total(3) + peephole[2] * c), h = o * options.cell(c);
+    u.out[2] = i, u.out[3] = f, u.out[4] = g, u.out[5] = o, u.out[6] = u.c;
+    u.advance(u.c, c);
+    if constexpr (kProjected) {
+      u.out[0] = u.out[1] = u.when_live(h);
+    } else {
+      u.emit(h);
+    }
+  }
+};
+
+// Reads dy (unless a projection took it), i, f, g, o and c'. Writes the gradients of the four gates' inputs.
+template <bool kProjected>
+struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    const F *peephole = u.constant + kPeephole, *saved = u.in + !kProjected;
+    const F i = saved[0], f = saved[1], g = saved[2], o = saved[3], c_before = saved[4];
+    const F unclipped = f * c_before + i * g, c = clamp(unclipped, -options.cell_clip, options.cell_clip);
+    const F squashed = options.cell(c);
+
+    const F dh = kProjected ? u.product[0] : u.receive();
+    const F d_o = dh * squashed * options.gate.slope(o);
+    const F d_clipped = u.take(u.c) + dh * o * options.cell.slope(squashed) + d_o * peephole[2];
+    const F dc = std::fabs(unclipped) > options.cell_clip ? F(0) : d_clipped;
+    const F d_i = dc * g * options.gate.slope(i), d_f = dc * c_before * options.gate.slope(f);
+    const F d_g = dc * i * options.candidate.slope(g);
+    u.c += dc * f + d_i * peephole[0] + d_f * peephole[1];
+
+    u.sum[0] += u.out[0] = d_i, u.sum[1] += u.out[1] = d_f, u.sum[2] += u.out[2] = d_g, u.sum[3] += u.out[3] = d_o;
+    F* d_peephole = u.sum + kPeepholeSum;
+    d_peephole[0] += d_i * c_before, d_peephole[1] += d_f * c_before, d_peephole[2] += d_o * c;
+  }
+};
+
+// Writes next and y.
+struct ProjectionForward : Stage<1, 0, 2, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>&, Unit<F>& u) {
+    u.emit(u.product[0]);
+  }
+};
+
+// Reads dy. Writes the whole gradient of the projected output.
+struct ProjectionBackward : Stage<1, 1, 1, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>&, Unit<F>& u) {
+    u.out[0] = u.receive();
+  }
+};
+
+// How both GRUs mix the old state with the candidate k under the update gate z.
+template <class F>
+struct Blend {
+  const Options<F>& options;
+  F z, k, before;
+
+  NERV_HD F keep() const { return options.keep_base + options.keep_sign * z; }
+  NERV_HD F value() const { return keep() * before + (1 - keep()) * k; }
+  NERV_HD F slope_z() const { return options.keep_sign * (before - k) * options.gate.slope(z); }
+  NERV_HD F slope_k() const { return (1 - keep()) * options.candidate.slope(k); }
+};
+
+// The reset gate acts after the product. Reads x for r, z, k. Writes next, y, r, z, k and k's recurrent term.
+struct GruForward : Stage<3, 3, 6, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    const F r = options.gate(u.total(0)), z = options.gate(u.total(1));
+    const F recurrent = u.product[2] + u.constant[kStateBias + 2];
+    const F k = options.candidate(u.in[2] + u.constant[kInputBias + 2] + r * recurrent);
+    u.out[2] = r, u.out[3] = z, u.out[4] = k, u.out[5] = recurrent;
+    u.emit(Blend<F>{options, z, k, u.h}.value());
+  }
+};
+
+// Reads dy, r, z, k, k's recurrent term and h'. Writes the gradients of the recurrent terms, then of the input terms.
+struct GruBackward : Stage<1, 6, 6, 3, 6> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    const F r = u.in[1], recurrent = u.in[4], dh = u.receive();
+    const Blend<F> blend{options, u.in[2], u.in[3], u.in[5]};
+    const F d_k = dh * blend.slope_k();
+    u.h += dh * blend.keep();
+    u.out[0] = u.out[3] = d_k * recurrent * options.gate.slope(r);
+    u.out[1] = u.out[4] = dh * blend.slope_z();
+    u.out[2] = d_k * r, u.out[5] = d_k;
+    NERV_UNROLL
+    for (int g = 0; g < 3; ++g) u.sum[g] += u.out[3 + g], u.sum[3 + g] += u.out[g];
+  }
+};
+
+// The reset gate acts before the product, so the gates are a stage of their own; z waits in the unused cell.
+// Reads x for r, z. Writes r * h', r and z.
+struct GruGatesForward : Stage<2, 2, 3, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    u.out[1] = options.gate(u.total(0));
+    u.out[2] = u.c = options.gate(u.total(1));
+    u.out[0] = u.when_live(u.out[1] * u.h);
+  }
+};
+
+// Reads x for k. Writes next, y and k.
+struct GruCandidateForward : Stage<1, 1, 3, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    u.out[2] = options.candidate(u.driven(2, 0) + u.product[0]);
+    u.emit(Blend<F>{options, u.c, u.out[2], u.h}.value());
+  }
+};
+
+// Reads dy, z, k and h'. Writes the gradients of z's and k's inputs.
+struct GruCandidateBackward : Stage<1, 4, 2, 2, 3> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    const F dh = u.receive();
+    const Blend<F> blend{options, u.in[1], u.in[2], u.in[3]};
+    u.h += dh * blend.keep();
+    u.sum[1] += u.out[0] = dh * blend.slope_z();
+    u.sum[2] += u.out[1] = dh * blend.slope_k();
+  }
+};
+
+// The product is the gradient of r * h'. Reads r and h'. Writes the gradient of r's input.
+struct GruGatesBackward : Stage<1, 2, 1, 1, 1> {
+  template <class F>
+  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+    u.h += u.product[0] * u.in[0];
+    u.sum[0] += u.out[0] = u.product[0] * u.in[1] * options.gate.slope(u.in[0]);
+  }
+};
+
+// In the order of ops/recurrent.py.
+enum class Cell { kRnn, kLstm, kLstmProjected, kGru, kGruResetBefore };
+
+template <class... Each>
+struct Stages {};
+
+// Calls `body(Stages<...>{})` with the stages of one step, in the order in which they run.
+template <class Body>
+auto with_stages(Cell cell, bool backward, Body&& body) {
+  switch (cell) {
+    case Cell::kRnn:
+      return backward ? body(Stages<RnnBackward>{}) : body(Stages<RnnForward>{});
+    case Cell::kLstm:
+      return backward ? body(Stages<LstmBackward<false>>{}) : body(Stages<LstmForward<false>>{});
+    case Cell::kLstmProjected:
+      return backward ? body(Stages<ProjectionBackward, LstmBackward<true>>{})
+                      : body(Stages<LstmForward<true>, ProjectionForward>{});
+    case Cell::kGru:
+      return backward ? body(Stages<GruBackward>{}) : body(Stages<GruForward>{});
+    default:
+      return backward ? body(Stages<GruCandidateBackward, GruGatesBackward>{})
+                      : body(Stages<GruGatesForward, GruCandidateForward>{});
+  }
+}
+
+}  // namespace nerv::recurrent

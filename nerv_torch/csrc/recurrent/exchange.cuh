@@ -1,0 +1,45 @@
+// How the blocks of the persistent kernel hand each other a step's vector: with no barrier, flag or fence.
+//
+// The vector's history has to be kept for the weight gradients anyway. Before the launch all of it is set to
+// kUnwritten, a NaN that no conversion produces. Each 32-bit word is then written once, and readers poll the data
+// itself. A word is its own flag and nothing is ever reused, so relaxed accesses are enough: the PTX memory model makes
+// each word of a vector access atomic, and nothing depends on the order of two words.
+#pragma once
+
+#include "product/mma.cuh"
+
+namespace nerv::recurrent {
+
+constexpr uint32_t kUnwritten = 0xffffffff;
+
+// The whole warp calls this, with neighbouring lanes at neighbouring addresses.
+template <class T>
+__device__ __forceinline__ void publish(T* to, float value, bool wanted) {
+  uint32_t word;
+  if constexpr (sizeof(T) == 4) {
+    word = round_to_tf32(value);
+  } else {
+    word = T(value).x;
+    word |= __shfl_down_sync(~0u, word, 1) << 16;
+    wanted = wanted && threadIdx.x % 2 == 0;
+  }
+  if (wanted) asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+__device__ __forceinline__ void poll(uint4& words, const void* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
+      "  @wanted ld.relaxed.gpu.global.v4.b32 {%0,%1,%2,%3}, [%4]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(from), "r"(static_cast<int>(wanted)));
+}
+
+__device__ __forceinline__ bool is_missing(const uint4& words) {
+  return max(max(words.x, words.y), max(words.z, words.w)) == kUnwritten;
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace nerv::recurrent

@@ -1,0 +1,66 @@
+// The copies around a time loop: casting, padding, transposing, masking, filling and summing, all in one launch.
+#pragma once
+
+#include <array>
+
+#include "common/fault.h"
+#include "common/tensor.h"
+#include "recurrent/schedule.h"
+
+namespace nerv::recurrent {
+
+// [slabs, rows, cols] of any floating type with any strides. A slab is a gate or a time step.
+struct Grid {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  std::array<int64_t, 3> size{}, stride{};
+
+  // A sequence [T, B, D] as it is, and a matrix or vector with its first axis cut into `slabs`. Absent gives empty.
+  static Grid of(const Tensor& tensor, int64_t slabs = 1);
+
+  template <class T>
+  static Grid of(const View<T>& m, int64_t slabs = 1) {
+    const int64_t rows = slabs ? m.rows / slabs : 0;
+    return {m.data, dtype_of<T>(), {slabs, rows, m.cols}, {rows * m.row_stride, m.row_stride, m.col_stride}};
+  }
+
+  // The same memory, with the slabs stacked as one matrix. False if no one row stride describes it.
+  bool stacks() const { return size[0] == 1 || size[1] == 1 || stride[0] == size[1] * stride[1]; }
+  View<char> stacked() const {
+    return {static_cast<char*>(data), size[0] * size[1], size[2], stride[size[1] == 1 ? 0 : 1], stride[2]};
+  }
+};
+
+enum class Rule {
+  kCopy,          // zero where the source has no such element
+  kLiveSteps,     // also zero at the steps past a stream's length
+  kInitialState,  // also zero for a stream that starts afresh
+  kFinalState,    // a plain copy, but like kInitialState it makes a stream with a bad length NaN
+  kSumOfRows,     // the target's one row is the sum of the source's
+  kUnwritten,     // every bit set: what the persistent kernel takes for "not yet published"
+};
+
+struct Transfer {
+  Grid to, from;
+  Rule rule;
+  int lane_rows;        // how many consecutive rows neighbouring threads take
+  int64_t first_strip;  // counted over the batch
+};
+
+// Transfers that are independent of each other.
+struct Transfers {
+  static constexpr int kCapacity = 16;
+
+  explicit Transfers(const Schedule& schedule) : schedule(schedule) {}
+  void add(Grid to, Grid from, Rule rule = Rule::kCopy);
+  void run() const;
+
+  Schedule schedule;
+  Fault bad_length{"length"};
+  Transfer jobs[kCapacity];
+  int count = 0;
+  int64_t strips = 0;
+  bool wide = false;  // some job has float64
+};
+
+}  // namespace nerv::recurrent
