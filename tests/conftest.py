@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,20 @@ def data():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def kaldi():
+    """Runs a shell command with real Kaldi's programs on the path, and gives its output."""
+    prefix = Path(os.environ.get("KALDI_PREFIX", Path.home() / ".cache/kaldi"))
+    path = f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    if not shutil.which("nnet-forward", path=path):
+        pytest.skip("Kaldi is not in KALDI_PREFIX or on PATH")
+
+    def run(command, cwd=None):
+        arguments = ["bash", "-o", "pipefail", "-c", command]
+        result = subprocess.run(arguments, cwd=cwd, env={**os.environ, "PATH": path}, capture_output=True, check=False)
+        assert result.returncode == 0, result.stderr.decode(errors="replace")
+        return result.stdout
+
+    return run

@@ -10,9 +10,11 @@ from .survey import CorpusError, Survey, survey
 from .table import Table
 from .table_reader import TableReader
 from .text import TextReader, build_vocabulary
-from .transforms import Cmvn, Deltas, Normalize, Rearrange, Splice, Transform
+from .transforms import Activation, Affine, Cmvn, Deltas, Normalize, Rearrange, Splice, Transform
 
 __all__ = [
+    "Activation",
+    "Affine",
     "Batch",
     "Buffer",
     "Cmvn",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
 
 from ..io.source import Array
 from .reader import cmvn_statistics
@@ -226,4 +227,46 @@ class Normalize(Transform):
         return (x + shift) * scale
 
 
-TRANSFORM_TYPES: dict[str, type[Transform]] = {kind.type: kind for kind in (Cmvn, Deltas, Splice, Rearrange, Normalize)}
+@dataclass(eq=False)
+class Affine(Transform):
+    """A fixed `x @ weight + bias`, such as LDA."""
+
+    type = "affine"
+    weight: Array
+    bias: Array | None = None
+
+    def __post_init__(self) -> None:
+        self.weight = np.array(self.weight, np.float32, order="C")
+        self.bias = None if self.bias is None else np.array(self.bias, np.float32).ravel()
+        if self.weight.ndim != 2 or (self.bias is not None and len(self.bias) != self.weight.shape[1]):
+            raise ValueError("weight must be a matrix, with a column for each element of bias")
+
+    def output_dim(self, dim: int) -> int:
+        if dim != len(self.weight):
+            raise ValueError(f"the affine transform is for width {len(self.weight)}, not {dim}")
+        return self.weight.shape[1]
+
+    def __call__(self, x: Array, cmvn: Array | None = None) -> Array:
+        self.output_dim(x.shape[1])
+        return x @ self.weight if self.bias is None else x @ self.weight + self.bias
+
+
+@dataclass(frozen=True)
+class Activation(Transform):
+    """With `Affine`, it makes a fixed network in front of a splice, as for Kaldi's stacked bottleneck features."""
+
+    type = "activation"
+    function: Literal["sigmoid", "tanh", "relu", "softmax"]
+
+    def __post_init__(self) -> None:
+        if self.function not in ("sigmoid", "tanh", "relu", "softmax"):
+            raise ValueError(f"function must be sigmoid, tanh, relu or softmax, not {self.function!r}")
+
+    def __call__(self, x: Array, cmvn: Array | None = None) -> Array:
+        values = torch.tensor(x, device="cpu")
+        return (values.softmax(1) if self.function == "softmax" else getattr(values, self.function)()).numpy()
+
+
+TRANSFORM_TYPES: dict[str, type[Transform]] = {
+    kind.type: kind for kind in (Cmvn, Deltas, Splice, Rearrange, Normalize, Affine, Activation)
+}

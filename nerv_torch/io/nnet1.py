@@ -27,6 +27,7 @@ _ARRAYS: dict[str, dict[str, str]] = {
     "Sigmoid": {},
     "Tanh": {},
     "Softmax": {},
+    "ParametricRelu": {"alpha": "o", "beta": "o"},
     "Splice": {"offsets": "k"},
     "AddShift": {"shift": "o"},
     "Rescale": {"scale": "o"},
@@ -40,10 +41,10 @@ _ARRAYS: dict[str, dict[str, str]] = {
         "projection": "oc",
     },
 }
-_SAME_WIDTH = {"Sigmoid", "Tanh", "Softmax", "AddShift", "Rescale"}
+_SAME_WIDTH = {"Sigmoid", "Tanh", "Softmax", "ParametricRelu", "AddShift", "Rescale"}
 _OPTIONS = {
     "CellDim", "LearnRateCoef", "BiasLearnRateCoef", "MaxNorm", "CellClip", "DiffClip", "CellDiffClip", "GradClip",
-    "ClipGradient",
+    "ClipGradient", "AlphaLearnRateCoef", "BetaLearnRateCoef",
 }  # fmt: skip
 
 
