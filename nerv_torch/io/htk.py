@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 import struct
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -92,9 +93,14 @@ def read_header(source: Source, byte_order: ByteOrder | None = None) -> Header:
     return header
 
 
-def checksum(words: Array, start: int = 0) -> int:
-    """`c = (c * 65536 + word) % 36897` over 16-bit words, which is their big-endian number's remainder."""
-    return (start * pow(65536, len(words), _MODULUS) + int.from_bytes(words.astype(">u2").tobytes())) % _MODULUS
+def _checksums(parts: list[Array], order: str) -> Iterator[int]:
+    """`c = (c * 65536 + word) % 36897` over 16-bit words, which is the remainder of the number that they spell.
+
+    A little-endian file has the sum of its own words or, if it was swapped afterwards, that of the big-endian file.
+    """
+    yield int.from_bytes(b"".join(part.astype(part.dtype.newbyteorder(">")).tobytes() for part in parts)) % _MODULUS
+    if order == "<":
+        yield int.from_bytes(b"".join(part.view("<u2").byteswap().tobytes() for part in parts)) % _MODULUS
 
 
 def read_htk(path: PathLike, frames: tuple[int, int] | None = None, *, byte_order: ByteOrder | None = None) -> Array:
@@ -112,8 +118,8 @@ def read_htk(path: PathLike, frames: tuple[int, int] | None = None, *, byte_orde
         source.skip(first * header.frame_bytes)
         stored = source.array(header.element, last + 1 - first, width)
         if header.code & _CHECKSUM and len(stored) == header.frames:
-            word = np.dtype(header.order + "u2")
-            if checksum(stored.ravel().view(word), checksum(scales.ravel().view(word))) != source.array(word, 1)[0]:
+            (claimed,) = struct.unpack(header.order + "H", source.read(2))
+            if claimed not in _checksums([scales, stored], header.order):
                 raise source.error("the checksum is wrong; the file is corrupt", source.offset - 2)
         values = stored.astype(np.float32)
         if header.scale_rows:

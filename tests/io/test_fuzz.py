@@ -1,4 +1,4 @@
-"""Every parser, given damaged files, either reads them or raises a FormatError that names the file, in little memory."""
+"""A parser reads a damaged file or raises a FormatError that names it, and takes little memory either way."""
 
 import os
 import random
