@@ -3,7 +3,7 @@
 x is [steps, batch, inputs] and a state is [batch, width]. Weights have torch's layout and gate order; with `w_ih=None`,
 x is the input product already. All three functions take:
 
-    lengths    [batch]: the valid steps of each stream. Later outputs are zero, and the final state is the last valid one.
+    lengths    [batch]: each stream's valid steps. Later outputs are zero, and the final state is the last valid one.
     reset      bool [steps, batch]: True at the first frame of a new sequence.
     reverse    runs from each stream's last valid step to its first.
     precision  "tf32" or "fp32", for float32 on a GPU. None follows torch.backends.cudnn.rnn.fp32_precision.
@@ -44,7 +44,7 @@ def lstm(
     activations: Sequence[str] = ("sigmoid", "tanh", "tanh"),
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns y, h_n and c_n. `b_hh` is added to `bias`. `activations` are the gates', the candidate's and the cell's."""
+    """Returns y, h_n and c_n. `b_hh` is added to `bias`. `activations` are for the gates, candidate and cell."""
     cell = Cell("lstm" if w_proj is None else "lstmp", activations, cell_clip)
     return _run(cell, x, Weights(w_ih, w_hh, w_proj, bias, b_hh, peepholes), h0, c0, **options)
 

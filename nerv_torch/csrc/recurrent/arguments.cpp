@@ -46,7 +46,7 @@ Arguments::Arguments(const Tensor& x, const Tensor& w_ih, const Tensor& w_hh, co
   NERV_CHECK(!reset || (reset.has_shape({steps, batch}) && reset.dtype() == Dtype::kBool && reset.is_contiguous()),
              "reset must be a contiguous bool[", steps, ", ", batch, "], got ", reset);
   schedule = {static_cast<int>(steps), static_cast<int>(batch), settings[5] != 0, lengths.data<int64_t>(),
-              reset.data<bool>()};
+              static_cast<const uint8_t*>(reset.address())};
 }
 
 void Arguments::expect(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape) const {

@@ -27,6 +27,7 @@ struct Seat {
   char* shared;
   int slot = threadIdx.x / kUnits;                        // its stream within a tile
   int unit = blockIdx.x * kUnits + threadIdx.x % kUnits;  // its unit
+  int warp = warp_index();
   float sums[kMaxSums] = {};
 
   static constexpr int kConstantBytes = kConstants * kUnits * sizeof(float);
@@ -76,22 +77,21 @@ class Worker {
       product_.request(window, phase_.operand.at(first_row + seat.first_stream(tile) + lane / 4, 0),
                        seat.has(tile, lane / 4));
     };
-    if (seat.placement.pause) {
-      const uint32_t start = clock();
-      while (uint32_t(clock()) - start < seat.placement.pause);
-    }
-    request(0);
     for (int tile = 0; tile < seat.placement.tiles; ++tile) {
       const int stream = seat.first_stream(tile) + seat.slot, row = first_row + stream;
       const bool seated = seat.has(tile, seat.slot);
-      Unit<float> unit;
       T reads[kMaxReads];
-      unit.flags = {};
+      Schedule::Marks marks{};
       if (seated) {
         NERV_UNROLL
         for (int k = 0; k < S::kReads; ++k) reads[k] = *phase_.reads[k].at(row, seat.unit);
-        unit.flags = program.schedule.flags(t, stream);
+        marks = program.schedule.marks(t, stream);
       }
+      if (seat.placement.pause && tile == 0) {
+        const uint32_t start = clock();
+        while (uint32_t(clock()) - start < seat.placement.pause);
+      }
+      if (tile == 0) request(0);
 
       float products[S::kProducts * kTilesPerGate][4];
       product_.multiply(window, products);
@@ -99,7 +99,9 @@ class Worker {
       scatter(products, partials[threadIdx.x / 32]);
       __syncthreads();
 
-      if (seat.has(tile, threadIdx.x / 32 * 32 / kUnits)) {  // the same for a whole warp
+      if (seat.has(tile, seat.warp * 32 / kUnits)) {  // the same for a whole warp
+        Unit<float> unit;
+        unit.flags = program.schedule.flags(t, marks);
         NERV_UNROLL
         for (int k = 0; k < S::kReads; ++k) unit.in[k] = unit.when_live(reads[k]);
         gather(partials, seat.slot, unit.product);

@@ -35,7 +35,7 @@ class ResidentProduct {
   // `tile(m)` is the first of the 16 weight rows of tile m. With a depth of zero this block takes no part.
   template <class Tile>
   __device__ __forceinline__ ResidentProduct(Tile tile, int64_t row_stride, int depth, uint4* shared) {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, run = ceil_div(depth / kChunk, kWarps);
+    const int warp = warp_index(), lane = threadIdx.x % 32, run = ceil_div(depth / kChunk, kWarps);
     chunks_ = min(run, depth / kChunk - warp * run);
     column_ = warp * run * kChunk + lane % 4 * (kChunk / 4);
     shared_ = shared + (warp * shared_fragments(depth) - kResident) * 64 + lane;

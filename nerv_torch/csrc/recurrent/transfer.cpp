@@ -51,7 +51,7 @@ NERV_HD void move_strip(const Transfers& all, const Transfer& job, int64_t slab,
   const Schedule& schedule = all.schedule;
   F values[kStrip] = {};
   bool present = slab < job.from.size[0] && row < job.from.size[1] && col < job.from.size[2];
-  if (job.rule == Rule::kLiveSteps) present = present && slab < schedule.length(row);
+  if (job.rule == Rule::kLiveSteps) present = present && schedule.flags(slab, row).live;
   if (job.rule == Rule::kInitialState) present = present && !schedule.starts_afresh(row);
   const int64_t terms = job.rule == Rule::kSumOfRows ? job.from.size[1] : 1;
   for (int64_t term = 0; present && term < terms; ++term) add_strip(job.from, slab, row + term, col, values);

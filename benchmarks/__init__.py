@@ -1,0 +1,1 @@
+"""Times nerv_torch beside its peers. Run `python -m benchmarks --help`."""

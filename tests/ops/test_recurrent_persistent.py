@@ -1,0 +1,94 @@
+"""The persistent kernel against the stepped loop: over shapes, and against races between its blocks."""
+
+import random
+
+import pytest
+import torch
+
+from tests.ops.test_recurrent import MAIN, assert_near, floats, ours, problem, run
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCES = {torch.float32: 3e-3, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+LOOPS = ["persistent16", "persistent32"]
+
+
+@pytest.fixture(autouse=True)
+def _needs_tensor_cores():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("these sizes need a Hopper GPU")
+
+
+def smooth_problem(cell, *sizes, **options):
+    """Without the clip, whose kink lets one rounding change a whole gradient."""
+    args = problem(cell, "cuda", *sizes, precision="tf32", **options)
+    args.pop("cell_clip", None)
+    return args
+
+
+def stepped_in_float64(cell, args):
+    exact = run(ours(cell), args | {k: v.double() for k, v in floats(args).items()})
+    return {k: v.cpu() for k, v in exact.items()}
+
+
+@pytest.mark.parametrize("cell", MAIN)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("path", LOOPS)
+def test_drawn_shapes(cell, dtype, path):
+    draw = random.Random(f"{cell}{dtype}{path}")
+    widest = (1024 if dtype != torch.float32 else 512) * (2 if path == "persistent16" else 1)
+    shapes = [(widest, 9), (draw.randint(1, 64), 700), (draw.randint(65, 300), 1)]
+    shapes += [(draw.randint(300, widest), draw.randint(2, 70))]
+    for width, batch in shapes:
+        steps, masks, reverse = draw.randint(1, 9), draw.random() < 0.7, draw.random() < 0.5
+        args = smooth_problem(cell, steps, batch, width, 11, dtype, masks=masks, reverse=reverse)
+        assert_near(run(ours(cell), args | {"path": path}), stepped_in_float64(cell, args), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_an_input_with_the_bits_of_an_unwritten_word_gives_nan_and_no_hang(dtype):
+    args = smooth_problem("gru", 3, 4, 64, 8, dtype, path="persistent16")
+    args["h0"][1].view(torch.uint8).fill_(255)
+    y = run(ours("gru"), args)["y"]
+    assert y[:, 1].isnan().all()
+    assert y[:, [0, 2, 3]].isfinite().all()
+
+
+def test_a_layer_too_wide_for_the_chip_is_stepped():
+    args = smooth_problem("lstm", 2, 3, 2600, 8, torch.bfloat16)
+    assert_near(run(ours("lstm"), args), stepped_in_float64("lstm", args), TOLERANCES[torch.bfloat16])
+    with pytest.raises(RuntimeError, match="persistent kernel cannot run"):
+        ours("lstm")(**args, path="persistent16")
+
+
+@pytest.mark.parametrize("steps", [1, 2, 200])
+@pytest.mark.parametrize(
+    ("cell", "dtype", "path"),
+    [("lstm", torch.bfloat16, "persistent32"), ("lstmp", torch.float32, "persistent16")],
+    ids=["lstm", "lstmp"],
+)
+def test_a_thousand_replays_on_changing_inputs_beside_a_busy_stream(cell, dtype, path, steps):
+    """A word left by the last launch would be right if the input repeated, so the inputs take turns."""
+    problems = [smooth_problem(cell, steps, 32, 512, 64, dtype, masks=True) for _ in range(3)]
+    static = {k: v.clone() if torch.is_tensor(v) else v for k, v in problems[0].items()} | {"path": path}
+    expected = [run(ours(cell), args | {"path": path}) for args in problems]
+    for got, args in zip(expected, problems, strict=True):
+        assert_near(got, stepped_in_float64(cell, args), TOLERANCES[dtype])
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(ours(cell), static)
+    busy, load = torch.cuda.Stream(), torch.randn(2048, 2048, device="cuda", dtype=torch.bfloat16)
+    busy.wait_stream(torch.cuda.current_stream())
+    names, wrong = [k for k, v in static.items() if torch.is_tensor(v)], torch.zeros((), device="cuda")
+    flat = [torch.cat([v.flatten() for v in want.values()]) for want in expected]
+    for launch in range(1000):
+        with torch.cuda.stream(busy):
+            for _ in range(1 + launch % 4):
+                load @ load
+        for name in names:
+            static[name].copy_(problems[launch % 3][name])
+        graph.replay()
+        wrong += (torch.cat([v.flatten() for v in results.values()]) != flat[launch % 3]).sum()
+    torch.cuda.synchronize()
+    assert wrong == 0
