@@ -204,3 +204,6 @@ class Buffer(abc.ABC):
                     slots = {slot: take(number) for slot, take in takers}
                     full = resets[number] is None and frames == self.batch_size
                     yield Batch(slots, None if full else lengths[number], resets[number], masks[number], frames)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.epoch()

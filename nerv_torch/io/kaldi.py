@@ -98,6 +98,8 @@ def _parse_location(text: str) -> Location:
     if match is None or len(text) > 16 * MAX_WORD_BYTES:
         raise ValueError("expected a key and a path")
     path, offset, ranges = match.groups()
+    if path in ("", "-"):
+        raise ValueError("expected the path of a file")
     spans = []
     for part in ranges.replace(" ", "").split(",") if ranges is not None else ():
         span = _SPAN.fullmatch(part)
