@@ -1,0 +1,98 @@
+// The elementwise activations and their derivatives. ops/activation.py lists their names in the same order.
+#pragma once
+
+#include <utility>
+
+#include "common/check.h"
+#include "common/logarithm.h"
+
+namespace nerv {
+
+enum class Activation {
+  kLinear,
+  kSigmoid,
+  kTanh,
+  kRelu,
+  kScaledTanh,
+  kBoundedRelu,
+  kSoftRelu,
+  kSoftSign,
+  kAbs,
+  kSquare,
+  kExponential,
+  kReciprocal,
+  kSqrt,
+  kLog,
+  kCount,
+};
+
+constexpr double kScaledTanhHeight = 1.7159, kScaledTanhSlope = 2. / 3, kBoundedReluTop = 24;
+
+template <class A>
+NERV_HD A activate(Activation kind, A x) {
+  // clang-format off
+  switch (kind) {
+    case Activation::kSigmoid:     return sigmoid(x);
+    case Activation::kTanh:        return tanh(x);
+    case Activation::kRelu:        return x < 0 ? 0 : x;
+    case Activation::kScaledTanh:  return A(kScaledTanhHeight) * tanh(A(kScaledTanhSlope) * x);
+    case Activation::kBoundedRelu: return clamp<A>(x, 0, kBoundedReluTop);
+    case Activation::kSoftRelu:    return (x < 0 ? 0 : x) + log1p(exp(-std::abs(x)));
+    case Activation::kSoftSign:    return x / (1 + std::abs(x));
+    case Activation::kAbs:         return std::abs(x);
+    case Activation::kSquare:      return x * x;
+    case Activation::kExponential: return exp(x);
+    case Activation::kReciprocal:  return 1 / x;
+    case Activation::kSqrt:        return sqrt(x);
+    case Activation::kLog:         return log(x);
+    default:                       return x;
+  }
+  // clang-format on
+}
+
+// The error at the input. `y` is the activation's output; for abs, square and log it is the input.
+template <class A>
+NERV_HD A activation_grad(Activation kind, A err, A y) {
+  constexpr A kHeight = kScaledTanhHeight;
+  // clang-format off
+  switch (kind) {
+    case Activation::kSigmoid:     return err * y * (1 - y);
+    case Activation::kTanh:        return err * (1 - y * y);
+    case Activation::kRelu:        return y <= 0 ? 0 : err;
+    case Activation::kScaledTanh:  return err * A(kScaledTanhSlope) * (kHeight - y * y * (1 / kHeight));
+    case Activation::kBoundedRelu: return (y <= 0) | (y >= A(kBoundedReluTop)) ? 0 : err;
+    case Activation::kSoftRelu:    return err * 2 * tanh(y / 2) / (1 + tanh(y / 2));  // 1 - exp(-y), exact near 0
+    case Activation::kSoftSign:    return err * (1 - std::abs(y)) * (1 - std::abs(y));
+    case Activation::kAbs:         return y < 0 ? -err : y == 0 ? 0 : err;
+    case Activation::kSquare:      return 2 * err * y;
+    case Activation::kExponential: return err * y;
+    case Activation::kReciprocal:  return -err * y * y;
+    case Activation::kSqrt:        return err / (2 * y);
+    case Activation::kLog:         return err / y;
+    default:                       return err;
+  }
+  // clang-format on
+}
+
+// An activation that is known at compile time, so that the switches above fold away.
+template <int kCode>
+struct FixedActivation {
+  NERV_HD operator Activation() const { return static_cast<Activation>(kCode); }
+};
+
+// Calls `body` with something that converts to the Activation numbered `code`. A CPU loop vectorises only without the
+// switch. On the GPU the rare activations share one kernel that keeps it.
+template <int kCode = 0, class Body>
+void dispatch_activation(int64_t code, const Body& body) {
+  NERV_CHECK(0 <= code && code < static_cast<int>(Activation::kCount), "there is no activation number ", code);
+#ifdef __CUDACC__
+  if constexpr (kCode > static_cast<int>(Activation::kRelu)) {
+    body(static_cast<Activation>(code));
+  } else
+#endif
+      if constexpr (kCode < static_cast<int>(Activation::kCount)) {
+    code == kCode ? body(FixedActivation<kCode>{}) : dispatch_activation<kCode + 1>(code, body);
+  }
+}
+
+}  // namespace nerv

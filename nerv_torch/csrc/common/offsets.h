@@ -1,0 +1,74 @@
+// The sequences of a ragged batch: sequence b is rows [offsets[b], offsets[b + 1]).
+#pragma once
+
+#include "common/operands.h"
+
+namespace nerv {
+
+struct Range {
+  int64_t begin, end;
+  NERV_HD int64_t size() const { return end - begin; }
+};
+
+// The first position in [low, high) at which `below(position)` is false, or `high`.
+template <class Below>
+NERV_HD int64_t partition_point(int64_t low, int64_t high, const Below& below) {
+  while (low < high) {
+    const int64_t middle = (low + high) >> 1;
+    if (below(middle)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// Offsets live on the device, so it is the kernels that check them: they must rise from 0 to the number of rows.
+class Offsets {
+ public:
+  // With no tensor, all rows are one sequence.
+  Offsets(const Tensor& offsets, int64_t rows)
+      : data_(offsets.data<const int64_t>()), rows_(rows), count_(offsets ? offsets.numel() - 1 : 1), fault_("offset") {
+    NERV_CHECK(!offsets || (offsets.dim() == 1 && count_ >= (rows > 0)),
+               "offsets must be a vector that runs from 0 to ", rows, ", got ", offsets);
+    stride_ = offsets ? offsets.stride(0) : 0;
+  }
+
+  NERV_HD int64_t count() const { return count_; }
+  NERV_HD int64_t operator[](int64_t b) const { return data_ ? data_[b * stride_] : b * rows_; }
+
+  // The rows of sequence b. If its offsets are bad, reports that and gives a range of negative size.
+  NERV_HD Range sequence(int64_t b) const {
+    const Range range{(*this)[b], (*this)[b + 1]};
+    const bool good =
+        within(range.begin, 0, b == 0 ? 0 : rows_) && within(range.end, b == count_ - 1 ? rows_ : range.begin, rows_);
+    return good ? range : Range{0, -1};
+  }
+
+  // The number of the sequence that holds `row`, if the offsets are good.
+  NERV_HD int64_t find(int64_t row) const {
+    return partition_point(1, count_, [&](int64_t b) { return (*this)[b] <= row; }) - 1;
+  }
+
+  // The sequence that holds `row`, or a range of negative size. Calling this for every row checks every offset.
+  NERV_HD Range around(int64_t row) const {
+    bool good = true;
+    for (int64_t b = row; b < count_; b += rows_) good &= sequence(b).size() >= 0;
+    const Range range = sequence(find(row));
+    return good && range.begin <= row && row < range.end ? range : Range{0, -1};
+  }
+
+ private:
+  NERV_HD bool within(int64_t offset, int64_t lowest, int64_t highest) const {
+    const bool good = lowest <= offset && offset <= highest;
+    if (!good) fault_.report(offset, lowest, highest + 1);
+    return good;
+  }
+
+  const int64_t* data_;
+  int64_t stride_, rows_, count_;
+  Fault fault_;
+};
+
+}  // namespace nerv

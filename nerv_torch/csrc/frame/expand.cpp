@@ -1,0 +1,104 @@
+// Frame splicing: row r becomes rows r - context to r + context side by side, with an utterance's edge rows repeated.
+#include "common/offsets.h"
+#include "loops/gather.h"
+
+namespace nerv {
+namespace {
+
+struct Frame {
+  int64_t row;
+  Range utterance;
+};
+
+template <class T>
+struct Expand : GatherOp {
+  View<const T> x;
+  Offsets offsets;
+  int64_t context;
+
+  NERV_HD Frame row(int64_t r) const { return {r, offsets.around(r)}; }
+
+  NERV_HD Span<T> run(Frame at, int64_t j) const {
+    if (at.utterance.size() < 0) return Span<T>::bad();
+    return Span<T>::of(x.row(clamp(at.row + j - context, at.utterance.begin, at.utterance.end - 1)));
+  }
+};
+
+// The adjoint. Frame q was block j of row q + context - j, so it sums along a diagonal of the error.
+// The first and last frames also stood in for those beyond them, and sum a triangle.
+template <class T>
+struct ExpandGrad : GatherOp {
+  View<const T> err;
+  Offsets offsets;
+  int64_t context, width;
+
+  struct Run {
+    const T* diagonal;  // its first element, or null if the offsets are bad
+    int length;
+    int before, after;  // rows in the triangle of the first frame, and of the last
+    int64_t row;
+  };
+
+  NERV_HD Run run(int64_t q, int64_t) const {
+    const Range own = offsets.around(q);
+    if (own.size() < 0) return {};
+    const int64_t top = std::max(q - context, own.begin), bottom = std::min(q + context + 1, own.end);
+    const int edge = static_cast<int>(std::min(context, own.size()));
+    return {&err(top, (q + context - top) * width), static_cast<int>(bottom - top), q == own.begin ? edge : 0,
+            q == own.end - 1 ? edge : 0, q};
+  }
+
+  NERV_HD Acc<T> element(const Run& run, int64_t i) const {
+    if (!run.diagonal) return not_a_number<Acc<T>>();
+    Acc<T> sum = 0;
+    for (int k = 0; k < run.length; ++k) sum += static_cast<Acc<T>>(run.diagonal[k * (err.row_stride - width) + i]);
+    return run.before + run.after > 0 ? sum + triangles(run, i) : sum;
+  }
+
+  NERV_HD Acc<T> triangles(Run run, int64_t i) const {
+    Acc<T> sum = 0;
+    for (int k = 0; k < run.before; ++k) {
+      for (int64_t j = 0; j < context - k; ++j) sum += static_cast<Acc<T>>(err(run.row + k, j * width + i));
+    }
+    for (int k = 0; k < run.after; ++k) {
+      for (int64_t j = context + k + 1; j <= 2 * context; ++j)
+        sum += static_cast<Acc<T>>(err(run.row - k, j * width + i));
+    }
+    return sum;
+  }
+};
+
+Shape expanded(Shape shape, int64_t context) {
+  NERV_CHECK(0 <= context && context < 1 << 30, "context must be in [0, 2^30), got ", context);
+  return {shape.rows, shape.cols * (2 * context + 1)};
+}
+
+void expand_frm(const Tensor& x, int64_t context, const OptionalTensor& offsets, const Tensor& out) {
+  const Shape shape = matrix_shape("x", x);
+  check_shape("out", out, expanded(shape, context));
+  check_apart(out, {&x});
+  const PackedRows frames(x);
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    gather(Expand<T>{{}, frames.view<T>(), Offsets(offsets, shape.rows), context}, out.view<T>(), shape.cols);
+  });
+}
+
+void expand_frm_grad(const Tensor& err, int64_t context, const OptionalTensor& offsets, const Tensor& out) {
+  const Shape shape = matrix_shape("out", out);
+  check_shape("err", err, expanded(shape, context));
+  check_apart(out, {&err});
+  const PackedRows errors(err);
+  dispatch_floating(err, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const ExpandGrad<T> op{{}, errors.view<T>(), Offsets(offsets, shape.rows), context, shape.cols};
+    gather(op, out.view<T>(), shape.cols);
+  });
+}
+
+}  // namespace
+
+NERV_OP(expand_frm);
+NERV_OP(expand_frm_grad);
+
+}  // namespace nerv

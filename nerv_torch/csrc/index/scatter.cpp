@@ -1,0 +1,163 @@
+// Sums of the rows that share an index. The indices are sorted first, which turns the scatter into column sums over
+// groups of rows: there are no atomics, so every run gives the same bits, and nothing waits for the device.
+#include "loops/columns.h"
+#include "loops/map.h"
+#include "update/rule.h"
+
+#ifdef __CUDACC__
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h>
+#define NERV_SORT aoti_torch_cuda_sort_stable
+#else
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#define NERV_SORT aoti_torch_cpu_sort_stable
+#endif
+
+namespace nerv {
+namespace {
+
+// A bad index sorts first, as -1, and a masked one last, as `height`.
+struct SortKey {
+  Cells idx, mask;
+  int64_t height;
+  Fault fault;
+
+  NERV_HD int64_t operator()(FlatIndex at) const {
+    if (mask && !mask.get<int>(at.value)) return height;
+    const int64_t index = idx.index(at.value);
+    return fault.within(index, height) ? index : -1;
+  }
+};
+
+struct Sorted {
+  const int64_t *keys, *order;
+  int64_t count;
+
+  // The first position whose key is `key` or more.
+  NERV_HD int64_t start_of(int64_t key, int64_t low = 0) const {
+    return partition_point(low, count, [&](int64_t at) { return keys[at] < key; });
+  }
+  NERV_HD int64_t operator()(FlatIndex key) const { return start_of(key.value); }
+};
+
+class SortedIndex {
+ public:
+  SortedIndex(const Tensor& idx, const Tensor& mask, int64_t count, int64_t height) {
+    const Tensor unsorted = idx.new_empty({count}, Dtype::kInt64);
+    map(SortKey{index_cells("idx", idx, count), mask_cells(mask, count), height, Fault("index")},
+        unsorted.view<int64_t>());
+    int32_t stable = 1;
+    AtenTensorHandle keys = nullptr, order = nullptr;
+    NERV_CHECK(NERV_SORT(unsorted.handle(), &stable, 0, 0, &keys, &order) == 0, "torch could not sort ", idx);
+    keys_ = Tensor(keys), order_ = Tensor(order);
+  }
+
+  Sorted view() const { return {keys_.data<int64_t>(), order_.data<int64_t>(), keys_.numel()}; }
+
+ private:
+  Tensor keys_, order_;
+};
+
+template <class A>
+struct SortedSum : ColumnSum<A> {
+  Sorted sorted;
+
+  NERV_HD int64_t row(int64_t position) const { return sorted.order[position]; }
+  NERV_HD A add(A sum, int64_t, A x) const { return sum + x; }
+};
+
+// A group for each row of the output.
+template <class A>
+struct SumRows : SortedSum<A> {
+  const int64_t* starts;
+  Cells out;
+
+  NERV_HD Range group(int64_t row) const { return {starts[row], starts[row + 1]}; }
+  NERV_HD void finish(int64_t row, Range, int64_t col, A sum) const { out.set(row, col, sum); }
+};
+
+// A group for each sorted position, empty unless it is the first of its key. The cost does not grow with the height.
+template <class A, class Update>
+struct UpdateRows : SortedSum<A> {
+  Update update;
+  Cells weight;
+  int64_t height;
+
+  NERV_HD Range group(int64_t at) const {
+    const Sorted& sorted = this->sorted;
+    const int64_t key = sorted.keys[at];
+    if (sorted.keys[0] < 0 || key == height || (at > 0 && sorted.keys[at - 1] == key)) return {at, at};
+    return {at, at + 1 < sorted.count && sorted.keys[at + 1] == key ? sorted.start_of(key + 1, at) : at + 1};
+  }
+
+  NERV_HD void finish(int64_t at, Range positions, int64_t col, A sum) const {
+    if (positions.size() == 0) return;
+    const int64_t row = this->sorted.keys[at];
+    weight.set(row, col, update(weight.get<A>(row, col), sum));
+  }
+};
+
+// The rule without momentum.
+struct ByRule {
+  StoredRule stored;
+
+  template <class A>
+  NERV_HD A operator()(A weight, A grad) const {
+    const Rule<A> rule = stored.fetch<A>();
+    return rule.active ? rule.weight(weight, rule.clipped(grad) / (1 - rule.momentum)) : weight;
+  }
+};
+
+struct ByFactors {
+  double keep, step;
+
+  template <class A>
+  NERV_HD A operator()(A weight, A sum) const {
+    return A(keep) * weight + A(step) * sum;
+  }
+};
+
+void sum_rows_by_idx(const Tensor& x, const Tensor& idx, const Tensor& out) {
+  const Shape shape = matrix_shape("x", x);
+  const int64_t height = matrix_shape("out", out).rows;
+  const Cells sums = result_cells("out", out, {height, shape.cols}, x);
+  check_apart(out, {&x, &idx});
+  const SortedIndex index(idx, Tensor(), shape.rows, height);
+  const Tensor starts = x.new_empty({height + 1}, Dtype::kInt64);
+  map(index.view(), starts.view<int64_t>());
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    reduce_columns(SumRows<Acc<T>>{{{}, index.view()}, starts.data<int64_t>(), sums}, height, x.view<const T>());
+  });
+}
+
+// With a bad index, no row changes.
+template <class Update>
+void update_listed_rows(const Tensor& err, const Tensor& idx, const Tensor& mask, const Tensor& weight, Update update) {
+  const Shape shape = matrix_shape("err", err);
+  const int64_t height = matrix_shape("weight", weight).rows;
+  const Cells weights = result_cells("weight", weight, {height, shape.cols}, err);
+  check_apart(weight, {&err, &idx});
+  const SortedIndex index(idx, mask, shape.rows, height);
+  dispatch_floating(err, [&](auto type) {
+    using T = typename decltype(type)::type;
+    reduce_columns(UpdateRows<Acc<T>, Update>{{{}, index.view()}, update, weights, height}, shape.rows,
+                   err.view<const T>());
+  });
+}
+
+void update_rows(const Tensor& err, const Tensor& ids, const OptionalTensor& mask, const Tensor& weight,
+                 const Tensor& rule, const OptionalTensor& guard) {
+  update_listed_rows(err, ids, mask, weight, ByRule{StoredRule(rule, guard)});
+}
+
+void update_select_rows(const Tensor& err, const Tensor& idx, double alpha, double beta, const Tensor& weight) {
+  update_listed_rows(err, idx, Tensor(), weight, ByFactors{1 - alpha * beta, alpha});
+}
+
+}  // namespace
+
+NERV_OP(sum_rows_by_idx);
+NERV_OP(update_rows);
+NERV_OP(update_select_rows);
+
+}  // namespace nerv

@@ -1,0 +1,49 @@
+// reduce_columns(op, groups, in...) sums up each column over each of `groups` groups of rows.
+//
+//   struct Op : ColumnOp {
+//     using State = ...;                             what is known of some rows of one column; trivially copyable
+//     Range group(int64_t g) const;                  the group's positions; a negative size counts as empty
+//     int64_t row(int64_t position) const;           optional: the row at a position, by default the position
+//     State none() const;
+//     State add(State, int64_t row, Value... in) const;   in rising order of position
+//     static State merge(State a, State b);          in any order
+//     void finish(int64_t g, Range, int64_t col, State) const;   stores the result
+//   };
+//
+// The work is laid out for groups of average length. Sums are taken in a fixed order, so they repeat to the bit.
+#pragma once
+
+#include "common/offsets.h"
+#include "loops/values.h"
+
+namespace nerv {
+
+struct ColumnOp {
+  NERV_HD int64_t row(int64_t position) const { return position; }
+};
+
+// For ops whose State is a sum of type S.
+template <class S>
+struct ColumnSum : ColumnOp {
+  using State = S;
+  NERV_HD S none() const { return S{}; }
+  static NERV_HD S merge(S a, S b) { return a + b; }
+};
+
+namespace loops {
+
+// The positions that share number `share` of `shares` takes.
+NERV_HD Range share_of(Range all, int64_t share, int64_t shares) {
+  if (shares == 1 || all.size() <= 0) return all;
+  const int64_t length = ceil_div(all.size(), shares), begin = all.begin + share * length;
+  return {begin, std::min(begin + length, all.end)};
+}
+
+}  // namespace loops
+}  // namespace nerv
+
+#ifdef __CUDACC__
+#include "loops/columns_cuda.cuh"
+#else
+#include "loops/columns_cpu.h"
+#endif

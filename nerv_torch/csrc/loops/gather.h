@@ -1,0 +1,50 @@
+// gather(op, out, width) fills `out` from an index map. Each row of `out` is a number of runs of `width` elements.
+//
+// The costly part of the map (divisions, searches, index checks) is done once a run, and gives a small description:
+//
+//   struct Op : GatherOp {
+//     Row row(int64_t r) const;                       optional: what the runs of a row share, by default r
+//     Run run(Row, int64_t j) const;                  where run j of the row comes from; trivially copyable
+//     V element(const Run&, int64_t i) const;         its element i; optional if the Run is a Span
+//   };
+//
+// An element may be any function of the inputs, such as the sum that an adjoint needs. `out` overlaps no input.
+#pragma once
+
+#include "loops/values.h"
+
+namespace nerv {
+
+// Consecutive elements or, if `data` is null, one value repeated. Spans are copied in vectors.
+template <class T>
+struct Span {
+  const T* data;
+  T fill;
+
+  static NERV_HD Span of(const T* data) { return {data, T(0)}; }
+  static NERV_HD Span zeros() { return {nullptr, T(0)}; }
+  static NERV_HD Span bad() { return {nullptr, not_a_number<T>()}; }
+};
+
+struct GatherOp {
+  NERV_HD int64_t row(int64_t r) const { return r; }
+
+  template <class T>
+  NERV_HD T element(const Span<T>& span, int64_t i) const {
+    return span.data ? span.data[i] : span.fill;
+  }
+};
+
+namespace loops {
+
+template <class Op>
+using RunOf = decltype(std::declval<Op>().run(std::declval<Op>().row(0), 0));
+
+}  // namespace loops
+}  // namespace nerv
+
+#ifdef __CUDACC__
+#include "loops/gather_cuda.cuh"
+#else
+#include "loops/gather_cpu.h"
+#endif

@@ -1,0 +1,45 @@
+// The CPU side of gather.h. Threads share out the elements, so a few long rows are split as well.
+#pragma once
+
+#include "loops/stream.h"
+
+namespace nerv {
+namespace loops {
+
+// Writes elements [begin, end) of a run, whose element 0 belongs at `out`.
+template <class Op, class Run, class T>
+NERV_HD void write_run(const Op& op, const Run run, int64_t begin, int64_t end, T* out, int64_t stride) {
+  if (stride != 1) {
+    for (int64_t i = begin; i < end; ++i) out[i * stride] = static_cast<T>(op.element(run, i));
+  } else if constexpr (std::is_same_v<Run, Span<T>>) {
+    if (run.data) {
+      memcpy(out + begin, run.data + begin, (end - begin) * sizeof(T));
+    } else {
+      std::fill(out + begin, out + end, run.fill);
+    }
+  } else {
+#pragma GCC ivdep
+    for (int64_t i = begin; i < end; ++i) out[i] = static_cast<T>(op.element(run, i));
+  }
+}
+
+}  // namespace loops
+
+template <class Op, class T>
+void gather(const Op& shared_op, const View<T>& shared_out, int64_t width) {
+  parallel_for(shared_out.rows * shared_out.cols, kGrain, [&, width](int64_t begin, int64_t end) {
+    const Op op = shared_op;  // copies are known not to change as the output is written
+    const View<T> out = shared_out;
+    int64_t r = begin / out.cols, j = begin % out.cols / width, i = begin % width;
+    for (int64_t left = end - begin; left > 0; ++r, j = 0) {
+      const auto row = op.row(r);
+      for (; j * width < out.cols && left > 0; ++j, i = 0) {
+        const int64_t count = std::min(width - i, left);
+        loops::write_run(op, op.run(row, j), i, i + count, &out(r, j * width), out.col_stride);
+        left -= count;
+      }
+    }
+  });
+}
+
+}  // namespace nerv

@@ -1,0 +1,78 @@
+// What the loops have in common: the values that functors see, and lists of operands.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "common/view.h"
+
+namespace nerv {
+
+// The type in which a functor sees an element: 16-bit floats and bools become float.
+template <class T, class U = std::remove_const_t<T>>
+using Value = std::conditional_t<std::is_same_v<U, int64_t> || std::is_same_v<U, int32_t>, U, Acc<U>>;
+
+template <class A>
+constexpr A kInfinity = std::numeric_limits<A>::infinity();
+
+// NaN for the floating types, and 0 for the integers.
+template <class T>
+NERV_HD T not_a_number() {
+  return static_cast<T>(std::numeric_limits<Value<T>>::quiet_NaN());
+}
+
+// The larger of two values, or NaN if either is.
+template <class A>
+NERV_HD A max_or_nan(A a, A b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<A, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return (a > b) | (a != a) ? a : b;
+}
+
+template <size_t kIndex, class T>
+struct Slot {
+  T value;
+};
+
+template <class Indices, class... T>
+struct Slots;
+
+template <size_t... kIndex, class... T>
+struct Slots<std::index_sequence<kIndex...>, T...> : Slot<kIndex, T>... {
+  template <class F>
+  NERV_HD decltype(auto) apply(const F& f) const {
+    return f(Slot<kIndex, T>::value...);
+  }
+  NERV_HD const auto& first() const { return head(*this); }
+
+ private:
+  template <class Head>
+  static NERV_HD const Head& head(const Slot<0, Head>& slot) {
+    return slot.value;
+  }
+};
+
+// A tuple that is trivially copyable, as a kernel's argument must be.
+template <class... T>
+using List = Slots<std::index_sequence_for<T...>, T...>;
+
+template <class... T>
+NERV_HD List<T...> list(const T&... values) {
+  return {{values}...};
+}
+
+// Elements of type T that a thread of a GPU moves in one access.
+template <class T>
+constexpr int kVectorWidth = 16 / sizeof(T);
+
+// Whether rows follow each other with no gap, so that the matrix is one flat array.
+template <class T>
+NERV_HD bool is_dense(const View<T>& m) {
+  return m.col_stride == 1 && (m.rows == 1 || m.row_stride == m.cols);
+}
+
+}  // namespace nerv

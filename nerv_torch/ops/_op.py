@@ -1,0 +1,154 @@
+"""What turns a kernel into an op: a functional form, a fake kernel, an autograd formula and `out=`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._library import kernel, library
+
+Needs = Sequence[bool]
+
+_is_compiling = torch.compiler.is_compiling
+_is_grad_enabled = torch.is_grad_enabled
+_requires_grad = torch._C._any_requires_grad
+_bump_versions = torch._C._increment_version
+
+
+def mark_written(name: str, *tensors: Tensor) -> None:
+    """Tells autograd that a kernel is about to write into these tensors, or raises if it must not."""
+    for tensor in tensors:
+        if tensor.requires_grad and _is_grad_enabled():
+            raise RuntimeError(f"{name}: cannot write into a tensor that requires grad; use torch.no_grad()")
+    if not _is_compiling():
+        _bump_versions(tensors)
+
+
+def beside(x: Tensor, other: Tensor) -> Tensor:
+    """`other`, in a dtype that kernels take beside `x`. Only autocast, which mixes dtypes, ever needs a conversion."""
+    if other.dtype != x.dtype and other.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
+        return other.float() if other.is_floating_point() else other
+    return other
+
+
+def like(x: Tensor, *_: Any) -> Tensor:
+    """The output of an op whose result has the shape and dtype of its first argument."""
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+class Op:
+    """`torch.ops.nerv.<name>`, and a quicker way to the same from Python.
+
+    `allocate(*args)` makes the outputs and `write(*args, *outputs)` fills them. By default `write` is the kernel
+    `<name>_out`, declared here with the same arguments followed by `outputs`. Only the first output has a gradient.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        allocate: Callable[..., Any],
+        *,
+        outputs: Sequence[str] = ("out",),
+        write: Callable[..., None] | None = None,
+        differentiable: bool = True,
+    ) -> None:
+        self.name, self.differentiable, self._allocate = name, differentiable, allocate
+        written = (f"Tensor({alias}!) {output}" for alias, output in zip("abcdefgh", outputs, strict=False))
+        self.write = write or kernel(name, ", ".join([re.sub(r"=[^,]*", "", arguments), *written]))
+        self._keep: Callable[..., tuple[Any, ...]] = lambda *_: ()
+        self._backward: Callable[..., tuple[Tensor | None, ...]] = self._no_backward
+        self._function: Any = type(name, (_Recorded,), {})
+
+        returns = "Tensor" if len(outputs) == 1 else f"({', '.join(['Tensor'] * len(outputs))})"
+        library.define(f"{name}({arguments}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+        self.functional = getattr(torch.ops.nerv, name).default
+        # The dispatcher leaves out trailing arguments that have their default values.
+        defaults = tuple(argument.default_value for argument in self.functional._schema.arguments)
+        for key, body in {
+            "CompositeExplicitAutograd": self._run,
+            "Meta": self._outputs,
+            "Autograd": self._record,
+        }.items():
+            library.impl(self.functional, lambda *args, body=body: body(*args, *defaults[len(args) :]), key)
+
+    def gradient(self, keep: Callable[..., tuple[Any, ...]] = lambda *_: ()) -> Callable[[Callable[..., Any]], None]:
+        """Decorates the formula `backward(needs, err, *kept)`, where `kept = keep(*args, *outputs)`.
+
+        It returns the gradients of the leading arguments; `needs[i]` tells whether that of argument i is wanted.
+        """
+
+        def register(backward: Callable[..., Any]) -> None:
+            self._keep, self._backward = keep, backward
+
+        return register
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        if out is not None:
+            outputs = (out,) if isinstance(out, Tensor) else out
+            if _is_grad_enabled() and self.differentiable and any(getattr(arg, "requires_grad", 0) for arg in args):
+                raise RuntimeError(f"{self.name}: out= records no gradient, but an argument requires grad")
+            mark_written(self.name, *outputs)
+            self.write(*args, *outputs)
+            return out
+        if _is_compiling():
+            return self.functional(*args)
+        if self.differentiable and _is_grad_enabled() and _requires_grad(*args):
+            return self._function.apply(self, self._run, *args)
+        return self._run(*args)
+
+    def _outputs(self, *args: Any) -> Any:
+        try:
+            return self._allocate(*args)
+        except (IndexError, ValueError, ArithmeticError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            shown = (f"{arg.dtype}{list(arg.shape)}"[6:] if isinstance(arg, Tensor) else repr(arg) for arg in args)
+            raise RuntimeError(f"{self.name}: there is no result for the arguments ({', '.join(shown)})") from error
+
+    def _run(self, *args: Any) -> Any:
+        result = self._outputs(*args)
+        if type(result) is tuple:
+            self.write(*args, *result)
+        else:
+            self.write(*args, result)
+        return result
+
+    def _record(self, *args: Any) -> Any:
+        if self.differentiable and _is_grad_enabled() and _requires_grad(*args):
+            return self._function.apply(self, self._run_below_autograd, *args)
+        return self._run_below_autograd(*args)
+
+    def _run_below_autograd(self, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.functional(*args)
+
+    def _no_backward(self, *_: Any) -> tuple[Tensor | None, ...]:
+        raise RuntimeError(f"{self.name} has no derivative; for higher derivatives, use PyTorch's own ops")
+
+
+class _Recorded(torch.autograd.Function):
+    """An Op's node in the autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Op, run: Callable[..., Any], *args: Any) -> Any:
+        result = run(*args)
+        outputs = result if type(result) is tuple else (result,)
+        kept = op._keep(*args, *outputs)
+        ctx.save_for_backward(*[item if isinstance(item, Tensor) else None for item in kept])
+        ctx.op, ctx.plain = op, [None if isinstance(item, Tensor) else item for item in kept]
+        if len(outputs) > 1:
+            ctx.mark_non_differentiable(*outputs[1:])
+            ctx.set_materialize_grads(False)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, err: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[2:]
+        kept = [plain if saved is None else saved for saved, plain in zip(ctx.saved_tensors, ctx.plain, strict=True)]
+        grads = () if err is None else ctx.op._backward(needs, err, *kept)
+        return (None, None, *grads, *[None] * (len(needs) - len(grads)))

@@ -1,0 +1,97 @@
+"""Elementwise ops on a matrix, alone or with a vector. A vector may be shaped `[n]`, `[1, n]` or `[n, 1]`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._op import Needs, Op, beside, like
+from .reduce import coldot, colsum, rowdot
+
+_add = Op("add", "Tensor a, Tensor b, float alpha=1.0, float beta=1.0", like)
+_add_row = Op("add_row", "Tensor x, Tensor row, float beta=1.0", like)
+_scale_by_row = Op("scale_rows_by_row", "Tensor x, Tensor row", like)
+_scale_by_col = Op("scale_rows_by_col", "Tensor x, Tensor col", like)
+_log_elem = Op("log_elem", "Tensor x", like)
+_thres_mask = Op("thres_mask", "Tensor x, float threshold, float low, float high", like, differentiable=False)
+_mask_rows = Op("mask_rows", "Tensor x, Tensor mask, float value=0.0", like)
+_dropout = Op("dropout", "Tensor x, float rate, Tensor state, int salt=0", like)
+
+
+def add(a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0, *, out: Tensor | None = None) -> Tensor:
+    """`alpha a + beta b`. A term whose factor is 0 is not read."""
+    if a.dtype != b.dtype:
+        a, b = beside(b, a), beside(a, b)
+    return _add(a, b, alpha, beta, out=out)
+
+
+def add_row(x: Tensor, row: Tensor, beta: float = 1.0, *, out: Tensor | None = None) -> Tensor:
+    """`x[i][j] + beta row[j]`."""
+    return _add_row(x, beside(x, row), beta, out=out)
+
+
+def scale_rows_by_row(x: Tensor, row: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`x[i][j] * row[j]`."""
+    return _scale_by_row(x, beside(x, row), out=out)
+
+
+def scale_rows_by_col(x: Tensor, col: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`x[i][j] * col[i]`."""
+    return _scale_by_col(x, beside(x, col), out=out)
+
+
+def log_elem(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm, with its argument floored at the smallest normal float32."""
+    return _log_elem(x, out=out)
+
+
+def thres_mask(x: Tensor, threshold: float, low: float, high: float, *, out: Tensor | None = None) -> Tensor:
+    """`low` where `x < threshold`, and `high` elsewhere."""
+    return _thres_mask(x, threshold, low, high, out=out)
+
+
+def mask_rows(x: Tensor, mask: Tensor, value: float = 0.0, *, out: Tensor | None = None) -> Tensor:
+    """`x`, with `value` throughout the rows whose `mask` (bool) is False, whatever they hold."""
+    return _mask_rows(x, mask, value, out=out)
+
+
+def dropout(x: Tensor, rate: float, state: Tensor, salt: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """Inverted dropout. The mask is a function of `salt` and of `state`, int64 `(seed, step)` on the device of `x`."""
+    return _dropout(x, rate, state, salt, out=out)
+
+
+@_add.gradient(lambda a, b, alpha, beta, out: (alpha, beta))
+def _(needs: Needs, err: Tensor, alpha: float, beta: float) -> tuple[Tensor | None, ...]:
+    return err * alpha if needs[0] else None, err * beta if needs[1] else None
+
+
+@_add_row.gradient(lambda x, row, beta, out: (row.shape, beta))
+def _(needs: Needs, err: Tensor, shape: torch.Size, beta: float) -> tuple[Tensor | None, ...]:
+    return err, colsum(err).view(shape) * beta if needs[1] else None
+
+
+@_scale_by_row.gradient(lambda x, row, out: (x if row.requires_grad else None, row))
+def _(needs: Needs, err: Tensor, x: Tensor, row: Tensor) -> tuple[Tensor | None, ...]:
+    return _scale_by_row(err, row) if needs[0] else None, coldot(err, x).view(row.shape) if needs[1] else None
+
+
+@_scale_by_col.gradient(lambda x, col, out: (x if col.requires_grad else None, col))
+def _(needs: Needs, err: Tensor, x: Tensor, col: Tensor) -> tuple[Tensor | None, ...]:
+    return _scale_by_col(err, col) if needs[0] else None, rowdot(err, x).view(col.shape) if needs[1] else None
+
+
+@_log_elem.gradient(lambda x, out: (x,))
+def _(needs: Needs, err: Tensor, x: Tensor) -> tuple[Tensor]:
+    floored = (x < torch.finfo(torch.float32).tiny) | (x <= 0)  # the floor is 0 in float16
+    return (err / x.masked_fill(floored, torch.inf),)
+
+
+@_mask_rows.gradient(lambda x, mask, value, out: (mask,))
+def _(needs: Needs, err: Tensor, mask: Tensor) -> tuple[Tensor]:
+    return (_mask_rows(err, mask, 0.0),)
+
+
+# The state is copied, because the caller may advance it before the backward pass.
+@_dropout.gradient(lambda x, rate, state, salt, out: (rate, state.clone(), salt))
+def _(needs: Needs, err: Tensor, rate: float, state: Tensor, salt: int) -> tuple[Tensor]:
+    return (_dropout(err, rate, state, salt),)

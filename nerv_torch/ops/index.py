@@ -1,0 +1,81 @@
+"""Rows chosen by number. Indices may have any integer or floating dtype; floats are rounded to nearest."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._library import kernel
+from ._op import Needs, Op, mark_written
+
+
+def _one_hot_matrix(labels: Tensor, ncol: int, dtype: torch.dtype | None) -> Tensor:
+    default = labels.dtype if labels.is_floating_point() else torch.get_default_dtype()
+    return labels.new_empty(labels.numel(), ncol, dtype=dtype or default)
+
+
+_fill_one_hot = kernel("decompress", "Tensor labels, Tensor? values, Tensor(a!) out")
+_decompress = Op(
+    "decompress",
+    "Tensor labels, SymInt ncol, ScalarType? dtype=None",
+    _one_hot_matrix,
+    write=lambda labels, ncol, dtype, out: _fill_one_hot(labels, None, out),
+    differentiable=False,
+)
+one_hot_rows = Op(
+    "one_hot_rows",
+    "Tensor values, Tensor labels, SymInt ncol",
+    lambda values, labels, ncol: values.new_empty(labels.numel(), ncol),
+    write=lambda values, labels, ncol, out: _fill_one_hot(labels, values, out),
+)
+"""Row `i` is zero but for `values[i]` in column `labels[i]`."""
+
+_copy_rows = Op("copy_rows_by_idx", "Tensor x, Tensor idx", lambda x, idx: x.new_empty(idx.numel(), x.shape[1]))
+_write_sums = kernel("sum_rows_by_idx", "Tensor x, Tensor idx, Tensor(a!) out")
+_sum_rows = Op(
+    "sum_rows_by_idx",
+    "Tensor x, Tensor idx, SymInt nrow",
+    lambda x, idx, nrow: x.new_empty(nrow, x.shape[1]),
+    write=lambda x, idx, nrow, out: _write_sums(x, idx, out),
+)
+_update_select_rows = kernel("update_select_rows", "Tensor err, Tensor idx, float alpha, float beta, Tensor(a!) weight")
+
+
+def decompress(labels: Tensor, ncol: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
+    """The one-hot matrix `[R, ncol]` of class ids: in `dtype`, or that of floating labels, or torch's default."""
+    if out is not None and out.shape[1:] != (ncol,):
+        raise RuntimeError(f"decompress: out must have {ncol} columns, got {list(out.shape)}")
+    return _decompress(labels, ncol, dtype, out=out)
+
+
+def copy_rows_by_idx(x: Tensor, idx: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Row `i` is `x[idx[i]]`. A negative index is an error."""
+    return _copy_rows(x, idx, out=out)
+
+
+def sum_rows_by_idx(x: Tensor, idx: Tensor, nrow: int, *, out: Tensor | None = None) -> Tensor:
+    """Row `r` of `nrow` is the sum of the rows `x[i]` with `idx[i] == r`: the adjoint of `copy_rows_by_idx`."""
+    if out is not None and out.shape[:1] != (nrow,):
+        raise RuntimeError(f"sum_rows_by_idx: out must have {nrow} rows, got {list(out.shape)}")
+    return _sum_rows(x, idx, nrow, out=out)
+
+
+def update_select_rows(weight: Tensor, err: Tensor, idx: Tensor, alpha: float, beta: float) -> None:
+    """For each listed row `r`, `weight[r] = (1 - alpha beta) weight[r] + alpha (the rows of err with idx r, summed)`."""
+    mark_written("update_select_rows", weight)
+    _update_select_rows(err, idx, alpha, beta, weight)
+
+
+@one_hot_rows.gradient(lambda values, labels, ncol, out: (labels, values.shape))
+def _(needs: Needs, err: Tensor, labels: Tensor, shape: torch.Size) -> tuple[Tensor]:
+    return (err.gather(1, labels.reshape(-1, 1)).view(shape),)
+
+
+@_copy_rows.gradient(lambda x, idx, out: (idx.detach(), x.shape[0]))
+def _(needs: Needs, err: Tensor, idx: Tensor, nrow: int) -> tuple[Tensor]:
+    return (_sum_rows(err, idx, nrow),)
+
+
+@_sum_rows.gradient(lambda x, idx, nrow, out: (idx.detach(),))
+def _(needs: Needs, err: Tensor, idx: Tensor) -> tuple[Tensor]:
+    return (_copy_rows(err, idx),)

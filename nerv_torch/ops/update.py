@@ -1,0 +1,46 @@
+"""NERV's update rule, for dense gradients and for listed rows."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ._library import kernel
+from ._op import mark_written
+
+_momentum_update = kernel(
+    "momentum_update",
+    "Tensor grad, Tensor(a!) weight, Tensor(b!) velocity, Tensor(c!)? copy, Tensor rule, bool decay, Tensor? guard",
+)
+_update_rows = kernel(
+    "update_rows", "Tensor err, Tensor ids, Tensor? mask, Tensor(a!) weight, Tensor rule, Tensor? guard"
+)
+
+
+def momentum_update(
+    grad: Tensor,
+    weight: Tensor,
+    velocity: Tensor,
+    rule: Tensor,
+    *,
+    decay: bool = True,
+    copy: Tensor | None = None,
+    guard: Tensor | None = None,
+) -> None:
+    """`velocity = momentum velocity + clamp(grad, -clip, clip)`, then `weight = (weight - step velocity) keep`.
+
+    `rule` is float64 `(step, momentum, keep, clip)` on the weight's device; `keep` counts as 1 without `decay`. `copy`
+    receives the new weight in bfloat16. Nothing changes unless every value of `guard` (float64) is finite.
+    """
+    mark_written("momentum_update", weight, velocity, *([] if copy is None else [copy]))
+    _momentum_update(grad, weight, velocity, copy, rule, decay, guard)
+
+
+def update_rows(
+    err: Tensor, ids: Tensor, weight: Tensor, rule: Tensor, *, mask: Tensor | None = None, guard: Tensor | None = None
+) -> None:
+    """The same rule with no velocity and the step `step / (1 - momentum)`, on the rows listed in `ids` alone.
+
+    A row's gradient is the sum of the rows of `err` that have its id, leaving out those whose `mask` is False.
+    """
+    mark_written("update_rows", weight)
+    _update_rows(err, ids, mask, weight, rule, guard)
