@@ -135,6 +135,10 @@ class Pipeline:
                 rest, tail = before, Tail(context, False, tail.normalize)
         return Pipeline(rest), tail
 
+    @property
+    def fitted(self) -> bool:
+        return not self._unfitted()
+
     def _unfitted(self) -> list[int]:
         return [at for at, step in enumerate(self.transforms) if isinstance(step, Normalize) and step.shift is None]
 

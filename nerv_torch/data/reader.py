@@ -94,7 +94,7 @@ class Reader(abc.ABC):
             raise DataError('speaker CMVN needs utt2spk or CMVN statistics; or else set per = "utterance"')
         speaker = self.speaker(index)
         if (speaker, slot) not in self._cmvn:
-            total = cmvn_statistics(self[index][slot][:0])
+            total = cmvn_statistics(self.features(index, slot)[:0])
             for member in self._members[speaker]:
                 try:
                     features = self.features(member, slot)
@@ -152,6 +152,10 @@ class _View(Reader):
     def speaker(self, index: int) -> str:
         reader, index = self._origin(index)
         return reader.speaker(index)
+
+    def features(self, index: int, slot: str) -> Array:
+        reader, index = self._origin(index)
+        return reader.features(index, slot)
 
     def cmvn(self, index: int, slot: str) -> Array:
         reader, index = self._origin(index)

@@ -54,7 +54,7 @@ class TableReader(Reader):
         }
         self._first_slot = next(iter(slots))
         self._first = self._tables[self._first_slot]
-        self._classes = dict(classes or {})
+        self.classes = dict(classes or {})
         self._statistics = None if cmvn is None else Table(cmvn, base=base, commands=commands)
         self.keys = list(self._first)
         if utt2spk is not None:
@@ -103,9 +103,9 @@ class TableReader(Reader):
         value = table[name]
         if not isinstance(value, Posterior):
             return value
-        if slot in self._classes:
+        if slot in self.classes:
             try:
-                return value.dense(self._classes[slot])
+                return value.dense(self.classes[slot])
             except ValueError as error:
                 raise UtteranceError(key, f"in {slot!r}, {error}") from None
         if not value.is_alignment:

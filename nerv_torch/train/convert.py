@@ -41,23 +41,33 @@ def read_class_counts(path: PathLike) -> Array:
     return counts.astype(np.float64)
 
 
-def _read(path: PathLike, recipe: Recipe | None) -> Model:
+def _read_nerv(path: PathLike, recipe: Recipe | None, partial: bool) -> Model:
+    if recipe is not None and recipe.model.layers:
+        return nerv_model.to_model(ParamRepo.load(path), recipe, partial)
+    if not (beside := nerv_model.recipe_beside(path)).exists():
+        raise ValueError(
+            f"a .nerv file holds no wiring, so give a recipe that lists its layers, or put one at {beside}"
+        )
+    return nerv_model.to_model(ParamRepo.load(path), Recipe.load(beside))
+
+
+def _read(path: PathLike, recipe: Recipe | None, partial: bool) -> tuple[Model, int]:
+    """The model, and how many of its transforms come before a Kaldi feature transform."""
     if Path(path).is_dir() or storage.is_container(path):
-        return Model.load(path)
-    form = sniff(path)
-    if form == "nnet1":
+        model = Model.load(path)
+    elif (form := sniff(path)) == "nerv":
+        model = _read_nerv(path, recipe, partial)
+    elif form == "nnet1":
         model = nnet1.to_model(read_nnet1(path))
-        if recipe is not None:
-            model.transforms = Pipeline([*Pipeline.from_recipe(recipe.data.transforms or []), *model.transforms])
-            model.target_delay = recipe.model.target_delay or model.target_delay
-        return model
-    if form != "nerv":
+        if recipe is None:
+            return model, 0
+        first = Pipeline.from_recipe(recipe.data.transforms or [])
+        model.transforms = Pipeline([*first, *model.transforms])
+        model.target_delay = recipe.model.target_delay or model.target_delay
+        return model, len(first)
+    else:
         raise ValueError("this is not a nerv_torch model, a NERV chunk file or a Kaldi nnet1 model")
-    if (recipe is None or not recipe.model.layers) and (beside := nerv_model.recipe_beside(path)).exists():
-        recipe = Recipe.load(beside)
-    if recipe is None or not recipe.model.layers:
-        raise ValueError("a .nerv file holds no wiring, so it needs a recipe that lists its layers")
-    return nerv_model.to_model(ParamRepo.load(path), recipe)
+    return model, len(model.transforms)
 
 
 def load_model(
@@ -65,25 +75,26 @@ def load_model(
     recipe: Recipe | PathLike | None = None,
     feature_transform: PathLike | None = None,
     class_frame_counts: PathLike | None = None,
+    *,
+    partial: bool = False,
 ) -> Model:
     """A training run's folder, or a model file whose format its content tells. Nothing in it is run.
 
     A .nerv file takes its wiring from `recipe`, by default the one beside it. For .nerv and nnet1 files the features
     pass through the recipe's transforms, then Kaldi's `feature_transform`, then the model.
+
+    `partial` is for a model that training starts from. If `recipe` has layers, a .nerv file may then hold only some
+    of their parameters, and the model's graph is left empty.
     """
     recipe = recipe if recipe is None or isinstance(recipe, Recipe) else Recipe.load(recipe)
     with _about(path):
-        model = _read(path, recipe)
-    if feature_transform is not None:
+        model, at = _read(path, recipe, partial)
+    if feature_transform is not None and (components := read_nnet1(feature_transform)):
         with _about(feature_transform):
-            components = read_nnet1(feature_transform)
             own = list(model.transforms)
-            at = len(own)
-            if not Path(path).is_dir() and sniff(path) == "nnet1":  # whose leading components became transforms
-                at = len(recipe.data.transforms or []) if recipe else 0
             model.transforms = Pipeline([*own[:at], *nnet1.to_transforms(components), *own[at:]])
-            gives = Pipeline(own[at:]).output_dim(components[-1].dim_out) if components else None
-            if gives not in (None, takes := model.build().dim_in[0]):
+            gives = Pipeline(own[at:]).output_dim(components[-1].dim_out)
+            if model.graph and gives != (takes := model.build().dim_in[0]):
                 raise ValueError(f"it leads to width {gives}, but {path} takes width {takes}")
     if class_frame_counts is not None:
         model.class_counts = read_class_counts(class_frame_counts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data import Normalize, Pipeline
+from ..data import Pipeline
 from ..io.streams import PathLike, create_file
 from ..layers import GraphLayer, Layer, MatrixParam, ParamRepo
 from . import graph
@@ -78,48 +77,46 @@ def _mismatches(layer: Layer, params: ParamRepo) -> Iterator[str]:
             yield f"{layer} needs {id!r} to be {slot.rows} x {slot.columns}, not {shape[0]} x {shape[1]}"
 
 
-def _wire(recipe: Recipe, params: ParamRepo) -> Table:
-    """The recipe's graph. Widths that training would take from the data are those that fit the parameters."""
+def _wire(recipe: Recipe, params: ParamRepo, names: Mapping[str, int]) -> Table:
+    """The recipe's graph. An input width that training would take from the data is the one that fits `params`."""
     section = recipe.model
     outline = {"layers": section.layers, "connections": section.connections}
-    widths = sorted({size for param in params.values() for size in param.trans.shape}, reverse=True) or [1]
+    widths = sorted({size for param in params.values() for size in param.trans.shape} | {1}, reverse=True)
     given = [section.dim_in] if isinstance(section.dim_in, int) else section.dim_in
-    trials = itertools.product(
-        [given] if given else [[width] for width in widths], widths if '"classes"' in _toml(outline) else [1]
-    )
     failures: list[list[str]] = []
-    mistake = None
-    for dim_in, classes in trials:
+    mistakes = []
+    for dim_in in [given] if given else [[width] for width in widths]:
         try:
-            description = graph.complete(outline, dim_in, names={"classes": classes})
-            faults = list(_mismatches(graph.build(description), params))
+            description = graph.complete(outline, dim_in, names=names)
         except RecipeError as error:
-            mistake = mistake or error
+            mistakes.append(error)
             continue
-        if not faults:
+        if not (faults := list(_mismatches(graph.build(description), params))):
             return description
         failures.append(faults)
-    if mistake and not failures:
-        raise mistake
+    if not failures:
+        raise mistakes[0]
     raise ValueError("the recipe does not fit: " + "; ".join(min(failures, key=len)[:5]))
 
 
-def to_model(chunks: ParamRepo, recipe: Recipe) -> Model:
+def to_model(chunks: ParamRepo, recipe: Recipe, partial: bool = False) -> Model:
+    """With `partial`, the graph is left empty, and the file need not hold all that the recipe needs."""
     params = ParamRepo(param for id, param in chunks.items() if not id.startswith(_PREFIX))
     params.foreign = chunks.foreign
     extras = {id.removeprefix(_PREFIX): param.trans.numpy() for id, param in chunks.items() if id not in params}
     transforms = Pipeline.from_state(recipe.data.transforms or [], extras)
-    if any(isinstance(transform, Normalize) and transform.shift is None for transform in transforms):
+    if not (partial or transforms.fitted):
         raise ValueError(
             "the recipe normalises, but the file holds no such statistics; "
             "NERV's own are the parameters of a bias and a window layer, so list those layers instead"
         )
-    counts, words = extras.get("class_counts"), extras.get("vocabulary")
+    counts, text = extras.get("class_counts"), extras.get("vocabulary")
+    words = None if text is None else text.astype(np.uint8).tobytes().decode().split("\n")
     return Model(
-        _wire(recipe, params),
+        {} if partial else _wire(recipe, params, {"vocabulary": len(words)} if words else {}),
         params,
         transforms,
         None if counts is None else counts[0].astype(np.float64),
-        recipe.model.target_delay,
-        None if words is None else words.astype(np.uint8).tobytes().decode().split("\n"),
+        recipe.model.target_delay or 0,
+        words,
     )
