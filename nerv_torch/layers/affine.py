@@ -1,0 +1,139 @@
+"""Layers that multiply their inputs by weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops import bare
+from .activation import activation_code
+from .layer import Dims, Errors, Layer
+from .params import BiasParam, LinearTransParam
+from .weight import Slot, Weight, glorot
+
+
+class AffineLayer(Layer):
+    """`sum x_i @ W_i + b`. `gain` scales the Glorot range of new weights; deep sigmoid stacks want 4."""
+
+    biased = True
+    activation = "linear"  # the planner folds the next layer's in here
+    diagonal: Sequence[int] = ()
+
+    def __init__(
+        self,
+        id: str,
+        dim_in: Dims,
+        dim_out: Dims,
+        *,
+        gain: float = 1.0,
+        params: Mapping[str, str] | None = None,
+        frozen: bool | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(id, dim_in, dim_out, params=params, frozen=frozen)
+        self._expect_ports(None, 1)
+        self.gain = gain
+        self._factor_slots = ["ltp"] if len(self.dim_in) == 1 else [f"ltp{i + 1}" for i in range(len(self.dim_in))]
+
+    def slots(self) -> dict[str, Slot]:
+        width, slots = self.dim_out[0], {}
+        spread = self.gain * glorot(sum(self.dim_in), width)
+        for port, (name, rows) in enumerate(zip(self._factor_slots, self.dim_in, strict=True), 1):
+            dense = port not in self.diagonal
+            slots[name] = Slot(rows if dense else 1, width, LinearTransParam, spread, operand=dense)
+        return slots | ({"bp": Slot(1, width, BiasParam)} if self.biased else {})
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        (y,) = output
+        for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
+            if port not in self.diagonal:
+                self.context.multiply(x, weight.operand, y, add=port > 1)
+            elif port > 1:
+                y.addcmul_(x, weight.trans)
+            else:
+                torch.mul(x, weight.trans, out=y)
+        if self.biased or self.activation != "linear":
+            bare.bias_act(y, self.weights["bp"].trans if self.biased else None, activation_code(self.activation), y)
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        self.pass_error(bp_err[0], next_bp_err, output[0])
+        self.add_gradients(bp_err[0], input)
+
+    def pass_error(self, err: Tensor, next_bp_err: Errors, y: Tensor) -> None:
+        """The half of the backward pass that reads the weights, and that earlier layers wait for."""
+        delta = self._delta(err)
+        if delta is not err:
+            bare.act_grad(err, y, activation_code(self.activation), delta)
+        for port, (dx, weight) in enumerate(zip(next_bp_err, self._factors, strict=True), 1):
+            if dx is not None and port in self.diagonal:
+                torch.mul(delta, weight.trans, out=dx)
+            elif dx is not None:
+                self.context.multiply(delta, weight.operand, dx, transposed=True)
+
+    def add_gradients(self, err: Tensor, input: Sequence[Tensor]) -> None:
+        """The other half, after `pass_error`."""
+        delta = self._delta(err)
+        for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
+            if port in self.diagonal:
+                weight.add_colsum(x * delta)
+            else:
+                weight.add_product(x, delta)
+        if self.biased:
+            self.weights["bp"].add_colsum(delta)
+
+    @property
+    def updates_in_one_pass(self) -> bool:
+        """Whether `update_in_one_pass` applies: its kernel trains a dense, decaying weight and an undecayed bias."""
+        return hasattr(bare, "affine_update") and not self.diagonal and all(
+            not weight.frozen and weight.decays == (slot != "bp") for slot, weight in self.weights.items()
+        )
+
+    def update_in_one_pass(self, err: Tensor, input: Sequence[Tensor]) -> None:
+        """`add_gradients` and the update together, with no gradient ever written to memory."""
+        context, delta, bias = self.context, self._delta(err), self.weights.get("bp")
+        for x, weight in zip(input, self._factors, strict=True):
+            biases = (bias.trans, bias.velocity) if bias else (None, None)
+            bare.affine_update(
+                x, delta, weight.trans, weight.velocity, weight.copy, *biases, context.rule, context.tf32, context.guard
+            )
+            bias = None
+
+    @property
+    def _factors(self) -> list[Weight]:
+        return [self.weights[name] for name in self._factor_slots]
+
+    def _delta(self, err: Tensor) -> Tensor:
+        """Where the error before the activation is."""
+        return err if self.activation == "linear" else self.scratch("delta", self.dim_out[0])
+
+
+class ProjectionLayer(AffineLayer):
+    """`sum x_i @ W_i`."""
+
+    biased = False
+
+
+class LSTMGateLayer(AffineLayer):
+    """The sigmoid of an affine layer. An input listed in `diagonal`, counted from 1, has one row as its weight."""
+
+    activation = "sigmoid"
+
+    def __init__(
+        self,
+        id: str,
+        dim_in: Dims,
+        dim_out: Dims,
+        *,
+        diagonal: Sequence[int] = (),
+        gain: float = 1.0,
+        params: Mapping[str, str] | None = None,
+        frozen: bool | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(id, dim_in, dim_out, gain=gain, params=params, frozen=frozen)
+        self.diagonal = tuple(diagonal)
+        for port in self.diagonal:
+            if not 1 <= port <= len(self.dim_in) or self.dim_in[port - 1] != self.dim_out[0]:
+                raise ValueError(f"{self}: diagonal input {port} must be one of {self.dim_in} as wide as the output")

@@ -1,0 +1,150 @@
+"""Layers that keep the width and treat each element alone."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops import bare
+from .activation import activation_code
+from .layer import Errors, Layer
+from .params import BiasParam
+from .weight import Slot
+
+
+def _weighted_sum(terms: Sequence[Tensor], factors: Sequence[float], out: Tensor) -> None:
+    torch.mul(terms[0], factors[0], out=out)
+    for term, factor in zip(terms[1:], factors[1:], strict=True):
+        out.add_(term, alpha=factor)
+
+
+class CombinerLayer(Layer):
+    """Each of `copies` outputs is `sum lambdas[i] * x_i`."""
+
+    def __init__(self, id: str, dim: int, lambdas: Sequence[float] = (1.0, 1.0), *, copies: int = 1) -> None:
+        super().__init__(id, [dim] * len(lambdas), [dim] * copies)
+        self._expect_ports(None, max(copies, 1))
+        self.lambdas = list(lambdas)
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        _weighted_sum(input, self.lambdas, output[0])
+        for copy in output[1:]:
+            copy.copy_(output[0])
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        for dx, factor in zip(next_bp_err, self.lambdas, strict=True):
+            if dx is not None:
+                _weighted_sum(bp_err, [factor] * len(bp_err), dx)
+
+
+class DuplicateLayer(CombinerLayer):
+    """Copies its input to each output. In a network it costs nothing."""
+
+    def __init__(self, id: str, dim: int, copies: int = 2) -> None:
+        super().__init__(id, dim, [1.0], copies=copies)
+
+
+class IdentityLayer(DuplicateLayer):
+    """Copies its input. In a network it costs nothing."""
+
+    def __init__(self, id: str, dim: int) -> None:
+        super().__init__(id, dim, 1)
+
+
+class ElemMulLayer(Layer):
+    """`x1 * x2`."""
+
+    def __init__(self, id: str, dim: int) -> None:
+        super().__init__(id, [dim, dim], dim)
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        torch.mul(input[0], input[1], out=output[0])
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        for dx, other in zip(next_bp_err, reversed(input), strict=True):
+            if dx is not None:
+                torch.mul(bp_err[0], other, out=dx)
+
+
+class _RowLayer(Layer):
+    """Its one parameter is a row, frozen by default."""
+
+    def __init__(
+        self, id: str, dim: int, *, params: Mapping[str, str] | None = None, frozen: bool | Sequence[str] = True
+    ) -> None:
+        super().__init__(id, [dim], [dim], params=params, frozen=frozen)
+
+
+class BiasLayer(_RowLayer):
+    """`x + bias`."""
+
+    def slots(self) -> dict[str, Slot]:
+        return {"bias": Slot(1, self.dim_in[0], BiasParam)}
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        bare.bias_act(input[0], self.weights["bias"].trans, activation_code("linear"), output[0])
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        self.weights["bias"].add_colsum(bp_err[0])
+        if next_bp_err[0] is not None:
+            next_bp_err[0].copy_(bp_err[0])
+
+
+class WindowLayer(_RowLayer):
+    """`x * window`."""
+
+    def slots(self) -> dict[str, Slot]:
+        return {"window": Slot(1, self.dim_in[0], fill=1.0)}
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        torch.mul(input[0], self.weights["window"].trans, out=output[0])
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        window = self.weights["window"]
+        if not window.frozen:
+            window.add_colsum(bp_err[0] * input[0])
+        if next_bp_err[0] is not None:
+            torch.mul(bp_err[0], window.trans, out=next_bp_err[0])
+
+
+class DropoutLayer(Layer):
+    """In training, zeroes each element with probability `rate` and scales the rest by `1 / (1 - rate)`.
+
+    The mask is a function of the context's seed and step count, so the backward pass draws it again.
+    """
+
+    def __init__(self, id: str, dim: int, rate: float = 0.5) -> None:
+        super().__init__(id, [dim], [dim])
+        if not 0 <= rate < 1:
+            raise ValueError(f"{self}: the rate must be at least 0 and below 1, not {rate}")
+        self.rate = rate
+        self.stream_name = id  # a network makes this unique
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        if self.context.training and not self.context.networked:
+            self.context.random[1:].add_(1)
+        self._drop(input[0], output[0])
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        if next_bp_err[0] is not None:
+            self._drop(bp_err[0], next_bp_err[0])
+
+    def _drop(self, x: Tensor, out: Tensor) -> None:
+        if self.context.training:
+            salt = zlib.crc32(f"{self.stream_name} {self.context.t}".encode())
+            bare.dropout(x, self.rate, self.context.random, salt, out)
+        else:
+            out.copy_(x)

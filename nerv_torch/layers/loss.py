@@ -1,0 +1,152 @@
+"""Layers that output each row's loss, and keep totals of it on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import bare, raise_faults
+from .context import Context
+from .layer import Errors, Layer, as_ids
+from .params import Param
+
+
+class Totals(NamedTuple):
+    loss: float
+    correct: int
+    frames: int
+
+
+class LossLayer(Layer):
+    """Its one output is a column of losses. A subclass passes them to `tally`.
+
+    A network minimises the sum of these, and leaves the weights alone in a step where that is not finite.
+    """
+
+    whole_chunk = True
+
+    def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
+        super().init(params, context)
+        self.totals = torch.zeros(3, dtype=torch.float64, device=self.context.device)
+        self.step_loss = self.totals.new_zeros(1)
+
+    def tally(self, loss: Tensor, argmax: Tensor | None = None, labels: Tensor | None = None) -> None:
+        """Adds the valid rows' losses to the totals, and counts those whose `argmax` is the label."""
+        bare.tally(
+            loss.reshape(-1).to(self.context.master_dtype),
+            argmax,
+            labels,
+            self.context.loss_mask,
+            self.totals,
+            self.step_loss,
+        )
+
+    def read_totals(self) -> Totals:
+        """Waits for the device."""
+        loss, correct, frames = self.totals.tolist()
+        raise_faults()
+        return Totals(loss, int(correct), int(frames))
+
+    @property
+    def total_frames(self) -> int:
+        return self.read_totals().frames
+
+    def _losses(self, output: Tensor) -> Tensor:
+        """A vector for the losses, in full precision: the output itself where that will do."""
+        dtype = self.context.master_dtype
+        return output[:, 0] if output.dtype == dtype and output.is_contiguous() else self.scratch("loss", None, dtype)
+
+    def _clear_unscored(self, matrix: Tensor) -> None:
+        if self.context.loss_mask is not None:
+            bare.mask_rows(matrix, self.context.loss_mask, 0.0, matrix)
+
+    def _publish(self, losses: Tensor, output: Tensor) -> None:
+        if losses.data_ptr() != output.data_ptr():
+            output[:, 0].copy_(losses)
+
+
+class SoftmaxCELayer(LossLayer):
+    """`-sum y log softmax(x)`. The second input is `y`, or if `compressed` a column of class ids."""
+
+    def __init__(self, id: str, dim: int, compressed: bool = False) -> None:
+        super().__init__(id, [dim, 1 if compressed else dim], 1)
+        self.compressed = compressed
+        self.id_ports = (2,) if compressed else ()
+
+    @property
+    def total_ce(self) -> float:
+        return self.read_totals().loss
+
+    @property
+    def total_correct(self) -> int:
+        return self.read_totals().correct
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        self.score(input, output[0], None)
+        self.count(input, output[0])
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        weight = bp_err[0] if bp_err else None
+        dx, dy = [*next_bp_err, None][:2]
+        if dx is not None:
+            self.score(input, output[0], dx)
+        if dy is not None and self.compressed:
+            dy.zero_()
+        elif dy is not None:
+            self._clear_unscored(torch.neg(input[0].log_softmax(1), out=dy))
+        for err in (dx, None if self.compressed else dy):
+            if err is not None and weight is not None:
+                err.mul_(weight)
+
+    def score(self, input: Sequence[Tensor], output: Tensor, grad: Tensor | None) -> None:
+        """The losses, the best classes and, if asked for, the gradient, in one pass over the logits."""
+        losses = self._losses(output)
+        bare.softmax_ce_with_grad(input[0], self._labels(input), self.context.loss_mask, losses, self._argmax, grad)
+        self._publish(losses, output)
+
+    def count(self, input: Sequence[Tensor], output: Tensor) -> None:
+        """Adds what `score` found to the totals."""
+        self.tally(self._losses(output), self._argmax, self._labels(input) if self.compressed else input[1].argmax(1))
+
+    def _labels(self, input: Sequence[Tensor]) -> Tensor:
+        return as_ids(input[1]) if self.compressed else input[1]
+
+    @property
+    def _argmax(self) -> Tensor:
+        return self.scratch("argmax", None, torch.int64)
+
+
+class MSELayer(LossLayer):
+    """Each row's mean of `(x1 - x2)^2`."""
+
+    def __init__(self, id: str, dim: int) -> None:
+        super().__init__(id, [dim, dim], 1)
+
+    @property
+    def total_mse(self) -> float:
+        return self.read_totals().loss
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        difference, losses = self._difference.copy_(input[0]).sub_(input[1]), self._losses(output[0])
+        self._clear_unscored(difference)
+        torch.mean(difference.square(), 1, out=losses)
+        self._publish(losses, output[0])
+        self.tally(losses)
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        weight = bp_err[0] if bp_err else None
+        weighted = self._difference if weight is None else self._difference * weight
+        for err, factor in zip(next_bp_err, (2, -2), strict=False):
+            if err is not None:
+                torch.mul(weighted, factor / self.dim_in[0], out=err)
+
+    @property
+    def _difference(self) -> Tensor:
+        return self.scratch("difference", self.dim_in[0], self.context.master_dtype)

@@ -1,0 +1,98 @@
+"""Parameters at rest: named matrices, and the repository that loads and saves them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ..io.nerv import Chunk, read_nerv, write_nerv
+from ..io.streams import PathLike
+
+
+class Param:
+    """A matrix `trans` with an id. It may be given as a tensor, a matrix or an array; a vector becomes one row."""
+
+    type: ClassVar[str] = "nerv.MatrixParam"
+
+    def __init__(self, id: str, trans: Any, *, info: Any = None, frozen: bool = False) -> None:
+        self.id = id
+        self.trans: Tensor = torch.atleast_2d(torch.as_tensor(getattr(trans, "tensor", trans)).detach())
+        self.info = info
+        self.frozen = frozen
+        if self.trans.dim() != 2:
+            raise ValueError(f"parameter {id!r} must be a matrix, not {list(self.trans.shape)}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id!r}, {self.trans.shape[0]} x {self.trans.shape[1]})"
+
+
+class MatrixParam(Param):
+    """Any matrix."""
+
+
+class LinearTransParam(MatrixParam):
+    """A `dim_in x dim_out` weight."""
+
+    type = "nerv.LinearTransParam"
+
+
+class BiasParam(MatrixParam):
+    """A row that gets no weight decay."""
+
+    type = "nerv.BiasParam"
+
+
+_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
+
+
+class ParamRepo(Mapping[str, Param]):
+    """Parameters by id. `foreign` holds a file's chunks of other types, which `save` writes back as they were."""
+
+    def __init__(self, params: Iterable[Param] | Mapping[str, Param] = ()) -> None:
+        self._params: dict[str, Param] = {}
+        self.foreign: dict[str, Chunk] = {}
+        for param in params.values() if isinstance(params, Mapping) else params:
+            self.add(param)
+
+    def add(self, param: Param) -> None:
+        if param.id in self._params or param.id in self.foreign:
+            raise ValueError(f"two parameters have the id {param.id!r}")
+        self._params[param.id] = param
+
+    @classmethod
+    def load(cls, *paths: PathLike, dtype: torch.dtype = torch.float32) -> ParamRepo:
+        """The parameters of one or more NERV chunk files, as float32 or float64."""
+        repo = cls()
+        for path in paths:
+            for id, chunk in read_nerv(path, torch.empty(0, dtype=dtype).numpy().dtype).items():
+                if id in repo or id in repo.foreign:
+                    raise ValueError(f"{path}: an earlier file has a parameter {id!r} too")
+                if chunk.type in _CLASSES:
+                    repo.add(_CLASSES[chunk.type](id, chunk.matrix, info=chunk.metadata.get("info")))
+                else:
+                    repo.foreign[id] = chunk
+        return repo
+
+    def save(self, path: PathLike) -> None:
+        """Writes a NERV chunk file, whole or not at all."""
+
+        def chunk(param: Param) -> Chunk:
+            values = param.trans.detach().to("cpu", torch.promote_types(param.trans.dtype, torch.float32))
+            return Chunk(param.id, param.type, [values.numpy()], {} if param.info is None else {"info": param.info})
+
+        write_nerv(path, [*map(chunk, self.values()), *self.foreign.values()])
+
+    def __getitem__(self, id: str) -> Param:
+        return self._params[id]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._params)
+
+    def __len__(self) -> int:
+        return len(self._params)
+
+    def __repr__(self) -> str:
+        return f"ParamRepo({list(self.values())})"

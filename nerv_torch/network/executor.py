@@ -1,0 +1,121 @@
+"""Runs steps: in order on the CPU; on a GPU over two streams, and as a replayed CUDA graph."""
+
+from __future__ import annotations
+
+import gc
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
+
+import torch
+
+from ..layers import Context
+from ..ops import raise_faults
+from .operations import Step
+
+Streams = tuple[torch.cuda.Stream, torch.cuda.Stream]
+
+# torch keeps a cuBLAS workspace for each stream, and newer versions free it with any graph captured on that stream.
+# So live executors share no stream, an executor drops its graphs all at once, and streams are reused.
+_idle_streams: dict[torch.device, list[Streams]] = defaultdict(list)
+
+
+class Executor:
+    def __init__(self, context: Context, *, graphs: bool, overlap: bool) -> None:
+        self._context = context
+        on_gpu = context.device.type == "cuda"
+        self.uses_graphs, self.overlaps = graphs and on_gpu, overlap and on_gpu
+        self.graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
+        if on_gpu:
+            device, idle = context.device, _idle_streams[context.device]
+            streams = idle.pop() if idle else (torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device))
+            self._main, self._side = streams
+            weakref.finalize(self, idle.append, streams)
+
+    def run(self, steps: Sequence[Step]) -> None:
+        """A step marked `aside` starts on the side stream once all before it are done. The streams join at the end."""
+        forked = False
+        try:
+            for step in steps:
+                if step.aside and self.overlaps:
+                    self._side.wait_stream(torch.cuda.current_stream())
+                    forked = True
+                    with torch.cuda.stream(self._side):
+                        self._call(step)
+                else:
+                    self._call(step)
+        finally:
+            if forked:
+                torch.cuda.current_stream().wait_stream(self._side)
+
+    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
+        """Does `work` once. Every call with this key must launch the same kernels on the same memory.
+
+        The first call runs it as it is, which loads kernels and allocates what is allocated lazily. The second
+        captures it, and a capture executes nothing. So there is no warm-up whose effects would need undoing.
+        """
+        if not self.uses_graphs or torch.cuda.is_current_stream_capturing():
+            work()
+        elif graph := self.graphs.get(key):
+            graph.replay()
+        elif key in self.graphs:
+            self.graphs[key] = graph = self._capture(work)
+            graph.replay()
+        else:
+            self._run_on_own_stream(work)
+            self.graphs[key] = None
+
+    def drop_graphs(self) -> None:
+        if self.graphs:
+            torch.cuda.synchronize(self._context.device)
+            self.graphs.clear()
+
+    def time(self, steps: Sequence[Step]) -> list[float]:
+        """Each step's seconds, run one after another."""
+        if self._context.device.type != "cuda":
+            clock = [time.perf_counter()]
+            for step in steps:
+                self._call(step)
+                clock.append(time.perf_counter())
+            return [end - start for start, end in pairwise(clock)]
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in steps]
+        for step, (start, end) in zip(steps, events, strict=True):
+            torch.cuda._sleep(1_000_000)  # holds the GPU while the host launches the step, which would else be timed
+            start.record()
+            self._call(step)
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in events]
+
+    def _call(self, step: Step) -> None:
+        context = self._context
+        context.t, context.running = step.t, True
+        try:
+            step.run()
+        finally:
+            context.t, context.running = None, False
+
+    def _run_on_own_stream(self, work: Callable[[], None]) -> None:
+        caller = torch.cuda.current_stream()
+        self._main.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self._main):
+                work()
+        finally:
+            caller.wait_stream(self._main)
+
+    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        torch.cuda.synchronize()
+        raise_faults()  # now, or the first op captured would
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # collecting some other graph would break the capture
+        try:
+            # Thread-local, so that a thread that reads data may go on allocating and copying.
+            with torch.cuda.graph(graph, stream=self._main, capture_error_mode="thread_local"):
+                work()
+        finally:
+            if collecting:
+                gc.enable()
+        return graph

@@ -1,0 +1,129 @@
+"""The planner's rewrites. Each gives the unfused plan's results with fewer passes over memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from ..layers import ActivationLayer, AffineLayer, EmbeddingLayer, SoftmaxCELayer
+from .flat import FlatGraph
+from .operations import LayerOperation, Operation, Step, Wiring
+
+FUSIONS = ("activation", "loss", "update")
+
+ONE_PASS_MAX_ROWS = 2048
+"""With more rows than this the weight gradient is bound by arithmetic, where cuBLAS beats the one-pass update."""
+
+
+def fold_activations(graph: FlatGraph) -> None:
+    """An affine layer applies, along with its bias, the activation that alone reads it."""
+    readers = graph.readers()
+    for node in list(graph.nodes):
+        activation = node.layer
+        if not (isinstance(activation, ActivationLayer) and activation.built_in):
+            continue
+        (value,) = node.inputs
+        if activation.needs_input or not activation.keeps_finite or len(readers[value]) > 1 or value in graph.outputs:
+            continue
+        product = value.producer
+        if (
+            product
+            and isinstance(affine := product.layer, AffineLayer)
+            and affine.built_in
+            and affine.activation == "linear"
+        ):
+            affine.activation = activation.activation
+            product.outputs = node.outputs
+            product.outputs[0].producer = product
+            product.folded.append(node.name)
+            graph.nodes.remove(node)
+
+
+class OnePassLoss(LayerOperation):
+    """The forward pass over the logits writes their gradient too, and the totals are added up out of the way."""
+
+    note = "softmax, loss, accuracy and gradient in one pass"
+    layer: SoftmaxCELayer
+
+    @staticmethod
+    def fits(wiring: Wiring) -> bool:
+        return isinstance(wiring.node.layer, SoftmaxCELayer) and wiring.unit_error and wiring.input_errors[1] is None
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        inputs, (output,) = self.wiring.inputs, self.wiring.outputs
+        yield Step(self.name, "forward", partial(self.layer.score, inputs, output, self.wiring.input_errors[0]))
+        yield Step(self.name, "forward", partial(self.layer.count, inputs, output), aside=True)
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from ()
+
+
+class _Updating(LayerOperation):
+    """Updates its weights as soon as its backward pass has read them, which is safe where nothing else uses them."""
+
+    kind: type
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(wiring)
+        self.updates = [weight for weight in self.layer.weights.values() if not weight.frozen]
+
+    @classmethod
+    def fits(cls, wiring: Wiring) -> bool:
+        layer = wiring.node.layer
+        assert layer
+        trained = [weight for weight in layer.weights.values() if not weight.frozen]
+        return isinstance(layer, cls.kind) and bool(trained) and all(weight.uses == 1 for weight in trained)
+
+
+class UpdatingAffine(_Updating):
+    """On a cycle only the error is stepped: the weights' gradient is one product over the chunk, after the loop."""
+
+    kind = AffineLayer
+    layer: AffineLayer
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(wiring)
+        self._one_pass = self.layer.updates_in_one_pass and len(wiring.outputs[0]) <= ONE_PASS_MAX_ROWS
+        self.note = (
+            "gradient, momentum, decay and update in one pass" if self._one_pass else "updated in the backward pass"
+        )
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from Operation.backward(self, t)
+        err, y = self.at(t, [*self.errors, *self.wiring.outputs])
+        yield Step(
+            self.name, "backward", partial(self.layer.pass_error, err, self.at(t, self.wiring.input_errors), y), t
+        )
+
+    def finish(self) -> Iterator[Step]:
+        update = self.layer.update_in_one_pass if self._one_pass else self.layer.add_gradients
+        yield Step(self.name, "update", partial(update, self.errors[0], self.wiring.inputs), aside=True)
+        for weight in () if self._one_pass else self.updates:
+            yield Step(self.name, "update", weight.update, aside=True)
+
+
+class UpdatingEmbedding(_Updating):
+    """Never builds the table's gradient."""
+
+    note = "updates the rows used, straight from their errors"
+    kind = EmbeddingLayer
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from Operation.backward(self, t)
+
+    def finish(self) -> Iterator[Step]:
+        update = partial(self.updates[0].update_rows, self.wiring.inputs[0][:, 0], self.errors[0], self.context.mask)
+        yield Step(self.name, "update", update, aside=True)
+
+
+_REWRITES = {"loss": (OnePassLoss,), "update": (UpdatingAffine, UpdatingEmbedding)}
+
+
+def choose(wiring: Wiring, fusions: frozenset[str]) -> LayerOperation:
+    """The operation for a layer's node."""
+    if wiring.output_errors and wiring.node.layer and wiring.node.layer.built_in:
+        for name, rewrites in _REWRITES.items():
+            for rewrite in rewrites:
+                if name in fusions and rewrite.fits(wiring):
+                    return rewrite(wiring)
+    return LayerOperation(wiring)

@@ -1,0 +1,131 @@
+"""What a node contributes to a plan: calls with their buffers already bound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..layers import Context, Layer, LossLayer, Weight
+from ..ops import bare
+from .flat import Node
+from .shift import Shift
+
+
+class Step(NamedTuple):
+    name: str
+    phase: str  # "forward", "backward" or "update"
+    run: Callable[[], Any]
+    t: int | None = None
+    aside: bool = False  # no later step but another such reads its results or writes its arguments: it may overlap them
+
+
+@dataclass
+class Wiring:
+    """A node's whole-chunk buffers. Every reader of a value writes its own error, so each buffer has one writer."""
+
+    node: Node
+    context: Context
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    input_errors: list[Tensor | None]
+    output_errors: list[list[Tensor]]  # for each output, one from each reader; empty if the node passes no error back
+    unit_error: bool = False  # the only error is 1 for each row: the node is a loss, minimised as it is
+
+
+class Operation:
+    """A stage runs `prepare`, `forward` at each step, and `carry`; later `backward` at each step, and `finish`."""
+
+    note = ""  # for the printout of the plan
+    updates: Sequence[Weight] = ()  # the weights that it updates itself
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring, self.name, self.context = wiring, wiring.node.name, wiring.context
+        self.errors = [
+            parts[0] if len(parts) == 1 else self.context.zeros(*output.shape)
+            for parts, output in zip(wiring.output_errors, wiring.outputs, strict=False)
+        ]
+
+    def prepare(self) -> Iterator[Step]:
+        yield from ()
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        yield from ()
+
+    def carry(self) -> Iterator[Step]:
+        yield from ()
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        for parts, total in zip(self.wiring.output_errors, self.errors, strict=True):
+            if len(parts) > 1:
+                yield Step(self.name, "backward", partial(_add_up, *self.at(t, [total, *parts])), t)
+
+    def finish(self) -> Iterator[Step]:
+        yield from ()
+
+    def at(self, t: int | None, buffers: Sequence[Any]) -> list[Any]:
+        """Step `t`'s rows of each buffer."""
+        rows = self.context.batch_size
+        return [b if b is None or t is None else b[t * rows : (t + 1) * rows] for b in buffers]
+
+
+class LayerOperation(Operation):
+    """Calls the layer's two methods. The padding rows of what an unknown layer writes are cleared after it."""
+
+    @property
+    def layer(self) -> Layer:
+        assert self.wiring.node.layer
+        return self.wiring.node.layer
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        inputs, outputs = self.at(t, self.wiring.inputs), self.at(t, self.wiring.outputs)
+        yield Step(self.name, "forward", partial(self.layer.propagate, inputs, outputs), t)
+        yield from self._clear_padding("forward", t, outputs)
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from super().backward(t)
+        wiring = self.wiring
+        lists = [self.at(t, buffers) for buffers in (self.errors, wiring.input_errors, wiring.inputs, wiring.outputs)]
+        yield Step(self.name, "backward", partial(self.layer.back_propagate, *lists), t)
+        yield from self._clear_padding("backward", t, lists[1])
+
+    def _clear_padding(self, phase: str, t: int | None, matrices: Sequence[Tensor | None]) -> Iterator[Step]:
+        if not (self.layer.built_in and self.layer.keeps_finite):
+            (mask,) = self.at(
+                t, [self.context.loss_mask if isinstance(self.layer, LossLayer) else self.context.chunk_mask]
+            )
+            for matrix in matrices:
+                if matrix is not None:
+                    yield Step(self.name, phase, partial(bare.mask_rows, matrix, mask, 0.0, matrix), t)
+
+
+class ShiftOperation(Operation):
+    def __init__(self, wiring: Wiring, shift: Shift) -> None:
+        super().__init__(wiring)
+        self._shift = shift
+
+    def prepare(self) -> Iterator[Step]:
+        yield Step(self.name, "forward", self._shift.link)
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        yield Step(self.name, "forward", self._shift.forward, t)
+
+    def carry(self) -> Iterator[Step]:
+        if len(self._shift.history):
+            yield Step(self.name, "forward", self._shift.carry)
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from super().backward(t)
+        (source_err,) = self.wiring.input_errors
+        assert source_err is not None
+        yield Step(self.name, "backward", partial(self._shift.backward, self.errors[0], source_err), t)
+
+
+def _add_up(total: Tensor, first: Tensor, second: Tensor, *others: Tensor) -> None:
+    torch.add(first, second, out=total)
+    for other in others:
+        total.add_(other)

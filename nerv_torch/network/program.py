@@ -1,0 +1,70 @@
+"""A graph made ready to run: flattened, scheduled, its layers bound and its values given memory."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..layers import Context, DropoutLayer, Layer, LossLayer, Param
+from .flat import Value, flatten, mark_ids, remove_copies, remove_losses
+from .fusions import fold_activations
+from .schedule import look_ahead, schedule
+from .shift import Shift
+
+
+class Program:
+    """What all the plans of one network share."""
+
+    def __init__(
+        self, root: Layer, params: Mapping[str, Param] | None, context: Context, predict: bool, fold: bool
+    ) -> None:
+        self.context = context
+        self.graph = graph = flatten(root)
+        schedule(graph.nodes)  # refuses a bad cycle while the error can still name every layer on it
+        remove_copies(graph)
+        if predict:
+            remove_losses(graph)
+        mark_ids(graph)
+
+        losses = graph.losses()
+        context.guard = self.step_losses = torch.zeros(max(len(losses), 1), dtype=torch.float64, device=context.device)
+        self.layers: dict[str, Layer] = {}
+        for node in graph.nodes:
+            if node.layer:
+                node.layer.init(params, context)
+                # The copy keeps this binding when the caller's layer goes on to another use or another network.
+                self.layers[node.name] = node.layer = copy.copy(node.layer)
+                if isinstance(node.layer, DropoutLayer):
+                    node.layer.stream_name = node.name
+                if isinstance(node.layer, LossLayer):
+                    node.layer.step_loss = self.step_losses.narrow(0, losses.index(node), 1)
+        if fold:
+            fold_activations(graph)
+
+        self.stages = schedule(graph.nodes)
+        self.look_ahead = look_ahead([node for stage in self.stages for node in stage.nodes])
+        readers = graph.readers()
+        values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+        self.buffers = {value: self._allocate(value, bool(readers[value])) for value in values}
+        self.shifts = {
+            node: Shift(context, node.shift, self.buffers[node.inputs[0]], self.buffers[node.outputs[0]])
+            for node in graph.nodes
+            if node.shift
+        }
+
+    def stream_state(self) -> dict[str, Tensor]:
+        """All that carries over from one chunk to the next."""
+        state = {f"{name}/{key}": held for name, layer in self.layers.items() for key, held in layer.state.items()}
+        return state | {node.name: shift.history for node, shift in self.shifts.items() if node.shift > 0}
+
+    def _allocate(self, value: Value, read: bool) -> Tensor:
+        context = self.context
+        rows = context.chunk_size * context.batch_size
+        if value.ids:
+            return torch.zeros(rows, 1, dtype=torch.int64, device=context.device)
+        if value.producer and isinstance(value.producer.layer, LossLayer) and not read:
+            return torch.zeros(rows, value.width, dtype=context.master_dtype, device=context.device)
+        return context.zeros(rows, value.width)

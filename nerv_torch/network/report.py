@@ -1,0 +1,49 @@
+"""A plan as text, and its time layer by layer."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .operations import Step
+from .plan import Plan
+from .program import Program
+
+
+class LayerTime(NamedTuple):
+    """Seconds in one training step."""
+
+    name: str
+    forward: float = 0.0
+    backward: float = 0.0
+    update: float = 0.0
+
+
+def layer_times(steps: Sequence[Step], runs: Sequence[Sequence[float]]) -> list[LayerTime]:
+    seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for step, samples in zip(steps, zip(*runs, strict=True), strict=True):
+        seconds[step.name][step.phase] += statistics.median(samples)
+    return [LayerTime(name, **phases) for name, phases in seconds.items()]
+
+
+def describe(program: Program, plan: Plan) -> list[str]:
+    """A line for each node, in forward order."""
+    rows = []
+    for stage in program.stages:
+        if stage.lags is not None:
+            rows.append((f"loop {'backwards ' * stage.backwards}over {program.context.chunk_size} steps:", "", "", ""))
+        for node in stage.nodes:
+            operation = plan.operations[node]
+            notes = [f"applies {name} with its bias" for name in node.folded] + [operation.note]
+            if plan.backward and not operation.errors:
+                notes.append("no backward pass")
+            elif plan.backward and all(error is None for error in operation.wiring.input_errors):
+                notes.append("no input error")
+            inputs, outputs = (", ".join(str(value.width) for value in side) for side in (node.inputs, node.outputs))
+            kind = type(node.layer).__name__ if node.layer else "shift"
+            name = node.name if stage.lags is None else f"  {node.name}"
+            rows.append((name, kind, f"{inputs} -> {outputs}", "; ".join(filter(None, notes))))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
