@@ -85,7 +85,8 @@ class Layer:
         for name in [*self.param_ids, *(self.frozen if isinstance(self.frozen, Sequence) else ())]:
             if name not in slots:
                 raise ValueError(f"{self} has no slot {name!r}; it has {', '.join(slots) or 'none'}")
-        self.weights = {name: self._bind(name, slot, params or {}) for name, slot in slots.items()}
+        params = {} if params is None else params
+        self.weights = {name: self._bind(name, slot, params) for name, slot in slots.items()}
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         """Overwrites `output`."""

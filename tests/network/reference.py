@@ -163,7 +163,9 @@ def random_graph(seed):
     for i in range(rng.randint(1, 2)):
         layers.append(L.EmbeddingLayer(f"e{i}", 1, 3, vocab_size=WORDS, params={"ltp": "table"}))
         connections.append(("<input>[3]", f"e{i}[1]", i))
+        connections.append((f"e{i}[1]", f"top[{i + 3}]", 0))
         ports.append((f"e{i}[1]", 3))
+    top = L.AffineLayer("top", [3, 5, *[3] * len(layers)], 5)
     body = []
     for i in range(rng.randint(3, 7)):
         body.append(random_layer(rng, f"l{i}"))
@@ -185,7 +187,7 @@ def random_graph(seed):
         ports += [(f"{layer.id}[{i}]", width) for i, width in enumerate(layer.dim_out, 1)]
 
     second = rng.choice([L.MSELayer, L.SoftmaxCELayer])("second", 3)
-    layers += [*body, L.AffineLayer("top", [3, 5], 5), L.SoftmaxCELayer("ce", 5, compressed=True), second]
+    layers += [*body, top, L.SoftmaxCELayer("ce", 5, compressed=True), second]
     connections += [(pick(ports, 3), "top[1]", 0), (pick(ports, 5), "top[2]", 0), ("top[1]", "ce[1]", 0)]
     connections += [("<input>[4]", "ce[2]", rng.choice([0, 0, 1])), (pick(ports, 3), "second[1]", 0)]
     connections += [("<input>[1]", "second[2]", 0), (rng.choice(every)[0], "<output>[3]", rng.choice([0, 1]))]
