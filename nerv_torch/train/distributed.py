@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -74,8 +75,8 @@ class Group:
         return self.total([self.share(content) != content]) == [0]
 
     def gather(self, state: Mapping[str, Tensor]) -> list[State]:
-        """On the first process, host copies of its state and of what differs from that in each other process."""
-        own = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+        """On the first process: its own state on the host, and what differs from that in each other process."""
+        own = {name: tensor.cpu() for name, tensor in state.items()}
         states: list[State] = [own, *({} for _ in range(1, self.size))]
         for name in sorted(own) if self.size > 1 else ():
             raw = own[name].contiguous().reshape(-1).view(torch.uint8)
@@ -86,6 +87,17 @@ class Group:
                 for rank, part in list(enumerate(parts or ()))[1:]:
                     states[rank][name] = part.cpu().view(own[name].dtype).reshape(own[name].shape)
         return states
+
+    def scatter(self, states: Sequence[State]) -> State:
+        """The inverse of `gather`: this process's whole state. Only the first process needs to hold `states`."""
+        if self.size == 1:
+            return states[0]
+        own: State = {}
+        for rank in range(self.size):
+            content = self.share(safetensors.torch.save(states[rank]) if self.leads else b"")
+            if rank in (0, self.rank):
+                own |= safetensors.torch.load(content)
+        return own
 
     def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
         if not self.joined:
@@ -105,11 +117,11 @@ class BlockFilter:
         delta = momentum delta + lrate G        model += delta        start = model + momentum delta
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], options: Distributed, group: Group) -> None:
+    def __init__(self, weights: Sequence[Tensor], options: Distributed, group: Group) -> None:
         self._weights, self._group = weights, group
         self._lrate = options.block_lrate
         self._momentum = 1 - 1 / group.size if options.block_momentum is None else options.block_momentum
-        self._sizes = [weight.numel() for weight in weights.values()]
+        self._sizes = [weight.numel() for weight in weights]
         self._model = self._flat()
         self._delta = torch.zeros_like(self._model)
 
@@ -124,11 +136,11 @@ class BlockFilter:
         self._model += self._delta.mul_(self._momentum).add_(change, alpha=self._lrate)
         if last:
             self._delta.zero_()
-        for weight, part in zip(self._weights.values(), self._start().split(self._sizes), strict=True):
+        for weight, part in zip(self._weights, self._start().split(self._sizes), strict=True):
             weight.copy_(part.view(weight.shape))
 
     def _start(self) -> Tensor:
         return torch.add(self._model, self._delta, alpha=self._momentum)
 
     def _flat(self) -> Tensor:
-        return torch.cat([weight.reshape(-1) for weight in self._weights.values()])
+        return torch.cat([weight.reshape(-1) for weight in self._weights])

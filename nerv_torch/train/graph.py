@@ -10,9 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..layers import LAYER_TYPES, GraphLayer, Layer
+from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, SoftmaxCELayer
 from ..layers.graph import INPUT, OUTPUT
-from ..layers.loss import LossLayer, SoftmaxCELayer
 from .recipe import RecipeError, Table, choose, construct, keyed
 
 MAX_LAYERS = 10_000
@@ -89,22 +88,16 @@ def losses(graph: Mapping[str, Any]) -> list[Table]:
     return [dict(graph)] if issubclass(LAYER_TYPES[graph["type"]], LossLayer) else []
 
 
-def classified_inputs(graph: GraphLayer) -> dict[int, SoftmaxCELayer]:
-    """For each of the graph's inputs that holds labels, counted from 0, the cross-entropy layer that reads it."""
-    found = {}
-    for source, (owner, port), _ in graph.connections:
-        layer = graph.layers.get(owner)
-        if source.owner != INPUT:
-            continue
-        if isinstance(layer, SoftmaxCELayer) and port == 2:
-            found[source.number - 1] = layer
-        elif isinstance(layer, GraphLayer) and (inner := classified_inputs(layer).get(port - 1)):
-            found[source.number - 1] = inner
-    return found
+def consumers(graph: GraphLayer, port: int) -> Iterator[tuple[Layer, int]]:
+    """The layers that read one of a graph's inputs, each with its own port. Ports count from 1."""
+    for source, (owner, number), _ in graph.connections:
+        if source == (INPUT, port) and owner != OUTPUT:
+            layer = graph.layers[owner]
+            yield from consumers(layer, number) if isinstance(layer, GraphLayer) else [(layer, number)]
 
 
 def _class(name: object, key: str) -> type[Layer]:
-    return choose({**LAYER_TYPES, "graph": GraphLayer}, name, f"{key}.type")
+    return choose(LAYER_TYPES, name, f"{key}.type")
 
 
 def _unrolled(entries: Sequence[Any], key: str) -> Iterator[tuple[str, Table]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 
@@ -14,7 +15,7 @@ from ..io.streams import PathLike
 from ..layers import BiasParam, GraphLayer, LinearTransParam, MatrixParam, ParamRepo
 from . import storage
 from .graph import build
-from .recipe import Table
+from .recipe import Delay, Table
 
 MODEL_FILE = "model.safetensors"
 _PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
@@ -24,7 +25,7 @@ _PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasP
 class Model:
     graph: Table  # a full description, with or without losses: see graph.py
     params: ParamRepo
-    transforms: Pipeline = field(default_factory=lambda: Pipeline.from_recipe([]))
+    transforms: Pipeline = field(default_factory=Pipeline)
     class_counts: np.ndarray | None = None
     target_delay: int = 0
     vocabulary: list[str] | None = None  # a language model's words, by id
@@ -64,7 +65,7 @@ class Model:
                 params,
                 Pipeline.from_state(header["transforms"], arrays),
                 tensors["class_counts"].numpy() if "class_counts" in tensors else None,
-                int(header["target_delay"]),
+                msgspec.convert(header["target_delay"], Delay),
                 header["vocabulary"],
             )
             model.build()

@@ -21,6 +21,7 @@ T = TypeVar("T")
 Table = dict[str, Any]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Natural = Annotated[int, Meta(ge=0, le=2**31)]
+Delay = Annotated[int, Meta(ge=0, le=10_000)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
@@ -45,6 +46,7 @@ class Corpus(Section, kw_only=True):
     states: str | None = None
     frame_period: Count = 100_000
     text: str | None = None
+    streams: Count | None = None
     weight: Positive = 1.0
 
     def __post_init__(self) -> None:
@@ -62,6 +64,7 @@ class Data(Section, kw_only=True):
     valid: Corpus | list[Corpus] = []
     valid_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.1
     transforms: list[Table] | None = None
+    vocabulary_size: Count | None = None
     skip_bad: bool = False
     allow_scp_commands: bool = False
 
@@ -71,7 +74,7 @@ class Architecture(Section, kw_only=True):
     connections: list[list[str | int]] | None = None
     dim_in: Count | list[Count] | None = None
     inputs: list[str] | None = None
-    target_delay: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    target_delay: Delay | None = None
     init: str | None = None
     feature_transform: str | None = None
 

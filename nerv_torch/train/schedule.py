@@ -1,4 +1,4 @@
-"""NERV's schedule: validate after each epoch, drop a worse one, and halve the learning rate once the gains are small."""
+"""NERV's schedule: validate after each epoch, drop a worse one, and lower the learning rate once gains are small."""
 
 from __future__ import annotations
 

@@ -20,7 +20,9 @@ _KEY = "nerv_torch"
 
 def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Writes the file whole or not at all."""
-    packed = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    packed = {
+        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
+    }
     content = safetensors.torch.save(packed, {_KEY: json.dumps({"kind": kind, "version": VERSION, **header})})
     try:
         with create_file(path) as file:

@@ -1,0 +1,102 @@
+"""A run's output folder. The checkpoint is the record; every other file is written from what it holds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from ..io import FormatError
+from ..io.streams import PathLike, create_file
+from . import curves, storage
+from .distributed import State
+from .model import MODEL_FILE
+from .schedule import Schedule
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+METRICS_FILE = "metrics.jsonl"
+CURVES_FILE = "curves.svg"
+
+
+class RunError(RuntimeError):
+    """A run cannot start, or cannot go on."""
+
+
+class Progress(msgspec.Struct):
+    """The JSON part of a checkpoint."""
+
+    settings: dict[str, Any]  # the recipe's
+    processes: int
+    data: str  # the task's fingerprint
+    schedule: Schedule
+    history: list[dict[str, Any]] = []  # the lines of metrics.jsonl
+    batch: int = 0  # how many batches of the epoch are done
+    seconds: float = 0.0  # and how long they took
+
+
+class Folder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.model, self.checkpoint = self.path / MODEL_FILE, self.path / CHECKPOINT_FILE
+        self._board = curves.Board(self.path / "tensorboard")
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keeps other runs out. The lock is the operating system's, so it ends with the process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise RunError(f"{self.path}: another run is training in this folder") from None
+        with lock, contextlib.closing(self._board):
+            for name in CHECKPOINT_FILE, MODEL_FILE, METRICS_FILE, CURVES_FILE:
+                for draft in self.path.glob(f".{name}.{'[0-9a-f]' * 8}"):  # what a killed run was writing
+                    draft.unlink()
+            yield
+
+    def load(self, settings: dict[str, Any], processes: int) -> tuple[Progress | None, list[State]]:
+        """The checkpoint, if there is one, with each process's tensors. It must come from the same recipe."""
+        if not self.checkpoint.exists():
+            for name in MODEL_FILE, METRICS_FILE:
+                if (self.path / name).exists():
+                    raise RunError(f"{self.path} has a {name} but no checkpoint to resume; choose another folder")
+            return None, []
+        header, tensors = storage.read(self.checkpoint, "checkpoint")
+        try:
+            progress = msgspec.convert(header, Progress)
+        except msgspec.ValidationError as error:
+            raise FormatError(f"{self.checkpoint}: not a valid checkpoint ({error})") from None
+        before = progress.settings | {"the number of processes": progress.processes}
+        now = settings | {"the number of processes": processes}
+        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+            changes = "; ".join(f"{key} was {before.get(key)!r}, is {now.get(key)!r}" for key in changed[:5])
+            raise RunError(
+                f"{self.path} holds a run of another recipe ({changes}). Choose another folder; "
+                f"to go on from this run's model, name it as model.init"
+            )
+        return progress, [storage.under(f"rank{rank}", tensors) for rank in range(processes)]
+
+    def save(self, progress: Progress, states: Sequence[State]) -> None:
+        tensors: State = {}
+        for rank, state in enumerate(states):
+            tensors |= storage.prefixed(f"rank{rank}", state)
+        storage.write(self.checkpoint, "checkpoint", msgspec.to_builtins(progress), tensors)
+
+    def write_metrics(self, history: Sequence[dict[str, Any]]) -> None:
+        """Appends the lines that are missing, so that `tail -f` works, and draws the curves again."""
+        if not history:
+            return
+        lines = b"".join(msgspec.json.format(msgspec.json.encode(record), indent=0) + b"\n" for record in history)
+        with open(self.path / METRICS_FILE, "a+b") as file:
+            file.seek(0)
+            written = file.read()
+            kept = len(written) if lines.startswith(written) else 0
+            file.truncate(kept)
+            file.write(lines[kept:])
+        with create_file(self.path / CURVES_FILE) as picture:
+            picture.write(curves.draw(history).encode())
+        self._board.update(history)

@@ -1,0 +1,193 @@
+"""From a recipe to something that can be trained: checked data, and a model sized to fit it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..data import (
+    CorpusError,
+    DataError,
+    MixedReader,
+    Pipeline,
+    Reader,
+    Survey,
+    TableReader,
+    TextReader,
+    UtteranceError,
+    build_vocabulary,
+    survey,
+)
+from ..io.streams import PathLike, resolve
+from ..layers import EmbeddingLayer, GraphLayer, LossLayer, ParamRepo, SoftmaxCELayer
+from . import graph as graphs
+from .convert import load_model
+from .display import Display
+from .model import Model
+from .recipe import Corpus, Data, Recipe, RecipeError, keyed
+
+
+@dataclass
+class Task:
+    model: Model  # where training starts
+    train: Reader
+    valid: Reader
+    inputs: list[str]  # the slot that feeds each of the graph's inputs
+    targets: list[str]  # those of them that only losses read
+
+    def fingerprint(self) -> str:
+        """Changes with the utterances, their lengths or the class counts."""
+        digest = hashlib.sha1(np.asarray(self.model.class_counts, np.float64).round(2).tobytes())
+        for reader in self.train, self.valid:
+            digest.update(reader.lengths.astype(np.int64).tobytes())
+            if self.model.vocabulary is None:  # a text's keys hold its path, which may move
+                digest.update("\n".join(reader.keys).encode(errors="replace"))
+        return digest.hexdigest()
+
+
+def prepare(
+    recipe: Recipe, base: PathLike, display: Display, train: Reader | None = None, valid: Reader | None = None
+) -> Task:
+    """Reads all the data once. `train` and `valid` take the place of the recipe's corpora."""
+    model = _starting_model(recipe, base)
+    sources = _Sources(recipe.data, base, model.vocabulary)
+    train = sources.open(recipe.data.train) if train is None else train
+    valid = sources.open(recipe.data.valid) if valid is None else valid
+    if train is None:
+        raise RecipeError("data.train: a value is required")
+    model.vocabulary = sources.vocabulary
+    inputs = recipe.model.inputs or (["words", "next"] if model.vocabulary else ["feats", "labels"])
+
+    if recipe.model.layers:
+        widths = [_width(train, slot) for slot in inputs]
+        if widths[0] is None:
+            survey(train)  # says why no utterance can be read
+            raise RecipeError(f"model.inputs: the data has no slot {inputs[0]!r}")
+        with keyed("data.transforms"):
+            widths[0] = model.transforms.output_dim(widths[0])
+        description = {"layers": recipe.model.layers, "connections": recipe.model.connections}
+        names = {"vocabulary": len(model.vocabulary)} if model.vocabulary else {}
+        model.graph = graphs.complete(description, widths, names=names)
+    if not graphs.losses(model.graph):
+        raise RecipeError('model.layers: training needs a loss, such as { type = "softmax_ce" }')
+    graph = model.build()
+    if len(graph.dim_in) != len(inputs):
+        raise RecipeError(f"model.inputs: the graph has {len(graph.dim_in)} input(s), but the slots are {inputs}")
+
+    readers = [(slot, *reader) for port, slot in enumerate(inputs, 1) for reader in graphs.consumers(graph, port)]
+    scored = [(slot, layer) for slot, layer, port in readers if isinstance(layer, SoftmaxCELayer) and port == 2]
+    classes = {slot: layer.vocab_size for slot, layer, _ in readers if isinstance(layer, EmbeddingLayer)}
+    classes |= {slot: layer.dim_in[0] for slot, layer in scored}
+    for table in sources.tables:
+        table.classes |= {slot: layer.dim_in[0] for slot, layer in scored if not layer.compressed}
+
+    def check(name: str, reader: Reader) -> Survey:
+        with display.bar(f"checking the {name} data", len(reader)) as advance:
+            try:
+                found = survey(
+                    reader, {inputs[0]: model.transforms}, classes, skip=recipe.data.skip_bad, progress=advance
+                )
+            except CorpusError as error:
+                error.add_note("Set data.skip_bad = true to train without them.")
+                raise
+        for note in (*found.notes, *(f"left out {problem}" for problem in found.problems)):
+            display.warn(note)
+        _check_widths(found, graph, inputs, model.transforms)
+        display.say(f"{name} data: {len(found.reader):,} utterances, {found.frames:,} frames")
+        return found
+
+    if valid is None:
+        train, valid = train.hold_out(recipe.data.valid_fraction)  # the same speakers for every seed
+    seen = check("training", train)
+    first_loss = graphs.losses(model.graph)[0]["id"]
+    model.class_counts = next((seen.class_counts[slot] for slot, layer in scored if layer.id == first_loss), None)
+    features = {inputs[0], *(slot for slot, layer, _ in readers if not isinstance(layer, LossLayer))}
+    targets = [slot for slot in inputs if slot not in features]
+    return Task(model, seen.reader, check("validation", valid).reader, inputs, targets)
+
+
+def _starting_model(recipe: Recipe, base: PathLike) -> Model:
+    """What the recipe states, over what `init` holds. The graph is still empty if the recipe has layers."""
+    stated = recipe.model
+    try:
+        transforms = Pipeline.from_recipe(recipe.data.transforms or [])
+    except ValueError as error:
+        raise RecipeError(f"data.{error}" if "transforms[" in str(error) else f"data.transforms: {error}") from None
+    if stated.init is None:
+        model = Model({}, ParamRepo(), transforms)
+    else:
+        transform = stated.feature_transform and resolve(stated.feature_transform, base)
+        model = load_model(resolve(stated.init, base), recipe, transform, partial=True)
+        if not stated.layers:
+            model.graph = graphs.with_loss(model.graph)
+        if not len(model.transforms):
+            model.transforms = transforms
+        # A model that brings transforms keeps them, with the normalisation that its weights know.
+        listed, brought = (pipeline.state()[0] for pipeline in (transforms, model.transforms))
+        if listed != brought[: len(listed)]:
+            names = ", ".join(step["type"] for step in brought) or "none"
+            raise RecipeError(f"data.transforms: model.init has other transforms ({names}); leave this key out")
+    if stated.target_delay is not None:
+        model.target_delay = stated.target_delay
+    return model
+
+
+class _Sources:
+    """Opens a recipe's corpora. The first text gives the vocabulary, unless there is one."""
+
+    def __init__(self, data: Data, base: PathLike, vocabulary: list[str] | None) -> None:
+        self._data, self._base, self.vocabulary = data, base, vocabulary
+        self.tables: list[TableReader] = []
+
+    def open(self, corpora: Corpus | list[Corpus]) -> Reader | None:
+        corpora = corpora if isinstance(corpora, list) else [corpora]
+        if not corpora:
+            return None
+        return MixedReader([self._open(corpus) for corpus in corpora], [corpus.weight for corpus in corpora])
+
+    def _open(self, corpus: Corpus) -> Reader:
+        if corpus.text is not None:
+            path = resolve(corpus.text, self._base)
+            self.vocabulary = self.vocabulary or build_vocabulary(path, self._data.vocabulary_size)
+            return TextReader(path, self.vocabulary, streams=corpus.streams)
+        self.tables.append(
+            TableReader(
+                corpus.tables,
+                base=self._base,
+                utt2spk=corpus.utt2spk,
+                cmvn=corpus.cmvn,
+                states=corpus.states,
+                frame_period=corpus.frame_period,
+                commands="all" if self._data.allow_scp_commands else "specifier",
+            )
+        )
+        return self.tables[-1]
+
+
+def _width(reader: Reader, slot: str) -> int | None:
+    """That of the first readable utterance with any frames. Ids count as one column."""
+    for index in range(len(reader)):
+        with contextlib.suppress(UtteranceError):
+            try:
+                values = reader.features(index, slot)
+            except KeyError:
+                return None
+            if len(values):
+                return values.shape[1] if values.ndim == 2 else 1
+    return None
+
+
+def _check_widths(found: Survey, graph: GraphLayer, inputs: Sequence[str], transforms: Pipeline) -> None:
+    for port, (slot, wanted) in enumerate(zip(inputs, graph.dim_in, strict=True), 1):
+        if slot not in found.dims:
+            raise RecipeError(f"model.inputs: the data has the slots {list(found.dims)}, and no {slot!r}")
+        width = found.dims[slot] and (transforms if slot == inputs[0] else Pipeline()).output_dim(found.dims[slot])
+        for layer, number in graphs.consumers(graph, port):
+            if width != (0 if number in layer.id_ports else wanted):
+                takes = "ids" if number in layer.id_ports else f"rows of width {wanted}"
+                holds = f"rows of width {width}" if width else "ids"
+                raise DataError(f"{layer} takes {takes} at its input {number}, but {slot!r} gives {holds}")

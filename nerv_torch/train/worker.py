@@ -1,0 +1,166 @@
+"""One process's share of training: its network, its buffers, and the loops over them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from ..data import Batch, Buffer, FrmBuffer, Reader, SeqBuffer
+from ..layers import PRECISIONS, SGD, SoftmaxCELayer
+from ..network import LayerTime, Network
+from . import graph as graphs
+from . import storage
+from .distributed import BlockFilter, Group, State
+from .evaluators import EVALUATOR_TYPES, Evaluator
+from .recipe import Recipe, RecipeError, choose, construct, keyed
+from .schedule import Score
+from .task import Task
+
+
+def make_evaluators(recipe: Recipe) -> list[Evaluator]:
+    evaluators = []
+    for index, entry in enumerate(recipe.train.evaluators):
+        key, options = f"train.evaluators[{index}]", {"type": entry} if isinstance(entry, str) else dict(entry)
+        evaluators.append(construct(choose(EVALUATOR_TYPES, options.pop("type", None), key), options, key))
+        if evaluators[-1].needs_sequences and recipe.train.chunk_size == 1:
+            raise RecipeError(f"{key}: this evaluator scores sequences, so train.chunk_size must be above 1")
+    return evaluators
+
+
+class Worker:
+    def __init__(self, recipe: Recipe, task: Task, device: torch.device, group: Group) -> None:
+        self._recipe, self._task, self._device, self._group = recipe, task, device, group
+        self._evaluators = make_evaluators(recipe)
+        options, chunk_size = recipe.train, recipe.train.chunk_size
+        if chunk_size == "whole":
+            longest = max(int(reader.lengths.max()) for reader in (task.train, task.valid))
+            chunk_size = max(2, longest + task.model.target_delay)
+        with keyed("model"):
+            self.network = network = Network(
+                task.model.build(),
+                task.model.params,
+                options.batch_size,
+                chunk_size,
+                device,
+                recipe.precision,
+                seed=recipe.seed,
+                dropout_seed=recipe.seed + (group.rank << 32),
+            )
+        if chunk_size == 1 and (network.is_recurrent or task.model.target_delay):
+            raise RecipeError(
+                'train.chunk_size: this model reads sequences, and 1 would give it shuffled frames; try 20 or "whole"'
+            )
+        self._first_loss = next(
+            name for name in network.losses if name.rpartition("/")[2] == graphs.losses(task.model.graph)[0]["id"]
+        )
+        self.classifies = isinstance(network.losses[self._first_loss], SoftmaxCELayer)
+        if recipe.schedule.criterion == "accuracy" and not self.classifies:
+            raise RecipeError(f"schedule.criterion: the loss {self._first_loss} has no accuracy")
+
+        self._slots = dict(zip(task.inputs, network.inputs, strict=True))
+        self.train_buffer = self._buffer(task.train, shuffle=True, shared=True)
+        self._valid_buffer = self._buffer(task.valid, shuffle=False, shared=not self._evaluators)
+
+        averages = group.joined and recipe.distributed.method == "average"
+        rows = options.batch_size * (group.size if averages else 1)
+        self.rule = SGD(options.lrate, options.momentum, options.wcost, options.clip, rows)
+        if averages:
+            network.gradient_hook = group.add_up
+        self._filter: BlockFilter | None = None
+        if group.joined and recipe.distributed.method == "bmuf":
+            trained = [weight.trans for weight in network.weights.values() if not weight.frozen]
+            self._filter = BlockFilter(trained, recipe.distributed, group)
+
+    def state_dict(self) -> State:
+        """Views of everything that the next step depends on."""
+        state = storage.prefixed("network", self.network.state_dict())
+        return state | storage.prefixed("bmuf", self._filter.state_dict() if self._filter else {})
+
+    def load_state_dict(self, state: State) -> None:
+        self.network.load_state_dict(storage.under("network", state))
+        for name, tensor in self._filter.state_dict().items() if self._filter else ():
+            tensor.copy_(state[f"bmuf/{name}"])
+
+    def train(self, epoch: int, start: int) -> Generator[None, None, None]:
+        """Takes one step of the epoch each time it is advanced, from batch `start` on. It never waits for the GPU."""
+        network, rule, names = self.network.train(), self.rule, self._task.inputs
+        block, last = self._recipe.distributed.block_steps, self.train_buffer.batches(epoch)
+        with contextlib.closing(self._batches(self.train_buffer, epoch, start)) as batches:
+            for number, batch in enumerate(batches, start + 1):
+                network.train_step([batch.slots[name] for name in names], rule, batch.lengths, batch.reset, batch.mask)
+                if self._filter and (number % block == 0 or number == last):
+                    self._filter.end_block(last=number == last)
+                    network.refresh()
+                if number == last:
+                    self._average_statistics()
+                yield
+
+    def score(self) -> tuple[Score, int]:
+        """The score and the frames of all processes since the totals were last reset."""
+        totals = self.network.totals()
+        first = totals[self._first_loss]
+        loss, correct, frames = self._group.total([sum(total.loss for total in totals.values()), *first[1:]])
+        if not math.isfinite(loss):
+            return Score(math.nan, None), int(frames)
+        return Score(loss / max(frames, 1), 100 * correct / max(frames, 1) if self.classifies else None), int(frames)
+
+    def validate(self) -> tuple[Score, dict[str, float]]:
+        """The score on the validation data, and the evaluators' results."""
+        network = self.network.eval()
+        network.reset_totals()
+        shape = network.chunk_size, network.batch_size, -1
+        for evaluator in self._evaluators:
+            evaluator.reset()
+        for batch in self._batches(self._valid_buffer):
+            network.propagate([batch.slots[name] for name in self._task.inputs], batch.lengths, batch.reset, batch.mask)
+            for evaluator in self._evaluators:
+                output, labels = (matrix.view(shape) for matrix in network.layer_inputs(self._first_loss))
+                evaluator.update(output, labels, batch.lengths, batch.reset, batch.mask)
+        score, _ = self.score()
+        network.reset_totals()
+        network.reset_state()
+        return score, {name: value for evaluator in self._evaluators for name, value in evaluator.result().items()}
+
+    def profile(self) -> list[LayerTime]:
+        """Each layer's time on the first batch. Training goes on as if this had not run."""
+        with contextlib.closing(self._batches(self.train_buffer)) as batches:
+            (batch,) = itertools.islice(batches, 1)
+            inputs = [batch.slots[name] for name in self._task.inputs]
+            return self.network.profile(inputs, self.rule, batch.lengths, batch.reset, batch.mask)
+
+    def _batches(self, buffer: Buffer, epoch: int = 0, start: int = 0) -> Generator[Batch, None, None]:
+        """The buffer writes straight into the network's inputs."""
+        yield from buffer.epoch(epoch, start, out=self._slots)
+
+    def _buffer(self, reader: Reader, *, shuffle: bool, shared: bool) -> Buffer:
+        recipe, task = self._recipe, self._task
+        options: dict[str, Any] = {
+            "transforms": {task.inputs[0]: task.model.transforms},
+            "targets": task.targets,
+            "batch_size": recipe.train.batch_size,
+            "buffer_size": recipe.train.buffer_size,
+            "device": self._device,
+            "dtype": PRECISIONS[recipe.precision],
+            "shuffle": shuffle,
+            "seed": recipe.seed,
+        }
+        if shared:
+            options |= {"rank": self._group.rank, "world_size": self._group.size}
+        if (steps := self.network.chunk_size) == 1:
+            return FrmBuffer(reader, **options)
+        whole = recipe.train.chunk_size == "whole"
+        return SeqBuffer(reader, chunk_size=steps, target_delay=task.model.target_delay, whole=whole, **options)
+
+    def _average_statistics(self) -> None:
+        """Each process has gathered its own, as batch norm does, and the model needs one set."""
+        for weight in self.network.weights.values():
+            if weight.statistic and self._group.size > 1:
+                total = weight.trans.clone(memory_format=torch.contiguous_format)
+                self._group.add_up(total)
+                torch.div(total, self._group.size, out=weight.trans)
+                weight.refresh()
