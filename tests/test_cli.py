@@ -1,0 +1,108 @@
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import nerv_torch as nt
+from nerv_torch.cli import main
+from nerv_torch.train.synthetic import DEMO_RECIPE
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def read(path):
+    return dict(nt.io.read_kaldi(f"ark:{path}"))
+
+
+def assert_same_table(got, wanted, tolerance=1e-5):
+    assert list(got) == list(wanted)
+    for key in wanted:
+        np.testing.assert_allclose(got[key], wanted[key], atol=tolerance)
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """What the demo printed, its corpus and its run."""
+    folder = tmp_path_factory.mktemp("demo")
+    return run("demo", "--out", folder), folder / "synthetic-corpus", folder / "model"
+
+
+def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
+    last = demo[0].splitlines()[-1]
+    assert "synthetic" in last
+    assert float(last.split()[-1].rstrip("%")) > 65
+
+
+def test_forward_reads_a_folder_or_tables(demo, tmp_path, device):
+    _, corpus, model = demo
+    run("forward", model, corpus, f"ark:{tmp_path}/a.ark", "--output=posteriors", "--device", device)
+    posteriors, labels = read(tmp_path / "a.ark"), read(corpus / "labels.ark")
+    assert np.mean(np.concatenate([posteriors[key].argmax(1) == ids for key, ids in labels.items()])) > 0.65
+    tables = f"ark:cat {corpus}/feats.ark |", f"ark:{tmp_path}/b.ark", "--utt2spk", corpus / "utt2spk"
+    run("forward", model / "model.safetensors", *tables, "--output=posteriors", "--device", device)
+    assert_same_table(read(tmp_path / "b.ark"), posteriors)
+
+
+def test_forward_does_not_go_without_the_speakers(demo, tmp_path):
+    _, corpus, model = demo
+    assert "--utt2spk" in run("forward", model, f"scp:{corpus}/feats.scp", f"ark:{tmp_path}/a.ark", status=1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model", "feats", "options"),
+    [("dnn", "feats.ark", ["--feature-transform", "feature_transform.nnet"]), ("lstmp", "feats.cmvn.ark", [])],
+)
+def test_forward_gives_kaldis_outputs(data, tmp_path, monkeypatch, device, model, feats, options):
+    monkeypatch.chdir(data / "formats/kaldi")
+    arguments = "forward", f"{model}.nnet", f"ark:{feats}", f"ark:{tmp_path}/out.ark", "--device", device, *options
+    assert "--class-frame-counts" in run(*arguments, status=1)
+    run(*arguments, "--output", "network")
+    assert_same_table(read(tmp_path / "out.ark"), read(f"{model}.out.ark"))
+
+
+def test_a_converted_model_gives_the_same_loglikes(demo, tmp_path):
+    _, corpus, model = demo
+    assert "demo.toml" in run("convert", model, tmp_path / "demo.nerv")
+    for source, name in (model, "a"), (tmp_path / "demo.nerv", "b"):
+        run("forward", source, corpus, f"ark:{tmp_path}/{name}.ark")
+    assert_same_table(read(tmp_path / "a.ark"), read(tmp_path / "b.ark"))
+
+
+def test_info(demo):
+    _, corpus, model = demo
+    assert "torch" in run("info")
+    assert "AffineLayer 'affine0': [117] -> [128]" in run("info", model)
+    assert "checkpoint" in run("info", model / "checkpoint.safetensors")
+    assert "300 entries" in run("info", corpus / "feats.ark")
+
+
+def test_mistakes_are_one_line(demo, tmp_path):
+    command = "train", DEMO_RECIPE, "--out", tmp_path / "run"
+    assert run(*command, "--data", tmp_path, status=1) == f"Error: {tmp_path}/feats.scp: No such file or directory\n"
+    assert run(*command, "--set", "train.lrat=1", status=1).count("\n") == 1
+
+
+def test_ctrl_c_then_the_same_command_resumes(demo, tmp_path):
+    arguments = ["train", DEMO_RECIPE, "--data", demo[1], "--out", tmp_path, "--plan"]
+    command = [sys.executable, "-m", "nerv_torch", *arguments]
+
+    def as_in_a_terminal():  # a job in the background inherits an ignored SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, **pipes) as process:
+        next(line for line in process.stdout if line.startswith("epoch 1"))
+        process.send_signal(signal.SIGINT)
+        assert "run the same command again" in process.communicate()[1]
+    assert process.returncode == 130
+    output = run(*arguments)
+    assert "resuming epoch" in output
+    assert "applies relu0" in output

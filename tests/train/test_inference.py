@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import torch
+
+import nerv_torch as nt
+from nerv_torch.data import Pipeline
+from nerv_torch.train import Model, Predictor
+from nerv_torch.train import graph as graphs
+
+TOP = [{"type": "affine", "id": "top", "dim_out": 4}, {"type": "softmax_ce", "id": "ce"}]
+LSTMP = {"type": "lstmp", "id": "rnn", "cell_dim": 6, "dim_out": 5}
+AHEAD = [["<input>[1]", "rnn[1]", -1], ["rnn[1]", "top[1]", -2], ["top[1]", "ce[1]"], ["<input>[2]", "ce[2]"]]
+GRAPHS = {
+    "feed-forward": {"layers": [{"type": "affine", "dim_out": 5}, {"type": "dropout"}, {"type": "tanh"}, *TOP]},
+    "recurrent": {"layers": [LSTMP, *TOP]},
+    "look-ahead": {"layers": [LSTMP, *TOP], "connections": [*AHEAD, ["ce[1]", "<output>[1]"]]},
+    "reverse": {"layers": [LSTMP | {"reverse": True}, *TOP]},
+}
+TRANSFORMS = [{"type": "deltas", "order": 1}, {"type": "splice", "offsets": [-2, 0, 1]}]
+
+
+def make(kind, delay=0, transforms=TRANSFORMS):
+    pipeline = Pipeline.from_recipe(transforms)
+    graph = graphs.complete(GRAPHS[kind], [pipeline.output_dim(3)])
+    params = nt.Network(graphs.build(graph), None, 1, 4).get_params()
+    return Model(graph, params, pipeline, np.array([1.0, 0.0, 3.0, 4.0]), delay)
+
+
+def one_pass(model, features):
+    """The logits from a float64 network that holds the whole utterance in one chunk."""
+    x = torch.tensor(np.pad(model.transforms(features), [(0, model.target_delay), (0, 0)], "edge"))
+    net = nt.Network(model.build(), model.params, 1, len(x) + 4, precision="fp64", predict=True).eval()
+    (y,) = net.propagate([torch.cat([x, x.new_zeros(4, x.shape[1])])], [len(x)])
+    return y[model.target_delay : len(x), 0].numpy()
+
+
+def features(frames):
+    return np.random.default_rng(frames).standard_normal((frames, 3), np.float32)
+
+
+@pytest.mark.parametrize("delay", [0, 3])
+@pytest.mark.parametrize("kind", GRAPHS)
+def test_batched_utterances_equal_single_passes(kind, delay, device):
+    model = make(kind, delay)
+    lengths = [5, 150, 0, 1, 64, 67, 1100, *range(20, 48)]
+    results = list(Predictor(model, "network", device=device).map((str(n), features(n)) for n in lengths))
+    assert [(key, output.shape) for key, output in results] == [(str(n), (n, 4)) for n in lengths]
+    for key, output in results[:2] + results[3:9]:
+        np.testing.assert_allclose(output, one_pass(model, features(int(key))), atol=2e-5)
+
+
+@pytest.mark.parametrize("delay", [0, 3])
+@pytest.mark.parametrize("kind", ["feed-forward", "recurrent", "look-ahead"])
+def test_streaming_in_uneven_pieces_equals_one_pass(kind, delay, device):
+    predictor = Predictor(make(kind, delay), "posteriors", device=device)
+    stream, random = predictor.stream(), np.random.default_rng(0)
+    for frames in 90, 0, 2, 11:
+        x, rows, sent = features(frames), [], 0
+        for piece in np.split(x, np.sort(random.integers(0, frames + 1, 8))):
+            rows.append(stream.push(piece))
+            sent += len(piece)
+            assert sum(map(len, rows)) == max(0, sent - stream.latency)
+        np.testing.assert_allclose(np.concatenate([*rows, stream.finish()]), predictor(x), atol=1e-5)
+
+
+def test_a_model_that_needs_the_whole_utterance_does_not_stream():
+    with pytest.raises(ValueError, match="its network needs the whole utterance"):
+        Predictor(make("reverse")).stream()
+    with pytest.raises(ValueError, match="its CMVN needs the whole utterance"):
+        Predictor(make("recurrent", transforms=[{"type": "cmvn", "per": "utterance"}])).stream()
+
+
+def test_loglikes_are_log_posteriors_minus_log_priors(device):
+    model, x = make("feed-forward"), features(9)
+    loglikes, posteriors = (Predictor(model, output, device=device)(x) for output in ("loglikes", "posteriors"))
+    np.testing.assert_allclose(loglikes[:, [0, 2, 3]], np.log(posteriors[:, [0, 2, 3]] * 8 / [1, 3, 4]), atol=1e-5)
+    assert np.isfinite(loglikes).all()
+    assert (loglikes[:, 1] < -1e18).all()
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"), [(None, "no class counts"), (np.ones(3), "4 classes"), (-np.ones(4), "not negative")]
+)
+def test_loglikes_need_good_counts(counts, message):
+    model = make("feed-forward")
+    model.class_counts = counts
+    with pytest.raises(ValueError, match=message):
+        Predictor(model)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (np.ones((4, 2)), "takes a width of 18, but the input gives 12"),
+        (np.array([[0, 0, 0], [0, np.inf, 0]]), "frame 1"),
+    ],
+)
+def test_bad_features_are_named(bad, message):
+    with pytest.raises(ValueError, match=f"utterance b: .*{message}"):
+        list(Predictor(make("recurrent")).map([("a", features(3)), ("b", bad)]))
+
+
+def test_a_missing_parameter_is_not_made_up():
+    model = make("recurrent")
+    model.params = nt.ParamRepo(param for id, param in model.params.items() if id != "top_bp")
+    with pytest.raises(ValueError, match="no parameter top_bp"):
+        Predictor(model)
