@@ -103,6 +103,11 @@ class Context:
         """Random numbers that depend only on the seed and the name."""
         return torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
 
+    def next_random(self) -> None:
+        """Moves dropout on to its next masks."""
+        if self.training:
+            self.random[1:].add_(1)
+
     def set_rule(self, rule: SGD) -> None:
         coefficients = rule.coefficients(self.batch_size)
         if coefficients != self._coefficients:

@@ -132,8 +132,8 @@ class DropoutLayer(Layer):
         self.stream_name = id  # a network makes this unique
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        if self.context.training and not self.context.networked:
-            self.context.random[1:].add_(1)
+        if not self.context.networked:
+            self.context.next_random()
         self._drop(input[0], output[0])
 
     def back_propagate(

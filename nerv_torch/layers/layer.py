@@ -144,7 +144,7 @@ class Layer:
             param = params[id] if id in params else slot.kind(id, slot.draw(self.context.generator(id)))
             weights[id] = Weight(param, self.context)
         weight = weights[id]
-        rows, columns = weight.trans.shape
+        rows, columns = weight.shape
         if (rows, columns) != (slot.rows, slot.columns):
             raise ValueError(f"{self} needs {id!r} to be {slot.rows} x {slot.columns}, not {rows} x {columns}")
         frozen = slot.frozen if self.frozen is None else self.frozen

@@ -101,9 +101,9 @@ class RecurrentLayer(Layer):
         context = self.context
         h, c = [*states, None][:2]
         weights = _in_torch_layout({slot: weight.trans for slot, weight in self.weights.items()})
-        start = (None, None) if self.reverse else (h, c)
+        h0, c0 = (None, None) if self.reverse else (h, c)
         options = lengths, context.reset, self.reverse, context.tf32, save
-        saved = recurrent_pass.forward(self.cell, x, weights, *start, *options, out=(y, states[0], c))[-1]
+        saved = recurrent_pass.forward(self.cell, x, weights, h0, c0, *options, out=(y, states[0], c))[-1]
         if save:
             self._saved[context.t] = saved
 

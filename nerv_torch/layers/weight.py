@@ -47,7 +47,8 @@ class Weight:
         self.statistic = False
         self.sparse = True  # while every use of it is
         self.uses = 0
-        self.trans = context.zeros(*param.trans.shape, context.master_dtype).copy_(param.trans)
+        self.shape = len(param.trans), param.trans.shape[1]
+        self.trans = context.zeros(*self.shape, context.master_dtype).copy_(param.trans)
         self.copy: Tensor | None = None
         self.pending = False  # whether `accumulator` holds a gradient
         self._context = context
@@ -59,7 +60,7 @@ class Weight:
         self.sparse &= slot.sparse
         self.decays &= not issubclass(slot.kind, BiasParam)
         if slot.operand and self.copy is None and self._context.dtype != self.trans.dtype:
-            self.copy = self._context.zeros(*self.trans.shape).copy_(self.trans)
+            self.copy = self._context.zeros(*self.shape).copy_(self.trans)
 
     @property
     def operand(self) -> Tensor:
@@ -76,12 +77,12 @@ class Weight:
 
     @cached_property
     def velocity(self) -> Tensor:
-        return self._context.zeros(*self.trans.shape, self.trans.dtype)
+        return self._context.zeros(*self.shape, self.trans.dtype)
 
     @property
     def accumulator_shape(self) -> tuple[int, int]:
         """A sparse weight has one more column, which counts the uses of each row."""
-        return self.trans.shape[0], self.trans.shape[1] + self.sparse
+        return self.shape[0], self.shape[1] + self.sparse
 
     @cached_property
     def accumulator(self) -> Tensor:
@@ -94,12 +95,12 @@ class Weight:
         if not self.pending:
             self.accumulator.zero_()
             self.pending = True
-        return self.accumulator[:, : self.trans.shape[1]]
+        return self.accumulator[:, : self.shape[1]]
 
     def blank_grad(self) -> Tensor:
         """A matrix to overwrite and pass to `add_grad`. The first is the gradient itself, and costs no addition."""
         first, self.pending = not self.pending, True
-        return self.accumulator if first else self.trans.new_empty(self.trans.shape)
+        return self.accumulator if first else self.trans.new_empty(self.shape)
 
     def add_grad(self, grad: Tensor) -> None:
         if grad is not self.accumulator:

@@ -8,6 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ _idle_streams: dict[torch.device, list[Streams]] = defaultdict(list)
 
 
 class Executor:
-    def __init__(self, context: Context, *, graphs: bool, overlap: bool) -> None:
+    def __init__(self, context: Context, graphs: bool, overlap: bool) -> None:
         self._context = context
         on_gpu = context.device.type == "cuda"
         self.uses_graphs, self.overlaps = graphs and on_gpu, overlap and on_gpu
@@ -33,6 +34,10 @@ class Executor:
             streams = idle.pop() if idle else (torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device))
             self._main, self._side = streams
             weakref.finalize(self, idle.append, streams)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy captures its own graphs: these hold the original's addresses."""
+        return Executor, (self._context, self.uses_graphs, self.overlaps)
 
     def run(self, steps: Sequence[Step]) -> None:
         """A step marked `aside` starts on the side stream once all before it are done. The streams join at the end."""

@@ -32,6 +32,13 @@ class NetworkModule(nn.Module):
     def forward(
         self, *inputs: Tensor, lengths: Tensor | None = None, reset: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor | tuple[Tensor, ...]:
+        if torch.compiler.is_compiling():  # As a decorator this would load the compiler with the package.
+            return torch.compiler.disable(self._run)(inputs, lengths, reset, mask)
+        return self._run(inputs, lengths, reset, mask)
+
+    def _run(
+        self, inputs: Sequence[Tensor], lengths: Tensor | None, reset: Tensor | None, mask: Tensor | None
+    ) -> Tensor | tuple[Tensor, ...]:
         network = self.network
         weights = {id: getattr(self, name) for id, name in self._names.items()}
         for id, tensor in weights.items():

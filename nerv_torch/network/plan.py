@@ -106,7 +106,7 @@ class Plan:
         context = self._program.context
         for name, layer in self._program.layers.items():
             if isinstance(layer, DropoutLayer):
-                yield Step(name, "forward", lambda: context.training and context.random[1:].add_(1))
+                yield Step(name, "forward", context.next_random)
                 break
         for stage in self._program.stages:
             operations = [self.operations[node] for node in stage.nodes]

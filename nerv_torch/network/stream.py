@@ -29,6 +29,7 @@ class Stream:
             )
         self.network = network.eval()
         self._chunks = [buffer.view(network.chunk_size, -1) for buffer in network.inputs]
+        self._held: list[Tensor] = []
         self._restart()
 
     def push(self, inputs: Sequence[Any]) -> list[Tensor]:

@@ -97,7 +97,7 @@ class Reference:
                 return [x[0] * w["window"][0]]
             case L.EmbeddingLayer():
                 self.rows_used.setdefault(layer.param_ids.get("ltp", f"{layer.id}_ltp"), set()).add(int(x[0]))
-                return [w["ltp"][int(x[0])]]
+                return [w["ltp"][int(x[0])].clone()]
             case L.LossLayer() if not stream[k]["scored"]:
                 return [torch.zeros(1).double()]
             case L.SoftmaxCELayer():

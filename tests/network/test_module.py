@@ -68,6 +68,16 @@ def test_a_torch_optimiser_trains_it_and_frozen_parameters_are_buffers(device):
     assert loss < 1e-4
 
 
+def test_a_compiled_model_runs_it_as_it_is():
+    model = nn.Sequential(nn.Tanh(), wrapped(L.AffineLayer("a", 2, 3), device="cpu"))
+    x = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
+    grads = [
+        torch.autograd.grad(f(x).square().sum(), [x, *model.parameters()])
+        for f in (model, torch.compile(model, backend="eager"))
+    ]
+    assert_close(*grads)
+
+
 def test_a_batch_that_is_too_large_is_refused():
     with pytest.raises(ValueError, match=r"within \[3\], not \[\[4, 2\]\]"):
         wrapped(L.TanhLayer("t", 2), device="cpu")(torch.ones(4, 2))

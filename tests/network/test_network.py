@@ -1,3 +1,4 @@
+import copy
 from itertools import pairwise
 
 import numpy as np
@@ -172,6 +173,17 @@ def test_a_loaded_state_continues_with_the_same_bits(device, precision):
     assert_same_bits(first.state_dict(), second.state_dict())
     with pytest.raises(ValueError, match="weight/in_ltp1 is missing"):
         second.load_state_dict({})
+
+
+def test_a_deep_copy_trains_on_by_itself(device):
+    net = nt.Network(recurrent_graph(), None, 4, 5, device, "bf16")
+    for _ in range(3):
+        net.train_step(*chunk())
+    twin, chunks = copy.deepcopy(net), [chunk() for _ in range(3)]
+    for each in (net, twin):
+        for arguments in chunks:
+            each.train_step(*arguments)
+    assert_same_bits(net.state_dict(), twin.state_dict())
 
 
 @pytest.mark.gpu
