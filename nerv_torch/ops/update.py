@@ -11,6 +11,11 @@ _momentum_update = kernel(
     "momentum_update",
     "Tensor grad, Tensor(a!) weight, Tensor(b!) velocity, Tensor(c!)? copy, Tensor rule, bool decay, Tensor? guard",
 )
+kernel(  # momentum_update for the gradient x.T @ err, and for its column sums on the bias, in one pass
+    "affine_update",
+    "Tensor x, Tensor err, Tensor(a!) weight, Tensor(b!) velocity, Tensor(c!)? copy, Tensor(d!)? bias, "
+    "Tensor(e!)? bias_velocity, Tensor rule, bool tf32, Tensor? guard",
+)
 _update_rows = kernel(
     "update_rows", "Tensor err, Tensor ids, Tensor? mask, Tensor(a!) weight, Tensor rule, Tensor? guard"
 )

@@ -63,6 +63,13 @@ Tensor Tensor::new_empty(std::initializer_list<int64_t> sizes, Dtype dtype) cons
   return Tensor(made);
 }
 
+Tensor Tensor::transposed() const {
+  const int64_t sizes[] = {size(1), size(0)}, strides[] = {stride(1), stride(0)};
+  AtenTensorHandle made = nullptr;
+  aoti_torch__reinterpret_tensor(handle_, 2, sizes, strides, 0, &made);
+  return Tensor(made);
+}
+
 int64_t Tensor::numel() const {
   int64_t count = handle_ ? 1 : 0;
   for (int axis = 0; axis < dim(); ++axis) count *= size(axis);

@@ -44,6 +44,9 @@ class Tensor {
   // soon as its kernels are launched, and can be made during a graph capture.
   Tensor new_empty(std::initializer_list<int64_t> sizes, Dtype dtype) const;
 
+  // A view of a matrix.
+  Tensor transposed() const;
+
   explicit operator bool() const { return handle_ != nullptr; }
   AtenTensorHandle handle() const { return handle_; }
   Dtype dtype() const { return facts_.dtype; }

@@ -13,6 +13,9 @@ struct View {
 
   NERV_HD T* row(int64_t r) const { return data + r * row_stride; }
   NERV_HD T& operator()(int64_t r, int64_t c) const { return data[r * row_stride + c * col_stride]; }
+  NERV_HD View block(int64_t r, int64_t c, int64_t height, int64_t width) const {
+    return {data + r * row_stride + c * col_stride, height, width, row_stride, col_stride};
+  }
   NERV_HD View transposed() const { return {data, cols, rows, col_stride, row_stride}; }
   NERV_HD explicit operator bool() const { return data != nullptr; }
   template <class U, class = std::enable_if_t<std::is_same_v<U, const T>>>

@@ -10,6 +10,8 @@
 #include <library_types.h>
 #else
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+
+#include "product/blocked.h"
 #endif
 
 namespace nerv {
@@ -116,9 +118,22 @@ void product(Operand a, Operand b, Operand out, double alpha, double beta, bool 
 
 namespace {
 
+bool is_amd() {
+#ifdef __AVX2__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool) {
   if (a.dtype() != out.dtype())
     return multiply(converted(a, out.dtype()), converted(b, out.dtype()), out, alpha, beta, 0);
+  // On AMD's processors MKL, which ATen calls, reaches half the speed of our kernel.
+  if (is_amd() && a.dtype() == Dtype::kFloat32 && out.stride(1) == 1 &&
+      std::min({a.size(0), a.size(1), b.size(1)}) >= kPanelWidth) {
+    return blocked_product(a.view<float>(), b.view<float>(), out.view<float>(), alpha, beta);
+  }
   NERV_CHECK(aoti_torch_cpu_addmm_out(out.handle(), out.handle(), a.handle(), b.handle(), beta, alpha) == 0,
              "ATen's product failed for ", a, " @ ", b);
 }
@@ -140,7 +155,7 @@ void product(Operand a, Operand b, Operand out, double alpha, double beta, bool 
 
 #endif
 
-static void gemm(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32) {
+void gemm(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32) {
   NERV_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(1) == b.size(0) && out.has_shape({a.size(0), b.size(1)}), a, " @ ",
              b, " does not give ", out);
   const bool widens = a.element_size() == 2 && out.dtype() == Dtype::kFloat32;

@@ -32,4 +32,7 @@ struct Operand {
 // out = alpha a @ b + beta out, summed in float32 or better.
 void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32);
 
+// The same for tensors with any strides, checked.
+void gemm(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32);
+
 }  // namespace nerv

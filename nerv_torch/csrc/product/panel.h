@@ -19,30 +19,54 @@ constexpr int kVectorBytes = 32, kAccumulators = 12;
 constexpr int kVectorBytes = 16, kAccumulators = 16;
 #endif
 
-// Copies b into `panels`, as [ceil(cols / kPanelWidth), rows, kPanelWidth] with zeros past the last column.
+constexpr int kSide = 8;
+
+// Three rounds of interleaving rows i and i + 4 transpose 8 x 8 values in registers.
 template <class T>
-void pack_panels(const View<const T>& b, T* panels) {
-  parallel_for(ceil_div(b.cols, kPanelWidth), 1024 / (b.rows + 1) + 1, [&](int64_t panel, int64_t end) {
-    constexpr int64_t kRun = 16;  // rows at a time, so that a transposed b is read a cache line at a time
-    for (; panel < end; ++panel) {
-      const int64_t first = panel * kPanelWidth, width = std::min<int64_t>(kPanelWidth, b.cols - first);
-      T* to = panels + first * b.rows;
-      if (width < kPanelWidth) std::fill_n(to, b.rows * kPanelWidth, T(0));
-      if (b.col_stride == 1) {
-        for (int64_t k = 0; k < b.rows; ++k) std::copy_n(b.row(k) + first, width, to + k * kPanelWidth);
-        continue;
-      }
-      for (int64_t start = 0; start < b.rows; start += kRun) {
-        for (int64_t j = 0; j < width; ++j) {
-          for (int64_t k = start; k < std::min(start + kRun, b.rows); ++k) to[k * kPanelWidth + j] = b(k, first + j);
-        }
-      }
-    }
-  });
+void transpose_square(const T* from, int64_t from_pitch, T* to, int64_t to_pitch) {
+  typedef T Row __attribute__((vector_size(kSide * sizeof(T)), aligned(sizeof(T)), may_alias));
+  Row rows[4][kSide];
+  NERV_UNROLL
+  for (int i = 0; i < kSide; ++i) rows[0][i] = *reinterpret_cast<const Row*>(from + i * from_pitch);
+  NERV_UNROLL
+  for (int n = 0; n < 3 * kSide / 2; ++n) {
+    const int round = n / 4, i = n % 4;
+    const Row a = rows[round][i], b = rows[round][i + 4];
+    rows[round + 1][2 * i] = Row{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+    rows[round + 1][2 * i + 1] = Row{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+  }
+  NERV_UNROLL
+  for (int i = 0; i < kSide; ++i) *reinterpret_cast<Row*>(to + i * to_pitch) = rows[3][i];
 }
 
-// out = a @ panel, in blocks of kRows rows and then of fewer.
-template <class T, int kRows = std::clamp<int>(kAccumulators * kVectorBytes / (kPanelWidth * sizeof(T)), 1, 8)>
+// Copies a small matrix with any strides into rows that are `pitch` apart.
+template <class T>
+void copy_block(const View<const T>& from, T* to, int64_t pitch) {
+  if (from.col_stride == 1) {
+    for (int64_t r = 0; r < from.rows; ++r) {
+#pragma omp simd
+      for (int64_t c = 0; c < from.cols; ++c) to[r * pitch + c] = from.row(r)[c];
+    }
+    return;
+  }
+  const int64_t rows = from.row_stride == 1 ? from.rows / kSide * kSide : 0, cols = from.cols / kSide * kSide;
+  for (int64_t c = 0; c < cols; c += kSide) {
+    for (int64_t r = 0; r < rows; r += kSide) transpose_square(&from(r, c), from.col_stride, to + r * pitch + c, pitch);
+  }
+  for (int64_t r = 0; r < from.rows; ++r) {
+    for (int64_t c = r < rows ? cols : 0; c < from.cols; ++c) to[r * pitch + c] = from(r, c);
+  }
+}
+
+// Copies up to kPanelWidth columns into a panel, with zeros after them.
+template <class T>
+void pack_panel(const View<const T>& columns, T* panel) {
+  if (columns.cols < kPanelWidth) std::fill_n(panel, columns.rows * kPanelWidth, T(0));
+  copy_block(columns, panel, kPanelWidth);
+}
+
+// out = a @ panel for an `a` with contiguous rows, in blocks of kRows rows and then of fewer.
+template <class T, int kRows = std::clamp<int>(kAccumulators * kVectorBytes / (kPanelWidth * sizeof(T)), 1, 12)>
 void multiply_panel(View<const T> a, const T* panel, T (*out)[kPanelWidth]) {
   typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T)), may_alias));
   constexpr int kVectors = kPanelWidth * sizeof(T) / kVectorBytes;
@@ -53,7 +77,7 @@ void multiply_panel(View<const T> a, const T* panel, T (*out)[kPanelWidth]) {
       NERV_UNROLL
       for (int r = 0; r < kRows; ++r) {
         NERV_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] += a(r, k) * b[v];
+        for (int v = 0; v < kVectors; ++v) sums[r][v] += a.row(r)[k] * b[v];
       }
     }
     NERV_UNROLL
@@ -62,7 +86,7 @@ void multiply_panel(View<const T> a, const T* panel, T (*out)[kPanelWidth]) {
       for (int v = 0; v < kVectors; ++v) reinterpret_cast<Vector*>(out[r])[v] = sums[r][v];
     }
   }
-  if constexpr (kRows > 1) multiply_panel<T, (kRows + 1) / 2>(a, panel, out);
+  if constexpr (kRows > 1) multiply_panel<T, (kRows > 8 ? 8 : (kRows + 1) / 2)>(a, panel, out);
 }
 
 }  // namespace nerv

@@ -21,7 +21,12 @@ class Stepper {
       : program_(program), phase_(phase), packed_(program.schedule.steps >= kStepsThatRepayPacking) {
     const View<const T>& weight = phase.weight;
     memory_ = neighbour.new_empty({packed_ ? weight.cols : program.schedule.batch, weight.rows}, dtype_of<T>());
-    if (packed_) pack_panels(weight.transposed(), memory_.data<T>());
+    T* const panels = memory_.data<T>();
+    parallel_for(packed_ * weight.rows / kPanelWidth, 1024 / weight.cols + 1, [&](int64_t panel, int64_t end) {
+      for (int64_t row = panel * kPanelWidth; row < end * kPanelWidth; row += kPanelWidth) {
+        pack_panel(weight.block(row, 0, kPanelWidth, weight.cols).transposed(), panels + row * weight.cols);
+      }
+    });
   }
 
   void step(int t) const {

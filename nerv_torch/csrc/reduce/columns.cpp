@@ -1,4 +1,6 @@
 // Reductions down columns.
+#include "reduce/columns.h"
+
 #include "loops/columns.h"
 
 namespace nerv {
@@ -32,16 +34,6 @@ struct Equal {
   }
 };
 
-void colsum(const Tensor& x, const Tensor& out) {
-  const Shape shape = matrix_shape("x", x);
-  const Cells sums = result_cells("out", out, {1, shape.cols}, x);
-  check_apart(out, {&x});
-  dispatch_floating(x, [&](auto type) {
-    using T = typename decltype(type)::type;
-    reduce_columns(ColumnTotal<Acc<T>, Product>{{}, shape.rows, sums}, 1, x.view<const T>());
-  });
-}
-
 void coldot(const Tensor& a, const Tensor& b, const Tensor& out) {
   const Shape shape = matrix_shape("a", a);
   const Cells sums = result_cells("out", out, {1, shape.cols}, a);
@@ -66,6 +58,16 @@ void colsame(const Tensor& a, const Tensor& b, const Tensor& out) {
 }
 
 }  // namespace
+
+void colsum(const Tensor& x, const Tensor& out) {
+  const Shape shape = matrix_shape("x", x);
+  const Cells sums = result_cells("out", out, {1, shape.cols}, x);
+  check_apart(out, {&x});
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    reduce_columns(ColumnTotal<Acc<T>, Product>{{}, shape.rows, sums}, 1, x.view<const T>());
+  });
+}
 
 NERV_OP(colsum);
 NERV_OP(coldot);

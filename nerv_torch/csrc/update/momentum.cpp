@@ -1,6 +1,7 @@
 // Momentum, decay, update and the low-precision copy, in one pass over a weight.
+#include "update/momentum.h"
+
 #include "loops/map.h"
-#include "update/rule.h"
 
 namespace nerv {
 namespace {
@@ -18,6 +19,8 @@ struct Momentum {
   }
 };
 
+}  // namespace
+
 void momentum_update(const Tensor& grad, const Tensor& weight, const Tensor& velocity, const OptionalTensor& copy,
                      const Tensor& rule, bool decay, const OptionalTensor& guard) {
   const Shape shape = matrix_shape("weight", weight);
@@ -32,8 +35,6 @@ void momentum_update(const Tensor& grad, const Tensor& weight, const Tensor& vel
         velocity.view<const T>());
   });
 }
-
-}  // namespace
 
 NERV_OP(momentum_update);
 
