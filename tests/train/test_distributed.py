@@ -26,7 +26,7 @@ def torchrun(processes, *arguments):
     environment = os.environ | loopback | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
     launcher = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", *launcher, *map(str, arguments)]
-    subprocess.run(command, env=environment, check=True, timeout=600)
+    assert subprocess.run(command, env=environment, timeout=600).returncode == 0
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
