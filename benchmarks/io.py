@@ -62,7 +62,7 @@ def _archive_row(bench: Bench, name: str, specifier: str, count: int, exact: np.
         "GB/s decoded": exact.nbytes / ours / 1e3,
         "peak MB": _peak_megabytes(lambda: _drain(io.read_kaldi(specifier))),
     }
-    bench.row(name, ours, peers, target=1 if peers else None, more=more)
+    bench.row(name, ours, peers, target=1 if tolerance else None, more=more)
 
 
 def _archives(bench: Bench, folder: Path, random: np.random.Generator) -> None:

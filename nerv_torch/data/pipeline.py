@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..io.source import Array, FormatError
-from .reader import DataError, Reader, UtteranceError
+from .reader import DataError, Reader, UtteranceError, cmvn_statistics
 from .transforms import TRANSFORM_TYPES, Cmvn, Normalize, Rearrange, Splice, Transform
 
 
@@ -144,24 +144,36 @@ class Pipeline:
 
 
 class Fitter:
-    """Fits a pipeline's normalisation, if it has an unfitted one, from one utterance at a time."""
+    """Fits a pipeline's normalisation, if it has an unfitted one, from one utterance at a time.
+
+    It does not splice whole utterances. A frame that is `context` or more from both ends falls once into every
+    block; the others fall as they would if the two ends were joined, and that is linear in them.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
         end = next(iter(pipeline._unfitted()), None)
         self._normalize = None if end is None else pipeline.transforms[end]
-        self.host, tail = Pipeline(pipeline.transforms[:end]).split()
-        if end is not None and tail.normalize is not None:
-            self.host, tail = Pipeline(pipeline.transforms[:end]), Tail()
-        self._splice, self._rearrange = Splice(tail.context), Rearrange(2 * tail.context + 1 if tail.rearrange else 1)
-        self._frames, self._sums = 0.0, np.zeros((2, 1))
+        self.host, tail = Pipeline(pipeline.transforms[: None if end is None else end + 1]).split()
+        self._context, self._rearrange = tail.context, tail.rearrange
+        self._frames = 0.0
+        self._middles: Array | float = 0.0  # [2, width]: sums, and sums of squares
+        self._ends: dict[int, Array] = {}  # [2, frames, width], by frames: up to twice the context
 
     def add(self, x: Array, weight: float) -> None:
         """`x` has been through `host`."""
-        if self._normalize is not None:
-            x = x.astype(np.float64)
-            self._sums = self._sums + weight * np.stack([self._splice.column_sums(power) for power in (x, x * x)])
-            self._frames += weight * len(x)
+        if self._normalize is None:
+            return
+        side = self._context
+        middle = x[side : max(side, len(x) - side)]
+        ends = np.concatenate([x[:side], x[side + len(middle) :]], dtype=np.float64)
+        self._ends[len(ends)] = self._ends.get(len(ends), 0) + weight * np.array([ends, ends * ends])
+        self._middles += weight * cmvn_statistics(middle)[:, :-1]
+        self._frames += weight * len(x)
 
     def finish(self) -> None:
         if isinstance(self._normalize, Normalize):
-            self._normalize.fit(*self._rearrange(self._sums / self._frames))
+            splice, blocks = Splice(self._context), 2 * self._context + 1
+            sums = np.tile(self._middles, blocks)
+            for ends in self._ends.values():
+                sums += [splice(power).sum(0) for power in ends]
+            self._normalize.fit(*Rearrange(blocks if self._rearrange else 1)(sums / self._frames))

@@ -37,8 +37,10 @@ def frame_count(slots: Slots) -> int:
 
 def cmvn_statistics(features: Array) -> Array:
     """Kaldi's `2 x (width + 1)` form: the sums and the count, then the sums of squares."""
-    values = features.astype(np.float64)
-    return np.array([[*values.sum(0), len(values)], [*np.square(values).sum(0), 0]])
+    values, statistics = features.astype(np.float64), np.zeros((2, features.shape[1] + 1))
+    statistics[0, -1] = len(values)
+    statistics[0, :-1], statistics[1, :-1] = np.einsum("nd->d", values), np.einsum("nd,nd->d", values, values)
+    return statistics
 
 
 class Reader(abc.ABC):
@@ -94,7 +96,8 @@ class Reader(abc.ABC):
             raise DataError('speaker CMVN needs utt2spk or CMVN statistics; or else set per = "utterance"')
         speaker = self.speaker(index)
         if (speaker, slot) not in self._cmvn:
-            total = cmvn_statistics(self.features(index, slot)[:0])
+            own = self.features(index, slot)
+            total = cmvn_statistics(own[:0, None] if own.ndim == 1 else own[:0])
             for member in self._members[speaker]:
                 try:
                     features = self.features(member, slot)

@@ -24,11 +24,6 @@ def _check_count(name: str, value: Any, least: int, most: float = MAX_CONTEXT) -
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
 
 
-def _neighbours(frames: int, offsets: Array) -> Array:
-    """Row numbers `[frames, len(offsets)]`, with the edge rows repeated."""
-    return np.minimum(np.maximum(np.arange(frames)[:, None] + offsets, 0), frames - 1)
-
-
 class Transform(abc.ABC):
     type: ClassVar[str]  # its name in recipes and model files
 
@@ -160,13 +155,8 @@ class Splice(Transform):
         return max(0, -int(self.shifts.min())), max(0, int(self.shifts.max()))
 
     def __call__(self, x: Array, cmvn: Array | None = None) -> Array:
-        return x[_neighbours(len(x), self.shifts)].reshape(len(x), self.output_dim(x.shape[1]))
-
-    def column_sums(self, x: Array) -> Array:
-        """Those of `self(x)`, without making it: each block is a run of rows and some copies of the edge rows."""
-        before, after = np.clip([-self.shifts, self.shifts], 0, len(x))
-        running = np.concatenate([np.zeros_like(x[:1]), x.cumsum(0)])
-        return (running[len(x) - before] - running[after] + before[:, None] * x[0] + after[:, None] * x[-1]).ravel()
+        rows = np.arange(len(x))[:, None] + self.shifts
+        return x.take(rows, axis=0, mode="clip").reshape(len(x), self.output_dim(x.shape[1]))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,12 @@ import numpy as np
 from .source import Array, Source
 
 _HEADER = struct.Struct("<ffii")  # least value, range, rows, columns
-_CODES = {b"CM": np.dtype("u1"), b"CM2": np.dtype("<u2"), b"CM3": np.dtype("u1")}
+_CODES = {  # the type of a code, and the part of the range that one step of it (in `CM`, of a percentile) spans
+    b"CM": (np.dtype("u1"), 1 / 65535),
+    b"CM2": (np.dtype("<u2"), 1 / 65535),
+    b"CM3": (np.dtype("u1"), 1 / 255),
+}
+_LARGEST = 1e36  # decoding cannot overflow below this
 TOKENS = frozenset(_CODES)
 
 # In `CM` each column stores four percentiles, and a byte is a point on one of the three lines between them:
@@ -34,23 +39,25 @@ def _decode_columns(percentiles: Array, codes: Array) -> Array:
 
 def read_compressed(source: Source, token: bytes, skip: bool = False) -> Array:
     least, span, rows, columns = _HEADER.unpack(source.read(_HEADER.size))
-    code = _CODES[token]
+    if rows < 0 or columns < 0:
+        raise source.error("the sizes are corrupt", source.offset - _HEADER.size)
+    code, step = _CODES[token]
     column_headers = 8 * columns if token == b"CM" else 0
-    size = column_headers + rows * columns * code.itemsize if min(rows, columns) >= 0 else -1
-    if skip:
-        source.skip(size)
-    if skip or not size:
+    if skip or not rows * columns:
+        source.skip(column_headers + rows * columns * code.itemsize)
         return np.empty((0, 0), np.float32)
-    data = source.array(_CODES[b"CM"], size)
-    with np.errstate(over="ignore", invalid="ignore"):
-        if token != b"CM":
-            values = data.view(code).reshape(rows, columns) * np.float32(span * (1 / np.iinfo(code).max))
-            values += np.float32(least)
-            return values
-        step = np.float32(span) * np.float32(1 / 65535)
-        percentiles = data[:column_headers].view("<u2").reshape(columns, 4) * step + np.float32(least)
-        codes = data[column_headers:].reshape(columns, rows)
-        if columns <= _BLOCK_COLUMNS:
-            return _decode_columns(percentiles, codes)
-        blocks = [slice(start, start + _BLOCK_COLUMNS) for start in range(0, columns, _BLOCK_COLUMNS)]
-        return np.hstack([_decode_columns(percentiles[block], codes[block]) for block in blocks])
+    if not abs(least) + abs(span) < _LARGEST:
+        raise source.error(f"the values start at {least} and span {span}; the matrix is corrupt or not finite")
+    if token != b"CM":
+        values = source.array(code, rows, columns).astype(np.float32)
+        values *= span * step
+        values += least
+        return values
+    percentiles = source.array(_CODES[b"CM2"][0], columns, 4) * (np.float32(span) * np.float32(step)) + np.float32(
+        least
+    )
+    codes = source.array(code, columns, rows)
+    if columns <= _BLOCK_COLUMNS:
+        return _decode_columns(percentiles, codes)
+    blocks = [slice(start, start + _BLOCK_COLUMNS) for start in range(0, columns, _BLOCK_COLUMNS)]
+    return np.hstack([_decode_columns(percentiles[block], codes[block]) for block in blocks])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import struct
 from typing import Literal
@@ -59,7 +60,7 @@ def read_binary_array(source: Source, skip: bool = False) -> Array:
     if fields[0] != 4 or fields[-2] != 4 or min(shape) < 0:
         raise source.error("the sizes are corrupt", start)
     if skip:
-        source.skip(int(np.prod(shape, dtype=object)) * dtype.itemsize)
+        source.skip(math.prod(shape) * dtype.itemsize)
         return np.empty(0, dtype)
     return source.array(dtype, *shape)
 

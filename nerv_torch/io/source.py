@@ -19,6 +19,7 @@ BLOCK_BYTES = 1 << 20
 
 _SPACE = re.compile(rb"\s*")
 _WORD = re.compile(rb"\S*")
+_SHORT_WORD = re.compile(rb"\s*+(\S{1,256}+)(?=\s)")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -83,7 +84,7 @@ class Source:
                 data += self.read(min(count - len(data), BLOCK_BYTES))
             return np.frombuffer(data, dtype).reshape(shape)
         values = np.empty(shape, dtype)
-        if count and (got := self._file.readinto(values.data)) < count:
+        if count and (got := self._file.readinto(values)) < count:
             raise self._cut_short(count, got)
         self.offset += count
         return values
@@ -98,7 +99,10 @@ class Source:
 
     def skip(self, count: int) -> None:
         self.claim(count)
-        self.seek(self.offset + count)
+        if self.size is not None:
+            return self.seek(self.offset + count)
+        for left in range(count, 0, -BLOCK_BYTES):
+            self.read(min(left, BLOCK_BYTES))
 
     def line(self) -> bytes:
         """The rest of the line with its end, or nothing at the end of the stream."""
@@ -121,6 +125,9 @@ class Source:
 
     def word(self) -> bytes:
         """Steps over white space, and reads up to the next. Gives nothing at the end of the stream."""
+        if whole := _SHORT_WORD.match(self._file.peek(1)):  # nearly always
+            self.read(whole.end())
+            return whole[1]
         self.skip_space()
         word = b""
         while ahead := self._file.peek(1):

@@ -74,8 +74,8 @@ def test_lua_literals():
 
 @given(
     st.recursive(
-        st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text("ab1 \\\"\n\0é"),
-        lambda inner: st.lists(inner, min_size=1) | st.dictionaries(st.text("ab1 \\\"\n\0é"), inner),
+        st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text('ab1 \\"\n\0é'),
+        lambda inner: st.lists(inner, min_size=1) | st.dictionaries(st.text('ab1 \\"\n\0é'), inner),
         max_leaves=5,
     )
 )
