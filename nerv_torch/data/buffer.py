@@ -78,7 +78,8 @@ class Buffer(abc.ABC):
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is outside 0 to {world_size - 1}")
         self.reader, self.batch_size, self.buffer_size = reader, batch_size, buffer_size
-        self.device, self.dtype, self.shuffle, self.seed = torch.device(device), dtype, shuffle, seed
+        self.device = torch.empty(0, device=device).device  # with its index
+        self.dtype, self.shuffle, self.seed = dtype, shuffle, seed
         self.rank, self.world_size = rank, world_size
         self._lengths, self._weights = reader.lengths, reader.weights
         if not self._lengths.any():

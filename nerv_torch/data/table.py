@@ -9,7 +9,7 @@ from ..io import htk, mlf
 from ..io.kaldi import Commands, Fetcher, Location, may_run, parse_specifier, scan_archive, scan_script
 from ..io.kaldi_objects import Value
 from ..io.posterior import Posterior
-from ..io.source import FormatError, Source
+from ..io.source import NO_ROWS, FormatError, Source
 from ..io.streams import PathLike, open_input, resolve
 from .spool import Spool, Ticket
 
@@ -48,7 +48,7 @@ class Table(Mapping[str, Value]):
             elif source.size is None:
                 self._keep(source, ((key, value) for key, _, value in scan_archive(source)))
             else:
-                self._index(source, ((key, Location(name, at)) for key, at, _ in scan_archive(source, skip=True)))
+                self._index(source, ((key, Location(name, at)) for key, at, _ in scan_archive(source, rows=NO_ROWS)))
 
     def _index(self, source: Source, entries: Iterable[tuple[str, Any]]) -> None:
         for key, entry in entries:

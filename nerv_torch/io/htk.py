@@ -115,8 +115,7 @@ def read_htk(path: PathLike, frames: tuple[int, int] | None = None, *, byte_orde
             raise source.error(f"frames {first} to {last} are outside the file's {header.frames}", 0)
         width = header.frame_bytes // header.element.itemsize
         scales = source.array(np.dtype(header.order + "f4"), header.scale_rows // 2, width)
-        source.skip(first * header.frame_bytes)
-        stored = source.array(header.element, last + 1 - first, width)
+        stored = source.array_rows(header.element, (header.frames, width), slice(first, last + 1))
         if header.code & _CHECKSUM and len(stored) == header.frames:
             (claimed,) = struct.unpack(header.order + "H", source.read(2))
             if claimed not in _checksums([scales, stored], header.order):

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from .kaldi_objects import Kind, Value, format_object, read_object
 from .posterior import Posterior
-from .source import MAX_WORD_BYTES, Array, FormatError, Source, show
+from .source import ALL_ROWS, MAX_WORD_BYTES, Source, show
 from .streams import (
     CommandError,
     FilePool,
@@ -73,15 +73,15 @@ def _read_key(source: Source) -> str | None:
 
 
 def scan_archive(
-    source: Source, kind: Kind = "auto", dtype: npt.DTypeLike = np.float32, skip: bool = False
+    source: Source, kind: Kind = "auto", dtype: npt.DTypeLike = np.float32, rows: slice = ALL_ROWS
 ) -> Iterator[tuple[str, int, Value]]:
-    """Each key, its object's offset, and the object."""
+    """Each key, its object's offset, and those `rows` of the object."""
     source.skip_mark()
     while (key := _read_key(source)) is not None:
         offset = source.offset
-        value = read_object(source, kind, dtype, skip)
-        if isinstance(value, Posterior):
-            kind = "posterior"  # settles the later objects that could be either
+        value = read_object(source, kind, dtype, rows)
+        if isinstance(value, Posterior):  # settles the later objects that could be either
+            kind = "posterior"
         yield key, offset, value
 
 
@@ -90,7 +90,8 @@ class Location(NamedTuple):
 
     path: str
     offset: int | None = None
-    spans: tuple[tuple[int, int] | None, ...] = ()  # rows, then columns; ends included
+    rows: slice = ALL_ROWS
+    columns: slice = slice(None)
 
 
 def _parse_location(text: str) -> Location:
@@ -100,13 +101,13 @@ def _parse_location(text: str) -> Location:
     path, offset, ranges = match.groups()
     if path in ("", "-"):
         raise ValueError("expected the path of a file")
-    spans = []
+    spans: list[slice] = []
     for part in ranges.replace(" ", "").split(",") if ranges is not None else ():
         span = _SPAN.fullmatch(part)
         if span is None or len(spans) == 2 or (span[1] and int(span[1]) > int(span[2])):
             raise ValueError(f"[{ranges}] is not a range, such as [0:9] or [0:9,2:4]")
-        spans.append((int(span[1]), int(span[2])) if span[1] else None)
-    return Location(path, None if offset is None else int(offset), tuple(spans))
+        spans.append(slice(int(span[1]), int(span[2]) + 1) if span[1] else ALL_ROWS)
+    return Location(path, None if offset is None else int(offset), *spans)
 
 
 def read_pairs(source: Source) -> Iterator[tuple[int, str, str]]:
@@ -132,16 +133,6 @@ def scan_script(source: Source, commands: Commands) -> Iterator[tuple[str, Locat
         yield key, location
 
 
-def _cut(value: Value, location: Location, key: str) -> Array:
-    where = f"{location.path}, byte {location.offset or 0} (key {key!r})"
-    if isinstance(value, Posterior) or len(location.spans) > value.ndim:
-        raise FormatError(f"{where}: the script's range does not suit this kind of object")
-    for span, size, slack in zip(location.spans, value.shape, (_ROW_SLACK, 0), strict=False):
-        if span and (span[0] >= size or span[1] >= size + slack):
-            raise FormatError(f"{where}: the range {span[0]}:{span[1]} is outside the shape {value.shape}")
-    return value[tuple(slice(span[0], span[1] + 1) if span else slice(None) for span in location.spans)].copy()
-
-
 class Fetcher:
     """Reads the objects that locations point to, in any order."""
 
@@ -149,18 +140,24 @@ class Fetcher:
         self._base, self._kind, self._dtype = base, kind, dtype
         self._files = FilePool()
 
-    def _parse(self, source: Source) -> Value:
-        return read_object(source, self._kind, self._dtype)
-
     def __call__(self, key: str, location: Location) -> Value:
+        def parse(source: Source) -> Value:
+            source.subject, start = f"key {key!r}", source.offset
+            value = read_object(source, self._kind, self._dtype, location.rows)
+            rows, columns = location.rows, location.columns
+            if rows.stop is not None and len(value) < max(1, rows.stop - rows.start - _ROW_SLACK):
+                raise source.error(f"the rows {rows.start}:{rows.stop - 1} are outside the object", start)
+            if columns.stop is None:
+                return value
+            if isinstance(value, Posterior) or value.ndim < 2 or columns.stop > value.shape[1]:
+                raise source.error(f"the columns {columns.start}:{columns.stop - 1} are outside the object", start)
+            return value[:, columns].copy()
+
         if location.offset is not None:
-            value = self._files.read(resolve(location.path, self._base), location.offset, f"key {key!r}", self._parse)
-        else:
-            with open_input(location.path, self._base, pipes=True) as source:  # scan_script has vetted it
-                source.subject = f"key {key!r}"
-                source.skip_mark()
-                value = self._parse(source)
-        return _cut(value, location, key) if location.spans else value
+            return self._files.read(resolve(location.path, self._base), location.offset, parse)
+        with open_input(location.path, self._base, pipes=True) as source:  # scan_script has vetted it
+            source.skip_mark()
+            return parse(source)
 
 
 def read_kaldi(
@@ -191,7 +188,7 @@ def read_kaldi_object(path: PathLike, dtype: npt.DTypeLike = np.float64) -> Any:
     with open_file(path) as source:
         source.skip_mark()
         source.skip_space()
-        value = read_object(source, dtype=dtype)
+        value = read_object(source, "array" if source.peek() == b"[" else "auto", dtype)
         if source.skip_space():
             raise source.error("expected the file to end after one object")
         return value

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import struct
+from typing import Any
 
 import numpy as np
 
 from .source import Array, Source
 
 _HEADER = struct.Struct("<ffii")  # least value, range, rows, columns
-_CODES = {  # the type of a code, and the part of the range that one step of it (in `CM`, of a percentile) spans
+_CODES: dict[
+    bytes, tuple[np.dtype[Any], float]
+] = {  # the type of a code, and the part of the range that one step of it (in `CM`, of a percentile) spans
     b"CM": (np.dtype("u1"), 1 / 65535),
     b"CM2": (np.dtype("<u2"), 1 / 65535),
     b"CM3": (np.dtype("u1"), 1 / 255),
@@ -37,26 +40,25 @@ def _decode_columns(percentiles: Array, codes: Array) -> Array:
     return table.take(index, mode="wrap")
 
 
-def read_compressed(source: Source, token: bytes, skip: bool = False) -> Array:
+def read_compressed(source: Source, token: bytes, wanted: slice) -> Array:
+    """The `wanted` rows of the matrix after `token`."""
+    start = source.offset
     least, span, rows, columns = _HEADER.unpack(source.read(_HEADER.size))
-    if rows < 0 or columns < 0:
-        raise source.error("the sizes are corrupt", source.offset - _HEADER.size)
-    code, step = _CODES[token]
-    column_headers = 8 * columns if token == b"CM" else 0
-    if skip or not rows * columns:
-        source.skip(column_headers + rows * columns * code.itemsize)
-        return np.empty((0, 0), np.float32)
+    if (rows or columns) and (rows <= 0 or columns <= 0):
+        raise source.error("the sizes are corrupt", start)
     if not abs(least) + abs(span) < _LARGEST:
-        raise source.error(f"the values start at {least} and span {span}; the matrix is corrupt or not finite")
+        raise source.error(f"the values start at {least} and span {span}; the matrix is corrupt", start)
+    code, step = _CODES[token]
     if token != b"CM":
-        values = source.array(code, rows, columns).astype(np.float32)
+        values = source.array_rows(code, (rows, columns), wanted).astype(np.float32)
         values *= span * step
         values += least
         return values
-    percentiles = source.array(_CODES[b"CM2"][0], columns, 4) * (np.float32(span) * np.float32(step)) + np.float32(
-        least
-    )
-    codes = source.array(code, columns, rows)
+    if not range(rows)[wanted]:
+        source.skip((8 + rows) * columns)
+        return np.empty((0, columns), np.float32)
+    percentiles = source.array(np.dtype("<u2"), columns, 4) * (np.float32(span) * np.float32(step)) + np.float32(least)
+    codes = source.array(code, columns, rows)[:, wanted]
     if columns <= _BLOCK_COLUMNS:
         return _decode_columns(percentiles, codes)
     blocks = [slice(start, start + _BLOCK_COLUMNS) for start in range(0, columns, _BLOCK_COLUMNS)]

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import math
 import re
 import struct
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
 from . import kaldi_compressed
 from .posterior import Posterior
-from .source import MAX_OBJECT_BYTES, Array, Source, format_rows, show
+from .source import ALL_ROWS, MAX_OBJECT_BYTES, Array, Source, format_rows, show
 
 Value = Array | Posterior
-Kind = Literal["auto", "integers", "posterior"]
+Kind = Literal["auto", "array", "posterior"]
 BINARY_MARK = b"\0B"
 
-_PLAIN = {  # token: element type, and the layout of the sizes
+_PLAIN: dict[bytes, tuple[np.dtype[Any], struct.Struct]] = {  # token: element type, and the layout of the sizes
     b"FM": (np.dtype("<f4"), struct.Struct("<bibi")),
     b"DM": (np.dtype("<f8"), struct.Struct("<bibi")),
     b"FV": (np.dtype("<f4"), struct.Struct("<bi")),
     b"DV": (np.dtype("<f8"), struct.Struct("<bi")),
 }
 _FIELD = np.dtype([("width", "u1"), ("value", "<i4")])  # Kaldi puts each number's width before it
+# Kaldi writes a vector as ` [ 1 2 ]`, and a posterior of one frame as `[ 1 2 ] `.
+_ONE_FRAME = re.compile(rb"\[ (?:\d+ \S+ )*+\] \r?\n")
 _POSTERIOR_LINE = re.compile(rb"(?:\s*+\[[^\[\]]*+\])*+\s*+")
 
 
@@ -43,26 +44,23 @@ def format_fields(values: npt.ArrayLike) -> bytes:
     return fields.tobytes()
 
 
-def read_binary_array(source: Source, skip: bool = False) -> Array:
-    """A matrix or vector that starts with its token. With `skip`, steps over the values and gives none."""
+def read_binary_array(source: Source, rows: slice = ALL_ROWS) -> Array:
+    """Some `rows` of a matrix or vector that starts with its token."""
     start = source.offset
     token = source.read(3)
     if token in kaldi_compressed.TOKENS:  # those of three letters
         source.read(1)
     token = token.removesuffix(b" ")
     if token in kaldi_compressed.TOKENS:
-        return kaldi_compressed.read_compressed(source, token, skip)
+        return kaldi_compressed.read_compressed(source, token, rows)
     if token not in _PLAIN:
         raise source.error(f"expected a matrix or vector (FM, DM, CM, CM2, CM3, FV or DV), not {show(token)}", start)
     dtype, sizes = _PLAIN[token]
     fields = sizes.unpack(source.read(sizes.size))
     shape = fields[1::2]
-    if fields[0] != 4 or fields[-2] != 4 or min(shape) < 0:
+    if fields[0] != 4 or fields[-2] != 4 or (any(shape) and min(shape) <= 0):
         raise source.error("the sizes are corrupt", start)
-    if skip:
-        source.skip(math.prod(shape) * dtype.itemsize)
-        return np.empty(0, dtype)
-    return source.array(dtype, *shape)
+    return source.array_rows(dtype, shape, rows)
 
 
 def _read_binary_posterior(source: Source, frames: int, first: Array) -> Posterior:
@@ -128,12 +126,10 @@ def _read_text_posterior(source: Source, line: bytes) -> Posterior:
 
 def _read_text(source: Source, kind: Kind, dtype: npt.DTypeLike) -> Value:
     line = source.line()
-    # Kaldi writes a vector as ` [ 1 2 ]`, and a posterior of one frame as `[ 1 2 ] `.
-    one_frame = line.startswith(b"[") and line.rstrip(b"\r\n").endswith(b"] ") and len(line.split()) % 2 == 0
-    if kind == "posterior" or (kind == "auto" and (line.count(b"[") > 1 or one_frame)):
+    if kind == "posterior" or (kind == "auto" and (line.count(b"[") > 1 or _ONE_FRAME.fullmatch(line))):
         return _read_text_posterior(source, line)
     if line.lstrip().startswith(b"["):
-        return read_text_array(source, np.int32 if kind == "integers" else dtype, line)
+        return read_text_array(source, dtype, line)
     if not line:
         raise source.error("expected an object; the file is cut short")
     return source.numbers(line, np.int32)
@@ -148,11 +144,17 @@ def is_binary(source: Source) -> bool:
     return True
 
 
-def read_object(source: Source, kind: Kind = "auto", dtype: npt.DTypeLike = np.float32, skip: bool = False) -> Value:
-    """The next object. `dtype` is for text, which stores none. With `skip`, the value may be left out."""
+def read_object(
+    source: Source, kind: Kind = "auto", dtype: npt.DTypeLike = np.float32, rows: slice = ALL_ROWS
+) -> Value:
+    """Some `rows` of the next object. `dtype` is for text, which stores none."""
     if not is_binary(source):
-        return _read_text(source, kind, dtype)
-    return _read_binary_list(source, kind) if source.peek() == b"\4" else read_binary_array(source, skip)
+        value = _read_text(source, kind, dtype)
+    elif source.peek() == b"\4":
+        value = _read_binary_list(source, kind)
+    else:
+        return read_binary_array(source, rows)
+    return value if rows is ALL_ROWS else value[rows]
 
 
 def format_array(values: Array, binary: bool) -> bytes:

@@ -32,7 +32,11 @@ def _unescape(match: re.Match[bytes]) -> bytes:
 
 class _Parser:
     def __init__(self, text: bytes) -> None:
-        tokens = [(match.lastgroup, match[0].strip()) for match in _TOKEN.finditer(text.strip())]
+        tokens = []
+        for match in _TOKEN.finditer(text.strip()):
+            tokens.append((match.lastgroup, match[0].strip()))
+            if match["mark"] in (b'"', b"'"):
+                raise ValueError("a string is not closed")
         self.stack = [(None, b"")] * 2 + tokens[::-1]
 
     def accept(self, mark: bytes) -> bool:

@@ -30,7 +30,8 @@ def _parse_label(fields: list[str], line: int) -> Label:
         times.append(int(fields.pop(0).partition(".")[0]))
     name = fields[0]
     quoted = len(name) > 2 and name[0] == name[-1] and name[0] in "\"'"
-    return Label(name[1:-1] if quoted else name, *[*times, None, None][:2], line)
+    start, end = [*times, None, None][:2]
+    return Label(name[1:-1] if quoted else name, start, end, line)
 
 
 def scan_mlf(source: Source) -> Iterator[tuple[str, list[Label]]]:

@@ -70,7 +70,7 @@ def read_text_matrices(source: Source, size: int, dtype: npt.DTypeLike) -> list[
         if len(shape) < 2 or not all(0 <= n < 2**31 and n == int(n) for n in shape):
             raise source.error(f"expected a matrix's rows and columns, not {shape.tolist()}")
         rows, columns = map(int, shape)
-        if rows * columns > size or len(values := take(rows * columns, dtype)) < rows * columns:
+        if rows * max(columns, 1) > size or len(values := take(rows * columns, dtype)) < rows * columns:
             raise source.error(f"a {rows} x {columns} matrix has too few values")
         matrices.append(values.reshape(rows, columns))
     return matrices

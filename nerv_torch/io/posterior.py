@@ -34,6 +34,14 @@ class Posterior:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def __getitem__(self, frames: slice) -> Posterior:
+        start, stop, step = frames.indices(len(self))
+        if step != 1:
+            raise ValueError("a posterior gives only runs of frames")
+        offsets = self.offsets[start : max(start, stop) + 1]
+        pairs = slice(offsets[0], offsets[-1])
+        return Posterior(offsets - offsets[0], self.ids[pairs], self.weights[pairs])
+
     def __iter__(self) -> Iterator[list[tuple[int, float]]]:
         pairs = list(zip(self.ids.tolist(), self.weights.tolist(), strict=True))
         return (pairs[start:end] for start, end in zip(self.offsets[:-1], self.offsets[1:], strict=True))

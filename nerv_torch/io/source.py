@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ MAX_OBJECT_BYTES = 1 << 32
 MAX_LINE_BYTES = 1 << 26
 MAX_WORD_BYTES = 4096
 BLOCK_BYTES = 1 << 20
+ALL_ROWS, NO_ROWS = slice(None), slice(0)
 
 _SPACE = re.compile(rb"\s*")
 _WORD = re.compile(rb"\S*")
@@ -84,9 +86,20 @@ class Source:
                 data += self.read(min(count - len(data), BLOCK_BYTES))
             return np.frombuffer(data, dtype).reshape(shape)
         values = np.empty(shape, dtype)
-        if count and (got := self._file.readinto(values)) < count:
+        if count and (got := self._file.readinto(values)) < count:  # type: ignore[arg-type]
             raise self._cut_short(count, got)
         self.offset += count
+        return values
+
+    def array_rows(self, dtype: np.dtype[Any], shape: Sequence[int], rows: slice) -> Array:
+        """`array(dtype, *shape)[rows]`, stepping over the other rows."""
+        if rows is ALL_ROWS:
+            return self.array(dtype, *shape)
+        start, stop, _ = rows.indices(shape[0])
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        self.skip(start * row_bytes)
+        values = self.array(dtype, stop - start, *shape[1:])
+        self.skip((shape[0] - stop) * row_bytes)
         return values
 
     def seek(self, offset: int) -> None:
@@ -98,9 +111,9 @@ class Source:
         self.offset = offset
 
     def skip(self, count: int) -> None:
-        self.claim(count)
-        if self.size is not None:
+        if self.size is not None and 0 <= count <= self.size - self.offset:
             return self.seek(self.offset + count)
+        self.claim(count)
         for left in range(count, 0, -BLOCK_BYTES):
             self.read(min(left, BLOCK_BYTES))
 

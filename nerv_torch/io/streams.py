@@ -81,7 +81,7 @@ class FilePool:
         for _, stack in files.values():
             stack.close()
 
-    def read(self, path: str, offset: int, subject: str, parse: Callable[[Source], T]) -> T:
+    def read(self, path: str, offset: int, parse: Callable[[Source], T]) -> T:
         key = os.getpid(), path
         with self._lock:
             if (entry := self._open.pop(key, None)) is None:
@@ -91,7 +91,7 @@ class FilePool:
                 entry = stack.enter_context(open_file(path)), stack
             self._open[key] = entry
             source = entry[0]
-            source.subject = subject
+            source.subject = ""
             source.seek(offset)
             return parse(source)
 

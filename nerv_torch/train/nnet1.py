@@ -125,7 +125,8 @@ def _chain(layer: layers.Layer) -> list[layers.Layer]:
             raise ValueError(f"nnet1 holds only stacks of layers, and {layer} has several inputs")
         return [layer]
     feeds = {connection.destination: connection for connection in layer.connections}
-    chain, port = [], Port(OUTPUT, 1)
+    chain: list[layers.Layer] = []
+    port = Port(OUTPUT, 1)
     for _ in range(len(feeds)):
         source, _, shift = feeds[port]
         if shift or source.number != 1:
@@ -145,9 +146,10 @@ def _activation(name: str, dim: int) -> Component:
 
 
 def _product(weight: Array, bias: Array | None) -> Component:
+    dim_in, dim_out = weight.shape
     if bias is None:
-        return Component("LinearTransform", *weight.shape, {"weight": weight.T})
-    return Component("AffineTransform", *weight.shape, {"weight": weight.T, "bias": bias.ravel()})
+        return Component("LinearTransform", dim_in, dim_out, {"weight": weight.T})
+    return Component("AffineTransform", dim_in, dim_out, {"weight": weight.T, "bias": bias.ravel()})
 
 
 def _row(kind: str, values: Array) -> Component:

@@ -144,6 +144,8 @@ def test_datasets_and_iterables():
         dict(zip(FEATS, pairs, strict=True)),
     ):
         assert plain(DatasetReader(dataset)) == EXPECTED
+    keyed = DatasetReader((key, {"feats": FEATS[key], "labels": LABELS[key], "text": "a b"}) for key in FEATS)
+    assert (keyed.keys, plain(keyed)) == (list(FEATS), EXPECTED)
 
 
 def test_mixed_readers():

@@ -120,6 +120,17 @@ def test_ranges(tmp_path):
             list(read_kaldi("a.scp"))
 
 
+@pytest.mark.parametrize("name", ["feats.CM", "feats.CM2", "feats.txt", "pdf", "post", "post.txt"])
+def test_a_range_of_rows_of_every_form(sample, tmp_path, name):
+    (tmp_path / "a.scp").write_text(f"u {name}.ark:11[30:40]")
+    assert plain(sample(f"scp:{tmp_path}/a.scp")) == plain({"u": sample(f"ark:{name}.ark")["fash-an251"][30:41]})
+
+
+def test_a_keyless_vector_is_never_a_posterior(tmp_path):
+    (tmp_path / "counts").write_text("[ 3 4 ] \n")
+    assert read_kaldi_object("counts").tolist() == [3, 4]
+
+
 def test_text_as_editors_save_it(tmp_path):
     (tmp_path / "a.ark").write_bytes(b"\xef\xbb\xbfm\t[\r\n 1\t2\r\n\r\n 3 4 ]\r\n\r\ni 1 2\r\ne\r\nv  [ 5 ]")
     assert [(k, v.tolist()) for k, v in read_kaldi("a.ark")] == [
@@ -170,6 +181,7 @@ def test_a_pipe_may_be_left_early():
         b"u \0BFM " + struct.pack("<bibi", 4, 2**31 - 1, 4, 2**31 - 1),
         b"u \0BFM " + struct.pack("<bibi", 4, 30_000, 4, 30_000) + b"\0" * 99,
         b"u \0BFM " + struct.pack("<bibi", 4, -1, 4, -1) + b"\0" * 4,
+        b"u \0BFM " + struct.pack("<bibi", 4, 2**31 - 1, 4, 0),
         b"u \0BCM " + struct.pack("<ffii", 0, 1, 2**30, 1),
         b"u \0B" + struct.pack("<bi", 4, 2**29),
         b"u \0BSM " + b"\0" * 20,

@@ -15,12 +15,10 @@ LAST = [{"type": "affine", "dim_out": 5}, {"type": "softmax_ce"}]
 STACKS = {
     "dnn": [
         {"type": "affine", "dim_out": 7},
-        {"type": "relu"},
-        {"type": "dropout"},
-        {"type": "bias"},
-        {"type": "window"},
-    ]
-    + [{"type": "projection", "dim_out": 4}, {"type": "tanh"}, {"type": "sigmoid"}],
+        *({"type": name} for name in ("relu", "dropout", "bias", "window")),
+        {"type": "projection", "dim_out": 4},
+        *({"type": name} for name in ("tanh", "sigmoid")),
+    ],
     "lstmp": [{"type": "lstmp", "dim_out": 4, "cell_dim": 6, "cell_clip": 0.3}],
     "nested lstm": [{"type": "graph", "layers": [{"type": "lstm", "dim_out": 4, "peepholes": False}]}],
 }
