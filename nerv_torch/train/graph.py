@@ -64,21 +64,27 @@ def with_loss(graph: Table) -> Table:
         return graph
     graph = without_softmax(graph)
     loss = {"type": "softmax_ce", "id": "ce", "dim": build(graph).dim_out[0], "compressed": True}
-    edges = [[source, "ce[1]" if to == f"{OUTPUT}[1]" else to, *shift] for source, to, *shift in graph["connections"]]
+    edges = [[source, "ce[1]" if to == f"{OUTPUT}[1]" else to, shift] for source, to, shift in graph["connections"]]
     edges += [[f"{INPUT}[2]", "ce[2]", 0], ["ce[1]", f"{OUTPUT}[1]", 0]]
     return {**graph, "layers": [*graph["layers"], loss], "connections": edges}
 
 
-def without_softmax(graph: Table) -> Table:
-    """`graph` ending in its logits, if its first output comes from a softmax that feeds nothing else."""
-    for layer in graph["layers"]:
-        port = f"{layer['id']}[1]"
-        targets = [[to, *(shift or [0])] for source, to, *shift in graph["connections"] if source == port]
-        if layer["type"] == "softmax" and targets == [[f"{OUTPUT}[1]", 0]]:
-            kept = [edge for edge in graph["connections"] if edge[0] != port]
-            edges = [[source, f"{OUTPUT}[1]" if to == port else to, *shift] for source, to, *shift in kept]
-            return {**graph, "layers": [other for other in graph["layers"] if other is not layer], "connections": edges}
-    return graph
+def without_softmax(graph: Table, port: int = 1) -> Table:
+    """`graph` with the logits at an output that a softmax feeds, however deeply that is nested."""
+    wiring = build(graph).connections
+    last = next(edge for edge in wiring if edge.destination == (OUTPUT, port))
+    layers = {layer["id"]: layer for layer in graph["layers"]}
+    owner = last.source.owner
+    if owner != INPUT and layers[owner]["type"] == "graph":
+        layers[owner] = without_softmax(layers[owner], last.source.number)
+    elif owner != INPUT and layers[owner]["type"] == "softmax":
+        feed = next(edge for edge in wiring if edge.destination.owner == owner)
+        wiring[wiring.index(last)] = last._replace(source=feed.source, shift=feed.shift + last.shift)
+        if all(edge.source.owner != owner for edge in wiring):
+            wiring.remove(feed)
+            del layers[owner]
+    edges = [[str(source), str(destination), shift] for source, destination, shift in wiring]
+    return {**graph, "layers": list(layers.values()), "connections": edges}
 
 
 def losses(graph: Mapping[str, Any]) -> list[Table]:

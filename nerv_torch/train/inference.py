@@ -40,14 +40,15 @@ class Predictor:
         if output not in OUTPUTS:
             raise ValueError(f"the output must be one of {', '.join(OUTPUTS)}, not {output!r}")
         self.model, self._output, self._device, self._precision = model, output, pick_device(device), precision
-        self._graph = model.graph if output == "network" else graphs.without_softmax(model.graph)
+        losses = [loss["type"] for loss in graphs.losses(model.graph)]
+        if output != "network" and losses[:1] == ["mse"]:
+            raise ValueError(f"a model trained with mse has no {output}; ask for the output `network`")
+        self._graph = model.graph if output == "network" or losses else graphs.without_softmax(model.graph)
         self._networks: dict[tuple[int, int], Network] = {}
         self._probe = probe = self._build(1, 2)
         if absent := [id for id in probe.weights if id not in model.params]:
             raise ValueError(f"the model has no parameter {', '.join(absent)}")
         self.dim_out: int = probe.outputs[0].shape[-1]
-        if output != "network" and [loss["type"] for loss in graphs.losses(model.graph)[:1]] == ["mse"]:
-            raise ValueError(f"a model trained with mse has no {output}; ask for the output `network`")
         self._log_priors = _log_priors(model.class_counts, self.dim_out) if output == "loglikes" else None
 
     def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:

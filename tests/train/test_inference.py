@@ -14,6 +14,8 @@ GRAPHS = {
     "feed-forward": {"layers": [{"type": "affine", "dim_out": 5}, {"type": "dropout"}, {"type": "tanh"}, *TOP]},
     "recurrent": {"layers": [LSTMP, *TOP]},
     "look-ahead": {"layers": [LSTMP, *TOP], "connections": [*AHEAD, ["ce[1]", "<output>[1]"]]},
+    "softmax": {"layers": [TOP[0], {"type": "softmax"}]},
+    "nested softmax": {"layers": [{"type": "graph", "layers": [TOP[0], {"type": "softmax"}]}]},
     "reverse": {"layers": [LSTMP | {"reverse": True}, *TOP]},
 }
 TRANSFORMS = [{"type": "deltas", "order": 1}, {"type": "splice", "offsets": [-2, 0, 1]}]
@@ -39,7 +41,7 @@ def features(frames):
 
 
 @pytest.mark.parametrize("delay", [0, 3])
-@pytest.mark.parametrize("kind", GRAPHS)
+@pytest.mark.parametrize("kind", ["feed-forward", "recurrent", "look-ahead", "reverse"])
 def test_batched_utterances_equal_single_passes(kind, delay, device):
     model = make(kind, delay)
     lengths = [5, 150, 0, 1, 64, 67, 1100, *range(20, 48)]
@@ -105,3 +107,9 @@ def test_a_missing_parameter_is_not_made_up():
     model.params = nt.ParamRepo(param for id, param in model.params.items() if id != "top_bp")
     with pytest.raises(ValueError, match="no parameter top_bp"):
         Predictor(model)
+
+
+@pytest.mark.parametrize("kind", ["softmax", "nested softmax"])
+def test_a_final_softmax_is_not_applied_twice(kind):
+    posteriors, outputs = (Predictor(make(kind), output)(features(5)) for output in ("posteriors", "network"))
+    np.testing.assert_allclose(posteriors, outputs, atol=1e-6)
