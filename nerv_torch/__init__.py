@@ -2,13 +2,20 @@
 
 from . import layers, network, nn, ops
 from .layers import SGD, BiasParam, LayerRepo, LinearTransParam, MatrixParam, Param, ParamRepo
+from .matrix import CuMatrixDouble, CuMatrixFloat, Matrix, MMatrixDouble, MMatrixFloat, MMatrixInt
 from .network import Network
 
 __all__ = [
     "SGD",
     "BiasParam",
+    "CuMatrixDouble",
+    "CuMatrixFloat",
     "LayerRepo",
     "LinearTransParam",
+    "MMatrixDouble",
+    "MMatrixFloat",
+    "MMatrixInt",
+    "Matrix",
     "MatrixParam",
     "Network",
     "Param",

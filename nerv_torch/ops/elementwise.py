@@ -9,6 +9,7 @@ from ._op import Needs, Op, beside, like
 from .reduce import coldot, colsum, rowdot
 
 _add = Op("add", "Tensor a, Tensor b, float alpha=1.0, float beta=1.0", like)
+_mul_elem = Op("mul_elem", "Tensor a, Tensor b", like)
 _add_row = Op("add_row", "Tensor x, Tensor row, float beta=1.0", like)
 _scale_by_row = Op("scale_rows_by_row", "Tensor x, Tensor row", like)
 _scale_by_col = Op("scale_rows_by_col", "Tensor x, Tensor col", like)
@@ -20,9 +21,12 @@ _dropout = Op("dropout", "Tensor x, float rate, Tensor state, int salt=0", like)
 
 def add(a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0, *, out: Tensor | None = None) -> Tensor:
     """`alpha a + beta b`. A term whose factor is 0 is not read."""
-    if a.dtype != b.dtype:
-        a, b = beside(b, a), beside(a, b)
-    return _add(a, b, alpha, beta, out=out)
+    return _add(beside(b, a), beside(a, b), alpha, beta, out=out)
+
+
+def mul_elem(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`a * b`, for matrices of one shape."""
+    return _mul_elem(beside(b, a), beside(a, b), out=out)
 
 
 def add_row(x: Tensor, row: Tensor, beta: float = 1.0, *, out: Tensor | None = None) -> Tensor:
@@ -63,6 +67,11 @@ def dropout(x: Tensor, rate: float, state: Tensor, salt: int = 0, *, out: Tensor
 @_add.gradient(lambda a, b, alpha, beta, out: (alpha, beta))
 def _(needs: Needs, err: Tensor, alpha: float, beta: float) -> tuple[Tensor | None, ...]:
     return err * alpha if needs[0] else None, err * beta if needs[1] else None
+
+
+@_mul_elem.gradient(lambda a, b, out: (a, b))
+def _(needs: Needs, err: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor | None, ...]:
+    return _mul_elem(err, b) if needs[0] else None, _mul_elem(err, a) if needs[1] else None
 
 
 @_add_row.gradient(lambda x, row, beta, out: (row.shape, beta))

@@ -61,7 +61,7 @@ def sum_rows_by_idx(x: Tensor, idx: Tensor, nrow: int, *, out: Tensor | None = N
 
 
 def update_select_rows(weight: Tensor, err: Tensor, idx: Tensor, alpha: float, beta: float) -> None:
-    """For each listed row `r`, `weight[r] = (1 - alpha beta) weight[r] + alpha (the rows of err with idx r, summed)`."""
+    """For each listed `r`, `weight[r] = (1 - alpha beta) weight[r] + alpha (sum of the rows of err with idx r)`."""
     mark_written("update_select_rows", weight)
     _update_select_rows(err, idx, alpha, beta, weight)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._library import kernel
-from ._op import Needs, Op
+from ._op import Needs, Op, beside
 from .index import one_hot_rows
 
 
@@ -49,12 +49,12 @@ def colsum(x: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 def rowdot(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`rowsum(a * b)` in one pass."""
-    return _rowdot(a, b, out=out)
+    return _rowdot(beside(b, a), beside(a, b), out=out)
 
 
 def coldot(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`colsum(a * b)` in one pass."""
-    return _coldot(a, b, out=out)
+    return _coldot(beside(b, a), beside(a, b), out=out)
 
 
 def rowmax(x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -70,7 +70,7 @@ def rowmax_idx(x: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[
 
 
 def colsame(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """For each column, the number of rows in which `a` equals `b`, as `[1, C]`: int64, float32 or float64 as they are."""
+    """For each column, the number of rows in which `a` equals `b`, as `[1, C]` in a dtype of 32 bits or more."""
     return _colsame(a, b, out=out)
 
 

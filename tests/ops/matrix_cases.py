@@ -158,6 +158,7 @@ CASES = [
         spoil=lambda x, idx, nrow: (x, changed(idx, 1, nrow), nrow),
     ),
     Case("add", lambda r, c: (*two(r, c), 0.5, -2.0), lambda a, b, alpha, beta: alpha * a + beta * b, in_place=True),
+    Case("mul_elem", two, torch.mul, in_place=True),
     Case("add_row", lambda r, c: (normal(r, c), normal(1, c), 0.25), lambda x, v, beta: x + beta * v, in_place=True),
     Case("scale_rows_by_row", lambda r, c: (normal(r, c), normal(c)), lambda x, v: x * v, in_place=True),
     Case("scale_rows_by_col", lambda r, c: (normal(r, c), normal(r, 1)), lambda x, v: x * v, in_place=True),

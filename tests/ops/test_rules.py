@@ -125,7 +125,7 @@ def test_any_strides(case, dtype, device):
         for layout in LAYOUTS:
             args = [laid_out(arg, layout) for arg in make(case, device, dtype, shape)]
             check(case, args, dtype, lambda err, layout=layout: laid_out(err, layout))
-        check(case, make(case, device, dtype, shape), dtype, lambda err: err.flatten()[0].expand_as(err))
+        check(case, make(case, device, dtype, shape), dtype, lambda err: err[:1].expand_as(err))
 
 
 @cases()

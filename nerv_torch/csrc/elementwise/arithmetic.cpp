@@ -1,4 +1,4 @@
-// The elementwise matrix methods that take more than one call in ATen, or that broadcast a vector.
+// NERV's elementwise arithmetic, on matrices of one shape or on a matrix and a vector.
 #include "common/logarithm.h"
 #include "common/operands.h"
 #include "loops/map.h"
@@ -53,6 +53,15 @@ void add(const Tensor& a, const Tensor& b, double alpha, double beta, const Tens
   dispatch_floating(a, [&](auto type) {
     using T = typename decltype(type)::type;
     weighted_sum(a.view<const T>(), matrix<const T>("b", b, shape), alpha, beta, matrix<T>("out", out, shape));
+  });
+}
+
+void mul_elem(const Tensor& a, const Tensor& b, const Tensor& out) {
+  const Shape shape = matrix_shape("a", a);
+  check_same_or_apart(out, {&a, &b});
+  dispatch_floating(a, [&](auto type) {
+    using T = typename decltype(type)::type;
+    map(Multiply{}, matrix<T>("out", out, shape), a.view<const T>(), matrix<const T>("b", b, shape));
   });
 }
 
@@ -118,6 +127,7 @@ void mask_rows(const Tensor& x, const Tensor& mask, double value, const Tensor& 
 }  // namespace
 
 NERV_OP(add);
+NERV_OP(mul_elem);
 NERV_OP(add_row);
 NERV_OP(scale_rows_by_row);
 NERV_OP(scale_rows_by_col);
