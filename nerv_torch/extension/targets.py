@@ -57,7 +57,9 @@ class Target:
     def find(self, folder: Path) -> Path | None:
         """A library in `folder` that was built from today's sources and serves this target."""
         for path in sorted(folder.glob(f"nerv_{self.kind}_*{_digest()}.so")):
-            if set(self.architectures) <= {int(number) for number in re.findall(r"_sm(\d+)", path.name)}:
+            built = {int(number) for number in re.findall(r"_sm(\d+)", path.name)}
+            # A GPU runs the code of an earlier one of its own generation.
+            if all(built.intersection(range(needed // 10 * 10, needed + 1)) for needed in self.architectures):
                 return path
         return None
 

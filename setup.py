@@ -1,0 +1,54 @@
+"""Builds the kernels ahead of time when torch can be imported. Otherwise their first use builds them."""
+
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from setuptools import Extension, setup
+
+STAGING = Path("build", "staged")
+
+
+def standalone(name: str) -> ModuleType:
+    """A module of nerv_torch.extension, without the package and its dependencies."""
+    spec = importlib.util.spec_from_file_location(name, Path("nerv_torch", "extension", f"{name}.py").absolute())
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def setup_with_kernels() -> None:
+    import torch
+    from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
+
+    targets, toolchain = standalone("targets"), standalone("toolchain")
+    with_cuda = bool(torch.version.cuda and toolchain.cuda_home())
+    wanted = targets.all_cpu_targets() + ([targets.cuda_target(ahead_of_time=True)] if with_cuda else [])
+    shutil.rmtree(STAGING, ignore_errors=True)
+    STAGING.mkdir(parents=True)
+
+    with toolchain.activated(with_cuda, STAGING.absolute()) as link_flags:
+
+        def extension(target) -> Extension:
+            return (CUDAExtension if target.is_cuda else CppExtension)(
+                f"nerv_torch.extension.{target.name}",
+                [str(path) for path in target.stage(STAGING / target.kind)],
+                include_dirs=[str((STAGING / target.kind).absolute())],
+                extra_compile_args={"cxx": [], "nvcc": target.flags} if target.is_cuda else target.flags,
+                extra_link_args=link_flags,
+                py_limited_api=True,
+            )
+
+        setup(
+            ext_modules=[extension(target) for target in wanted],
+            cmdclass={"build_ext": BuildExtension.with_options(no_python_abi_suffix=True)},
+            options={"bdist_wheel": {"py_limited_api": "cp311"}},
+        )
+
+
+if importlib.util.find_spec("torch"):
+    setup_with_kernels()
+else:
+    setup()
