@@ -180,7 +180,7 @@ def construct(cls: Callable[..., T], options: Mapping[str, Any], key: str) -> T:
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     hints: dict[str, Any] = {}
     with contextlib.suppress(NameError):  # a user's annotations may name what is not importable
-        hints = typing.get_type_hints(cls.__init__)  # type: ignore[misc]
+        hints = typing.get_type_hints(cls.__init__)
     for name, value in options.items():
         if name not in parameters and not takes_any:
             raise RecipeError(f"{key}.{name}: unknown key{suggest(name, parameters)}")
