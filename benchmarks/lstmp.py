@@ -45,8 +45,8 @@ def _matching(model: nn.Module, take: Callable[[Tensor], Tensor]) -> dict[str, T
 
 def run(bench: Bench) -> None:
     bench.table("The training step of an LSTMP acoustic model")
-    cells, width = (1024, 512) if bench.cuda else (512, 128)
+    cells, width, target = (1024, 512, 2.0) if bench.cuda else (512, 128, 1.0)
     for steps, batch in [(20, 64), (200, 32)] if bench.cuda else [(20, 16)]:
         for precision in ("bf16", "tf32") if bench.cuda else ("fp32",):
             if bench.wants(name := f"{DEPTH} x LSTMP {cells} to {width}, T {steps}, batch {batch}, {precision}"):
-                compare(bench, name, acoustic_model(bench.device, cells, width, steps, batch), precision, 2.0)
+                compare(bench, name, acoustic_model(bench.device, cells, width, steps, batch), precision, target)

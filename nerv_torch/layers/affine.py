@@ -87,10 +87,8 @@ class AffineLayer(Layer):
     @property
     def updates_in_one_pass(self) -> bool:
         """Whether `update_in_one_pass` applies: its kernel trains a dense, decaying weight and an undecayed bias."""
-        return (
-            hasattr(bare, "affine_update")
-            and not self.diagonal
-            and all(not weight.frozen and weight.decays == (slot != "bp") for slot, weight in self.weights.items())
+        return not self.diagonal and all(
+            not weight.frozen and weight.decays == (slot != "bp") for slot, weight in self.weights.items()
         )
 
     def update_in_one_pass(self, err: Tensor, input: Sequence[Tensor]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..matrix import Matrix
 from .context import PRECISIONS, Context
 from .params import Param, ParamRepo
 from .rule import SGD
@@ -20,7 +21,7 @@ Errors = Sequence[Tensor | None]
 
 def as_tensor(value: Any) -> Any:
     """The tensor behind a matrix; anything else as it is."""
-    return value if isinstance(value, Tensor) else getattr(value, "tensor", value)
+    return value.tensor if isinstance(value, Matrix) else value
 
 
 def as_ids(column: Tensor) -> Tensor:
@@ -169,18 +170,15 @@ class Layer:
 
 def _entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., None]:
     """Lets `propagate` or `back_propagate` take tensors or matrices, whichever of them it was written for."""
-    names = ("bp_err", "next_bp_err", "input", "output")[4 - (2 if method.__name__ == "propagate" else 4) :]
+    names = ("bp_err", "next_bp_err", "input", "output")[2 if method.__name__ == "propagate" else 0 :]
 
     @functools.wraps(method)
     def call(self: Layer, *lists: Sequence[Any], **named: Sequence[Any]) -> None:
         given = [*lists, *(named[name] for name in names[len(lists) :] if name in named)]
         tensors = [[as_tensor(item) for item in items] for items in given]
-        if matrices:
-            from ..matrix import Matrix
-
-            arguments = [[None if item is None else Matrix.wrap(item) for item in items] for items in tensors]
-        else:
-            arguments = tensors
+        arguments = (
+            [[None if t is None else Matrix.wrap(t) for t in items] for items in tensors] if matrices else tensors
+        )
         if hasattr(self, "context") and self.context.running:
             return method(self, *arguments)
         self._enter_alone(*tensors[-2:])

@@ -40,7 +40,7 @@ class Network:
     """Runs `graph` on mini-batches of `chunk_size` steps of `batch_size` streams, with its own copy of `params`.
 
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
-    `predict` leaves out the losses and the inputs that only they need, and outputs what each loss would have read.
+    `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
     `fuse` is True, False or some of "activation", "loss" and "update". On a GPU, `cuda_graph` replays each step as one
     graph, and `overlap` runs weight updates beside the backward pass.
     """
@@ -74,7 +74,7 @@ class Network:
             self._context = context = Context(
                 device, precision, batch_size=batch_size, seed=seed, dropout_seed=dropout_seed
             )
-            context.networked, context.chunk_size = True, chunk_size
+            context.networked, context.chunk_size, context.training = True, chunk_size, not predict
             self._program = program = Program(graph, params, context, predict, "activation" in self._fusions)
             self._batch = Batch(context, {value.name: program.buffers[value] for value in program.graph.inputs})
             self._pending_losses = torch.zeros_like(program.step_losses)

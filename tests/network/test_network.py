@@ -254,8 +254,8 @@ def test_class_ids_stay_exact_in_bf16(device):
 
 
 def test_predict_drops_the_loss_and_its_labels(device):
-    graph, inputs = dnn(13, 24, 7), batch()
-    net = nt.Network(graph, batch_size=16, device=device)
+    graph, inputs = dnn(13, 24, 7, dropout=0.5), batch()
+    net = nt.Network(graph, batch_size=16, device=device).eval()
     predictor = nt.Network(graph, net.get_params(), 16, device=device, predict=True)
     assert predictor.input_ports == ["<input>[1]"]
     (logits,) = predictor.propagate(inputs[:1])
