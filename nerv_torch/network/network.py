@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import torch
@@ -163,12 +164,15 @@ class Network:
                     batch.clear_padding(own)
         self.passes += 1
         self._pending_losses.add_(self._program.step_losses)
-        self._executor.run(plan.backward)
+        try:
+            self._executor.run(plan.backward)
+        except BaseException:
+            self.zero_grad()  # half a gradient must not reach an update
+            raise
+        buffers = [self._program.buffers[value] for value in self._program.graph.inputs]
         return [
-            batch.masked(sum(parts, torch.zeros_like(own)))
-            if (own := self._program.buffers[value]).is_floating_point()
-            else None
-            for value, parts in zip(self._program.graph.inputs, plan.input_errors, strict=True)
+            batch.masked(sum(parts, torch.zeros_like(own))) if own.is_floating_point() else None
+            for own, parts in zip(buffers, plan.input_errors, strict=True)
         ]
 
     @_outside_autograd
@@ -179,19 +183,17 @@ class Network:
         self._program.step_losses.copy_(self._pending_losses)
         if self._hook:
             self._gather_gradients()
-        self._finish_step(self._plan("forward"), rule)
-        self.zero_grad()
+        try:
+            self._finish_step(self._plan("forward"), rule)
+        finally:
+            self.zero_grad()
 
     @_outside_autograd
     def train_step(
         self, inputs: Sequence[Any], rule: SGD, lengths: Any = None, reset: Any = None, mask: Any = None
     ) -> None:
         """`propagate`, `back_propagate` and `update` in training mode, fused, and with no wait for the device."""
-        plan, context = self._plan("step"), self._context
-        context.set_rule(rule)
-        self._begin(inputs, lengths, reset, mask, None, True)
-        if any(weight.pending for weight in self.weights.values()):
-            raise RuntimeError("gradients from back_propagate are waiting; call update or zero_grad before train_step")
+        plan = self._plan("step")
 
         def work() -> None:
             self._executor.run(plan.forward + plan.backward)
@@ -200,14 +202,10 @@ class Network:
             else:
                 self._finish_step(plan, rule)
 
-        training, context.training = context.training, True
-        try:
+        with self._whole_step(inputs, rule, lengths, reset, mask):
             self._executor.replay("step", work)
             if self._hook:
                 self._finish_step(plan, rule)
-        finally:
-            context.training = training
-            self._forget_gradients()
         raise_faults()
 
     def zero_grad(self) -> None:
@@ -330,16 +328,13 @@ class Network:
         repeats: int = 5,
     ) -> list[report.LayerTime]:
         """Each layer's median time in `train_step`, with nothing overlapped. Leaves the network's state as it was."""
-        plan, training = self._plan("step"), self.training
+        plan = self._plan("step")
         steps = plan.forward + plan.backward + plan.update
-        self._context.set_rule(rule)
-        self._begin(inputs, lengths, reset, mask, None, True)
         state = {name: tensor.to("cpu", copy=True) for name, tensor in self.state_dict().items()}
         try:
-            self.train()
-            runs = [self._executor.time(steps) for _ in range(repeats + 1)]
+            with self._whole_step(inputs, rule, lengths, reset, mask):
+                runs = [self._executor.time(steps) for _ in range(repeats + 1)]
         finally:
-            self.train(training)._forget_gradients()
             self.load_state_dict(state)
         return report.layer_times(steps, runs[1:])
 
@@ -362,6 +357,20 @@ class Network:
         self._batch.load(inputs, lengths, reset, mask, advance)
         self._context.differentiable = differentiable
         self.passes += 1
+
+    @contextmanager
+    def _whole_step(self, inputs: Sequence[Any], rule: SGD, lengths: Any, reset: Any, mask: Any) -> Iterator[None]:
+        """Training mode, for work that starts and ends with no gradient pending."""
+        if any(weight.pending for weight in self.weights.values()):
+            raise RuntimeError("gradients from back_propagate are waiting; call update or zero_grad first")
+        self._context.set_rule(rule)
+        self._begin(inputs, lengths, reset, mask, None, True)
+        training, self._context.training = self.training, True
+        try:
+            yield
+        finally:
+            self._context.training = training
+            self._forget_gradients()
 
     def _trained(self) -> list[Weight]:
         return [weight for weight in self.weights.values() if not weight.frozen]

@@ -70,37 +70,39 @@ def test_each_precision_tracks_float64_and_keeps_its_padding_zero(device, precis
             assert view._base.count_nonzero() == view.count_nonzero()
 
 
-def test_a_bad_label_raises_and_leaves_the_weights_alone(device):
+def step(net, inputs, fused):
+    if fused:
+        return net.train_step(inputs, RULE)
+    net.propagate(inputs)
+    net.back_propagate()
+    net.update(RULE)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_bad_label_raises_and_leaves_the_weights_alone(device, fused):
     net = nt.Network(dnn(13, 24, 7), batch_size=16, device=device)
     for good_steps in range(3):
         before = snapshot(net)
         feats, labels = batch()
         labels[3] = 7
         with pytest.raises(RuntimeError, match="7 is outside"):  # noqa: PT012 (a GPU reports it at the next wait)
-            net.train_step([feats, labels], RULE)
+            step(net, [feats, labels], fused)
             net.totals()
         assert_same_bits(snapshot(net), before)
         for _ in range(good_steps):
-            net.train_step(batch(), RULE)
+            step(net, batch(), fused)
+            assert not net.weights["affine0_ltp"].trans.equal(before["weight/affine0_ltp"])
     assert net.totals()["ce"].frames == 48
 
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_step_with_a_non_finite_loss_is_skipped_and_spoils_no_later_one(device, fused):
     net, clean = (nt.Network(dnn(13, 21, 7), batch_size=16, device=device) for _ in range(2))
-
-    def step(net, inputs):
-        if fused:
-            return net.train_step(inputs, RULE)
-        net.propagate(inputs)
-        net.back_propagate()
-        net.update(RULE)
-
     for _ in range(3):
         inputs = batch()
-        step(net, [inputs[0].index_fill(0, torch.tensor(2), torch.nan), inputs[1]])
-        step(net, inputs)
-        step(clean, inputs)
+        step(net, [inputs[0].index_fill(0, torch.tensor(2), torch.nan), inputs[1]], fused)
+        step(net, inputs, fused)
+        step(clean, inputs, fused)
     assert_same_bits(weights_of(net), weights_of(clean))
     assert np.isnan(net.totals()["ce"].loss)
 
