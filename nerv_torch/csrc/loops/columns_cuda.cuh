@@ -91,7 +91,7 @@ __device__ __forceinline__ void add_rows(const Op& op, State (&states)[N], Range
 
 template <int N, class Op, class... In>
 __global__ void __launch_bounds__(kBlock)
-    columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan, const View<In>... in) {
+    columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan, View<In>... in) {
   const auto band = plan.bands.divide(blockIdx.x), share = plan.shares.divide(band.quotient);
   const int level = threadIdx.y & (plan.depth - 1);
   const int64_t group = (share.quotient * blockDim.y + threadIdx.y) >> (31 - __clz(plan.depth));

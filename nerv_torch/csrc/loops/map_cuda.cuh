@@ -26,8 +26,7 @@ __device__ __forceinline__ auto load_all(const View<T>& in, const Spot (&spots)[
 }
 
 template <int N, class F, class Outs, class... In>
-__global__ void __launch_bounds__(kBlock)
-    map_kernel(const F f, const Sweep<N> sweep, const Outs outs, const View<In>... in) {
+__global__ void __launch_bounds__(kBlock) map_kernel(const F f, const Sweep<N> sweep, const Outs outs, View<In>... in) {
   Spot spots[kMapVectors];
   NERV_UNROLL
   for (int v = 0; v < kMapVectors; ++v)

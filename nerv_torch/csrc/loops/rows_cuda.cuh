@@ -158,7 +158,7 @@ struct RowPlan {
 template <class Op, class Out, class First, class... In>
 __global__ void __launch_bounds__(kLargestTeam)
     rows_kernel(const Op op, const RowPlan<Op> plan, const RowPass pass, const View<Out> out,
-                const View<const First> first, const View<const In>... in) {
+                const View<const First> first, View<const In>... in) {
   constexpr int N = kVectorWidth<First>;
   // The writing pass goes backwards, to start with what the L2 cache still holds. Spare teams repeat the last job.
   const int64_t jobs = plan.rows * plan.parts.value(), team = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;

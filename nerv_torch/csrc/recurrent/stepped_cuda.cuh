@@ -24,10 +24,10 @@ template <class S, class T>
 class Stepper {
  public:
   Stepper(const Program<T>& program, const Phase<T>& phase, const Tensor& neighbour, bool tf32)
-      : program_(program),
-        phase_(phase),
-        products_(neighbour.new_empty({program.schedule.batch, phase.weight.rows}, dtype_of<Acc<T>>())),
-        tf32_(tf32) {}
+      : program_(program), phase_(phase), tf32_(tf32) {
+    const int64_t batch = program.schedule.batch, width = phase.weight.rows;
+    products_ = neighbour.new_empty({batch, width}, dtype_of<Acc<T>>());
+  }
 
   void step(int t) const {
     constexpr int kThreads = 256;
