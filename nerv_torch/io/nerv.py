@@ -88,7 +88,8 @@ def _read_chunk(source: Source, dtype: npt.DTypeLike) -> Chunk:
     start, source.subject = source.offset, ""
     header = source.read(_HEADER_BYTES - 1)
     if not re.fullmatch(rb"\[\d{13}\]", header) or source.line().strip():
-        raise source.error(f"expected a NERV chunk's length, such as [0000000003676], not {show(header)}", start)
+        hint = "; an edit, even of white space, may have changed the last chunk's" if start else ""
+        raise source.error(f"expected a NERV chunk's length, such as [0000000003676], not {show(header)}{hint}", start)
     left = int(header[1:-1]) - _HEADER_BYTES
     source.claim(left)
     start = source.offset
@@ -109,6 +110,8 @@ def read_nerv(path: PathLike, dtype: npt.DTypeLike = np.float32) -> dict[str, Ch
     """The chunks of a file by id, in the file's order."""
     chunks: dict[str, Chunk] = {}
     with open_file(path) as source:
+        if not source.peek():
+            raise source.error("the file is empty")
         source.skip_mark()
         while source.skip_space():
             start = source.offset
@@ -129,6 +132,8 @@ def write_nerv(path: PathLike, chunks: Iterable[Chunk]) -> None:
             table = lua.dumps({**chunk.metadata, "id": chunk.id, "type": chunk.type})
             parts = [table.encode() + b"\n", *map(format_text_matrix, chunk.matrices)]
             file.writelines([b"[%013d]\n" % (_HEADER_BYTES + sum(map(len, parts))), *parts])
+        if not seen:
+            file.write(b"\n")  # a file of no bytes is taken for a failed copy
 
 
 def read_text_matrix(path: PathLike, dtype: npt.DTypeLike = np.float32) -> Array:

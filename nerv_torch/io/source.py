@@ -122,6 +122,8 @@ class Source:
         line = self._file.readline(MAX_LINE_BYTES + 1)
         if len(line) > MAX_LINE_BYTES:
             raise self.error(f"a line is over the limit of {MAX_LINE_BYTES} bytes")
+        if b"\r" in line and b"\r" in line.rstrip() and b"\0" not in line:
+            raise self.error("lines must end in LF or CRLF, not in CR alone")
         self.offset += len(line)
         return line
 

@@ -158,10 +158,10 @@ def text_lines(source: Source) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(source.line, b""), 1):
         try:
             text = line.decode("utf-8-sig").strip()
-            if "\0" in text or "\r" in text:
+            if "\0" in text:
                 raise UnicodeError
         except UnicodeError:
-            raise line_error(source, number, "expected UTF-8 text with LF or CRLF line ends") from None
+            raise line_error(source, number, "expected UTF-8 text") from None
         if text:
             yield number, text
 

@@ -188,6 +188,7 @@ def test_a_pipe_may_be_left_early():
         b"u  [\n 1 2\n 3 ]\n",
         b"u  [\n 1 2\n",
         b"u 1 2.5\n",
+        b"u  [\r 1 2\r 3 4 ]\r",
         b"u [ 1 ] [ 2 1 ]\n",
         b"u ",
     ],

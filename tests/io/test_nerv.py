@@ -51,6 +51,7 @@ def test_reads_files_as_editors_save_them(tmp_path, edit):
         (chunk('{id="a",type="t"}', "1 2\n1 2 3\n"), "rows and columns"),
         (chunk('{id="a",type="t"}')[:-3], "cut short"),
         (chunk('{id="a",type="t"}') * 2, "same id"),
+        (b"", "empty"),
         (b"[9999999999999]\n{}\n", "cut short"),
     ],
 )
