@@ -60,7 +60,7 @@ def bare_step(bench: Bench, model: Model, recipe: Recipe) -> float:
 
 
 def run(bench: Bench) -> None:
-    frames, precision = (10_000_000, "bf16") if bench.cuda else (40_000, "fp32")
+    frames, precision = (10_000_000, "bf16") if bench.cuda else (11_000, "fp32")
     name = f"Switchboard DNN, {precision}, {frames:,} frames"
     if not bench.wants(name):
         return
