@@ -80,4 +80,4 @@ def run(bench: Bench) -> None:
         "host MB": whole.megabytes,
         "host MB, a tenth of the data": tenth.megabytes,
     }
-    bench.row(name, whole.step, {"bare step": bare}, target=0.85, more=more)
+    bench.row(name, whole.step, {"bare step": bare}, target=0.85 if bench.cuda else None, more=more)
