@@ -19,6 +19,9 @@
 namespace nerv {
 
 struct ColumnOp {
+  // Whether the one group is all the rows, and `add` ignores the row's number.
+  static constexpr bool kWholeColumns = false;
+
   NERV_HD int64_t row(int64_t position) const { return position; }
 };
 

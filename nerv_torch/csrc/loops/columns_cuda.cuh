@@ -2,23 +2,26 @@
 // a block's width apart if not, which coalesces as well. `depth` threads take a group's rows in turn, four rows in
 // flight each, and merge through shared memory. Short groups share a block. Long ones are cut into shares, which a
 // second launch merges.
+//
+// A whole dense matrix of odd width is folded: `fold` rows side by side make one aligned row, whose blocks of columns
+// the second launch merges as if they were more shares. It also adds the few rows that are left over.
 #pragma once
+
+#include <numeric>
 
 #include "loops/vector.cuh"
 
 namespace nerv {
 namespace loops {
 
-constexpr int kRowsInFlight = 4, kRowsPerThread = 32, kMostShares = 1024;
-constexpr int kMergeWidth = 8, kMergeDepth = kBlock / kMergeWidth;
+constexpr int kRowsInFlight = 4, kRowsPerThread = 32, kMostShares = 2048;
 
 template <class State>
 struct ColumnPlan {
-  int64_t groups, cols;
+  int64_t groups, cols;  // the columns of a folded row
   Divisor bands, shares;
-  int depth;  // a power of two
-  bool aligned;
-  State* partial;  // [shares, groups, cols]
+  int depth, fold;  // powers of two
+  State* partial;   // [shares, groups, cols]
 };
 
 // Merges each of N states over `depth` threads that are neighbours in y, into the first of them.
@@ -89,28 +92,28 @@ __device__ __forceinline__ void add_rows(const Op& op, State (&states)[N], Range
   }
 }
 
-template <int N, class Op, class... In>
+template <bool kAligned, int N, class Op, class Ins>
 __global__ void __launch_bounds__(kBlock)
-    columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan, View<In>... in) {
-  const auto band = plan.bands.divide(blockIdx.x), share = plan.shares.divide(band.quotient);
+    columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan, const Ins ins) {
+  const int above = plan.bands.small_quotient(blockIdx.x), band = blockIdx.x - above * plan.bands.value();
+  const int tile = plan.shares.small_quotient(above), share = above - tile * plan.shares.value();
   const int level = threadIdx.y & (plan.depth - 1);
-  const int64_t group = (share.quotient * blockDim.y + threadIdx.y) >> (31 - __clz(plan.depth));
+  const int64_t group = (int64_t{tile} * blockDim.y + threadIdx.y) >> (31 - __clz(plan.depth));
 
-  OwnColumns own{band.remainder * blockDim.x * N + threadIdx.x * (plan.aligned ? N : 1),
-                 plan.aligned ? 1 : static_cast<int>(blockDim.x), 0};
+  OwnColumns own{int64_t{band} * blockDim.x * N + threadIdx.x * (kAligned ? N : 1),
+                 kAligned ? 1 : static_cast<int>(blockDim.x), 0};
   NERV_UNROLL
-  for (int k = 0; k < N; ++k) own.count += group < plan.groups && own.first + k * own.step < plan.cols;
+  for (int k = 0; k < N; ++k) own.count += group < plan.groups && own.first + (kAligned ? 0 : k * own.step) < plan.cols;
 
   typename Op::State states[N];
   NERV_UNROLL
   for (int k = 0; k < N; ++k) states[k] = op.none();
   Range all{};
   if (own.count > 0) {
-    all = op.group(group);
-    Range positions = share_of(all, share.remainder, plan.shares.value());
+    all = plan.fold > 1 ? Range{0, ins.first().rows} : op.group(group);
+    Range positions = share_of(all, share, plan.shares.value());
     positions.begin += level;
-    plan.aligned ? add_rows<true>(op, states, positions, plan.depth, own, in...)
-                 : add_rows<false>(op, states, positions, plan.depth, own, in...);
+    ins.apply([&](const auto&... in) { add_rows<kAligned>(op, states, positions, plan.depth, own, in...); });
   }
   merge_down<Op>(states, plan.depth);
 
@@ -119,26 +122,38 @@ __global__ void __launch_bounds__(kBlock)
     if (level != 0 || k >= own.count) break;
     const int64_t col = own.first + k * own.step;
     if (plan.partial) {
-      plan.partial[(share.remainder * plan.groups + group) * plan.cols + col] = states[k];
+      plan.partial[(share * plan.groups + group) * plan.cols + col] = states[k];
     } else {
       op.finish(group, all, col, states[k]);
     }
   }
 }
 
-template <class Op>
+template <class Op, class Ins>
 __global__ void __launch_bounds__(kBlock)
-    finish_columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan) {
-  const int64_t results = plan.groups * plan.cols, result = int64_t{blockIdx.x} * kMergeWidth + threadIdx.x;
+    finish_columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan, const Ins ins) {
+  const int64_t rows = ins.first().rows, cols = ins.first().cols;
+  const int64_t results = plan.groups * cols, result = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int shares = result < results ? plan.shares.value() * plan.fold : 0;
   typename Op::State state[1] = {op.none()};
+  if constexpr (Op::kWholeColumns) {
+    const int64_t row = (rows & -plan.fold) + threadIdx.y;
+    const auto add = [&](const auto&... in) { return op.add(state[0], row, value_of(in(row, result))...); };
+    if (result < results && row < rows) state[0] = ins.apply(add);
+  }
 #pragma unroll 8
-  for (int share = threadIdx.y; share < (result < results ? plan.shares.value() : 0); share += kMergeDepth) {
+  for (int share = threadIdx.y; share < shares; share += blockDim.y) {
     state[0] = Op::merge(state[0], plan.partial[share * results + result]);
   }
-  merge_down<Op>(state, kMergeDepth);
+  merge_down<Op>(state, blockDim.y);
   if (threadIdx.y != 0 || result >= results) return;
-  const int64_t group = result / plan.cols;
-  op.finish(group, op.group(group), result - group * plan.cols, state[0]);
+  const int64_t group = result / cols;
+  op.finish(group, op.group(group), result - group * cols, state[0]);
+}
+
+template <class T>
+View<T> folded(const View<T>& m, int fold) {
+  return {m.data, m.rows / fold, m.cols * fold, m.row_stride * fold, m.col_stride};
 }
 
 }  // namespace loops
@@ -146,26 +161,34 @@ __global__ void __launch_bounds__(kBlock)
 template <class Op, class First, class... In>
 void reduce_columns(const Op& op, int64_t groups, const View<First>& first, const View<In>&... in) {
   using namespace loops;
-  constexpr int N = kVectorWidth<First>;
+  using Ins = List<View<First>, View<In>...>;
+  constexpr int N = kVectorWidth<First>, kWorthASecondLaunch = 1024;
   if (groups == 0 || first.cols == 0) return;
-  const int64_t length = first.rows / groups, vectors = ceil_div(first.cols, N);
-  const int width = static_cast<int>(std::min<int64_t>(vectors, kWarp));
+  const bool folds = Op::kWholeColumns && first.rows >= kWorthASecondLaunch && (is_dense(first) && ... && is_dense(in));
+  const int fold = folds ? N / std::gcd(first.cols, N) : 1;
+  const Ins ins = list(folded(first, fold), folded(in, fold)...);
+  const int64_t cols = first.cols * fold, length = first.rows / fold / groups, vectors = ceil_div(cols, N);
+  const bool aligned =
+      cols % N == 0 && (has_aligned_rows<N>(ins.first()) && ... && has_aligned_rows<N>(folded(in, fold)));
+
+  const int64_t bands = ceil_div(vectors, kWarp);
+  const int width = static_cast<int>(ceil_div(vectors, bands));
   int depth = 1;
   while (2 * depth * width <= kBlock && depth * kRowsInFlight < length) depth *= 2;
   const int groups_per_block = static_cast<int>(std::min<int64_t>(kBlock / (width * depth), groups));
-  const int64_t bands = ceil_div(vectors, width), tiles = bands * ceil_div(groups, groups_per_block);
+  const int64_t tiles = bands * ceil_div(groups, groups_per_block);
   const int64_t shares = std::clamp<int64_t>(
-      std::min(16 * current_gpu().multiprocessors / tiles, ceil_div(length, depth * kRowsPerThread)), 1, kMostShares);
+      std::min(16 * current_gpu().multiprocessors / tiles, ceil_div(length, depth * kRowsPerThread)), 1,
+      kMostShares / fold);
 
-  const Workspace<typename Op::State> partial(shares > 1 ? shares * groups * first.cols : 0);
-  const bool aligned = first.cols % N == 0 && (has_aligned_rows<N>(first) && ... && has_aligned_rows<N>(in));
-  const ColumnPlan<typename Op::State> plan{groups, first.cols, Divisor(bands), Divisor(shares),
-                                            depth,  aligned,    partial.data()};
-  launch(columns_kernel<N, Op, First, In...>, tiles * shares, dim3(width, depth * groups_per_block), 0, op, plan, first,
-         in...);
-  if (shares == 1) return;
-  launch(finish_columns_kernel<Op>, ceil_div(groups * first.cols, kMergeWidth), dim3(kMergeWidth, kMergeDepth), 0, op,
-         plan);
+  const Workspace<typename Op::State> partial(shares * fold > 1 ? shares * groups * cols : 0);
+  const ColumnPlan<typename Op::State> plan{groups, cols, Divisor(bands), Divisor(shares), depth, fold, partial.data()};
+  launch(aligned ? columns_kernel<true, N, Op, Ins> : columns_kernel<false, N, Op, Ins>, tiles * shares,
+         dim3(width, depth * groups_per_block), 0, op, plan, ins);
+  if (!partial.data()) return;
+  const int merging = std::clamp(next_power_of_two(shares * fold / 8), 8, kBlock / 2);
+  launch(finish_columns_kernel<Op, Ins>, ceil_div(groups * first.cols, kBlock / merging),
+         dim3(kBlock / merging, merging), 0, op, plan, list(first, in...));
 }
 
 }  // namespace nerv

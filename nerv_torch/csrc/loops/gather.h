@@ -9,9 +9,12 @@
 //   };
 //
 // An element may be any function of the inputs, such as the sum that an adjoint needs. `out` overlaps no input.
+// To read its inputs in vectors, an op derives from LaneGatherOp and gives, in place of `element`, for any N:
+//
+//     Lanes<V, N> elements<N>(const Run&, int64_t i) const;   its elements i to i + N - 1
 #pragma once
 
-#include "loops/values.h"
+#include "loops/lanes.h"
 
 namespace nerv {
 
@@ -35,7 +38,21 @@ struct GatherOp {
   }
 };
 
+struct LaneGatherOp : GatherOp {};
+
 namespace loops {
+
+template <class Op>
+constexpr bool kInLanes = std::is_base_of_v<LaneGatherOp, Op>;
+
+template <class Op, class Run>
+NERV_HD auto element_of(const Op& op, const Run& run, int64_t i) {
+  if constexpr (kInLanes<Op>) {
+    return op.template elements<1>(run, i)[0];
+  } else {
+    return op.element(run, i);
+  }
+}
 
 template <class Op>
 using RunOf = decltype(std::declval<Op>().run(std::declval<Op>().row(0), 0));

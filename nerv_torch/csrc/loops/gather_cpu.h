@@ -9,8 +9,14 @@ namespace loops {
 // Writes elements [begin, end) of a run, whose element 0 belongs at `out`.
 template <class Op, class Run, class T>
 NERV_HD void write_run(const Op& op, const Run run, int64_t begin, int64_t end, T* out, int64_t stride) {
-  if (stride != 1) {
-    for (int64_t i = begin; i < end; ++i) out[i * stride] = static_cast<T>(op.element(run, i));
+  constexpr int N = 8;
+  if (stride != 1 || (kInLanes<Op> && end - begin < N)) {
+    for (int64_t i = begin; i < end; ++i) out[i * stride] = static_cast<T>(element_of(op, run, i));
+  } else if constexpr (kInLanes<Op>) {
+    for (int64_t next = begin; next < end; next += N) {
+      const int64_t i = std::min(next, end - N);  // the last vector overlaps the one before it
+      write(out + i, op.template elements<N>(run, i));
+    }
   } else if constexpr (std::is_same_v<Run, Span<T>>) {
     if (run.data) {
       memcpy(out + begin, run.data + begin, (end - begin) * sizeof(T));

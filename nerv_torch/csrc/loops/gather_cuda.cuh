@@ -1,73 +1,90 @@
-// The GPU side of gather.h. A block writes one tile of the output's 16-byte vectors. First its threads describe one
-// run each, in shared memory, so the index map costs little even when it is a search. Then each thread assembles
-// whole vectors, stepping to the next run in mid-vector where the width is odd, and stores them aligned.
+// The GPU side of gather.h. A block writes one tile of the output, taken as a flat array of 16-byte vectors. First its
+// threads describe one run each, in shared memory, so the index map costs little even when it is a search. Then each
+// thread assembles whole vectors, going on to the next run in mid-vector where the width is odd, and stores them
+// aligned.
 #pragma once
 
-#include "loops/vector.cuh"
+#include "loops/sweep.cuh"
 
 namespace nerv {
 namespace loops {
 
-constexpr int kGatherVectors = 2;  // in flight in a thread
-constexpr int kGatherTile = 4 * kBlock, kGatherSharedBytes = 24 << 10;
+constexpr int kGatherTileVectors = 8 * kBlock, kGatherSharedBytes = 24 << 10;
+constexpr int kLongRun = 256;  // from here on, most warps meet no end of a run
 
-template <int N>
+template <class T, int N>
 struct GatherPlan {
   Sweep<N> sweep;
+  Operand<T, N> out;
+  View<T> elements;
   Divisor width, runs_per_row;
   int tile;
-
-  // The number of the run, counted through all rows, that holds element k of a spot, and the position in it.
-  NERV_HD Divisor::Result run_at(Spot spot, int k) const { return width.divide(spot.row * sweep.cols + spot.col + k); }
 };
 
+// The vector that starts at element i of the run `*next`.
 template <class T, int N, class Op, class Run>
-__device__ __forceinline__ Vector<T, N> assemble(const Op& op, const Run* next, int64_t i, int64_t width, int count) {
-  Vector<T, N> vector{};
-  if (count <= 0) return vector;
+__device__ __forceinline__ Vector<T, N> assemble(const Op& op, const Run* next, int i, int width) {
+  Vector<T, N> vector;
   Run run = *next;
+  int in_run = width - i;
   if constexpr (std::is_same_v<Run, Span<T>>) {
-    if (width % N == 0 && run.data && Vector<T, N>::fits(run.data)) return vector.load(run.data + i), vector;
+    if (width % N == 0 && run.data && vector.fits(run.data)) return vector.load(run.data + i), vector;
+    const T* const more = in_run < N ? next[1].data : run.data;
+    if (width >= N && run.data && more) return load_across<N>(run.data + i, in_run, more - in_run);
+  } else if constexpr (kInLanes<Op>) {
+    if (in_run >= N) {
+      const auto values = op.template elements<N>(run, i);
+      return vector.generate([&](int k) { return values[k]; }), vector;
+    }
+  } else if (in_run >= N && (width % N == 0 || width >= kLongRun)) {
+    return vector.generate([&](int k) { return op.element(run, i + k); }), vector;
   }
-  int boundary = static_cast<int>(std::min<int64_t>(width - i, N));
   vector.generate([&](int k) {
-    using Element = decltype(op.element(run, 0));
-    if (k == boundary && k < count) run = *++next, i = -k, boundary += static_cast<int>(std::min<int64_t>(width, N));
-    return k < count ? op.element(run, i + k) : Element{};
+    if (k > 0 && k == in_run) run = *++next, i = -k, in_run += width;
+    return element_of(op, run, i + k);
   });
   return vector;
 }
 
 template <class Op, class T, int N>
-__global__ void __launch_bounds__(kBlock) gather_kernel(const Op op, const GatherPlan<N> plan, const View<T> out) {
+__global__ void __launch_bounds__(kBlock) gather_kernel(const Op op, const GatherPlan<T, N> plan) {
   extern __shared__ __align__(16) unsigned char shared[];
   RunOf<Op>* const runs = reinterpret_cast<RunOf<Op>*>(shared);
 
   const int64_t begin = int64_t{blockIdx.x} * plan.tile;
-  const int tile = static_cast<int>(std::min<int64_t>(plan.tile, plan.sweep.vectors - begin));
-  const Spot last = plan.sweep[begin + tile - 1];
-  const int64_t first_run = plan.run_at(plan.sweep[begin], 0).quotient;
-  const int run_count = static_cast<int>(plan.run_at(last, last.count - 1).quotient - first_run) + 1;
+  const int count = static_cast<int>(std::min<int64_t>(plan.tile, plan.sweep.elements - begin));
+  const auto start = plan.width.divide(begin);
+  const int run_count = static_cast<int>(plan.width.divide(start.remainder + count - 1).quotient) + 1;
+#pragma unroll 1
   for (int r = threadIdx.x; r < run_count; r += kBlock) {
-    const auto at = plan.runs_per_row.divide(first_run + r);
+    const auto at = plan.runs_per_row.divide(start.quotient + r);
     runs[r] = op.run(op.row(at.quotient), at.remainder);
   }
   __syncthreads();
 
+  // Vectors are located in 32-bit arithmetic. Runs too long for that are left to the last loop.
+  const int width = static_cast<int>(plan.width.value()), vectors = plan.width.value() < 1 << 30 ? count / N : 0;
+  const auto make = [&](int vector) {
+    const int position = static_cast<int>(start.remainder) + vector * N, run = plan.width.small_quotient(position);
+    return assemble<T, N>(op, runs + run, position - run * width, width);
+  };
+  const auto store = [&](int vector, const Vector<T, N>& values) {
+    const int64_t number = int64_t{blockIdx.x} * (plan.tile / N) + vector;
+    if (!plan.out.needs_place()) return values.store(plan.elements.data + number * N);
+    plan.out.store(plan.sweep.at(number, true), values);
+  };
+  constexpr int kInFlight = std::is_same_v<RunOf<Op>, Span<T>> ? 2 : 1;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < tile; first += kGatherVectors * kBlock) {
-    Spot spots[kGatherVectors];
-    Vector<T, N> vectors[kGatherVectors];
-    NERV_UNROLL
-    for (int v = 0; v < kGatherVectors; ++v) {
-      spots[v] = plan.sweep[begin + first + v * kBlock];
-      if (first + v * kBlock >= tile) spots[v].count = 0;
-      const auto at = plan.run_at(spots[v], 0);
-      vectors[v] = assemble<T, N>(op, runs + static_cast<int>(at.quotient - first_run), at.remainder,
-                                  plan.width.value(), spots[v].count);
-    }
-    NERV_UNROLL
-    for (int v = 0; v < kGatherVectors; ++v) store(out, spots[v], vectors[v]);
+  for (int vector = threadIdx.x; vector < vectors; vector += kInFlight * kBlock) {
+    const Vector<T, N> first = make(vector);
+    if (kInFlight == 2 && vector + kBlock < vectors) store(vector + kBlock, make(vector + kBlock));
+    store(vector, first);
+  }
+
+#pragma unroll 1
+  for (int element = vectors * N + threadIdx.x; element < count; element += kBlock) {
+    const auto at = plan.width.divide(start.remainder + element), to = plan.sweep.per_row.divide(begin + element);
+    plan.elements(to.quotient, to.remainder) = static_cast<T>(element_of(op, runs[at.quotient], at.remainder));
   }
 }
 
@@ -79,12 +96,12 @@ void gather(const Op& op, const View<T>& out, int64_t width) {
   constexpr int N = kVectorWidth<T>;
   constexpr int64_t kMostRuns = kGatherSharedBytes / sizeof(RunOf<Op>);
   if (out.rows * out.cols == 0) return;
-  const Sweep<N> sweep(out);
-  const int64_t spread = round_up(ceil_div(sweep.vectors, 4 * current_gpu().multiprocessors), kBlock);
-  const int tile = static_cast<int>(std::min<int64_t>({kGatherTile, spread, (kMostRuns - 2) * width / N}));
-  const GatherPlan<N> plan{sweep, Divisor(width), Divisor(out.cols / width), tile};
-  launch(gather_kernel<Op, T, N>, ceil_div(sweep.vectors, tile), kBlock, (tile * N / width + 2) * sizeof(RunOf<Op>), op,
-         plan, out);
+  const Sweep<N> sweep(out.rows, out.cols, true);
+  const int64_t spread = round_up(ceil_div(sweep.vectors, 8 * current_gpu().multiprocessors), kBlock);
+  const int tile = N * static_cast<int>(std::min<int64_t>({kGatherTileVectors, spread, (kMostRuns - 2) * width / N}));
+  const GatherPlan<T, N> plan{sweep, {out, sweep}, out, Divisor(width), Divisor(out.cols / width), tile};
+  launch(gather_kernel<Op, T, N>, ceil_div(sweep.elements, tile), kBlock, (tile / width + 2) * sizeof(RunOf<Op>), op,
+         plan);
 }
 
 }  // namespace nerv

@@ -12,8 +12,8 @@
 //   };
 //   out(row, col) = writer(Column{col}, in(row, col)...)
 //
-// A part has three reductions over functions of the inputs' Values: sum(f), max(f), where NaN wins, and first(f), the
-// first column at which f holds, which must be one. `out` may be an input, or absent.
+// A part has two reductions: sum(f), of a function of the inputs' Values, and maximum(locate), of the first input.
+// `out` may be an input, or absent.
 #pragma once
 
 #include "loops/values.h"
@@ -22,6 +22,20 @@ namespace nerv {
 
 struct RowOp {
   NERV_HD int64_t at(int64_t row) const { return row; }
+};
+
+// NaN is the largest value, and a tie goes to the first column. `col` is 0 unless the part was asked to locate it.
+template <class A>
+struct Maximum {
+  A value;
+  int64_t col;
+
+  NERV_HD bool is(A x) const { return (x == value) | (x != x); }
+
+  static NERV_HD Maximum merge(Maximum a, Maximum b) {
+    const bool tie = a.value == b.value || (a.value != a.value && b.value != b.value);
+    return (tie ? a.col < b.col : a.value > b.value || a.value != a.value) ? a : b;
+  }
 };
 
 // A column, split so that each element's test is a 32-bit comparison.

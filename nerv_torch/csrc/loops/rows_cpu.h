@@ -23,16 +23,13 @@ struct RowPart {
     return fold(R{0}, [f](int, V... values) { return f(values...); }, [](R a, R b) { return a + b; });
   }
 
-  template <class F, class R = std::invoke_result_t<F, V...>>
-  NERV_HD R max(const F& f) const {
-    return fold(
-        -kInfinity<R>, [f](int, V... values) { return f(values...); }, [](R a, R b) { return max_or_nan(a, b); });
-  }
-
-  template <class F>
-  NERV_HD int64_t first(const F& f) const {
-    const auto where = [f](int i, V... values) { return f(values...) ? i : kRowPart; };
-    return origin + fold(kRowPart, where, [](int a, int b) { return a < b ? a : b; });
+  NERV_HD auto maximum(bool locate) const {
+    using A = std::decay_t<decltype(*arrays.first())>;
+    Maximum<A> top{
+        fold(-kInfinity<A>, [](int, A x, auto...) { return x; }, [](A a, A b) { return max_or_nan(a, b); }), 0};
+    const auto where = [top](int i, A x, auto...) { return top.is(x) ? i : kRowPart; };
+    if (locate) top.col = origin + fold(kRowPart, where, [](int a, int b) { return a < b ? a : b; });
+    return top;
   }
 
  private:

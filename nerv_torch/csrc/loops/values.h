@@ -12,6 +12,11 @@ namespace nerv {
 template <class T, class U = std::remove_const_t<T>>
 using Value = std::conditional_t<std::is_same_v<U, int64_t> || std::is_same_v<U, int32_t>, U, Acc<U>>;
 
+template <class T>
+NERV_HD Value<T> value_of(T element) {
+  return static_cast<Value<T>>(element);
+}
+
 template <class A>
 constexpr A kInfinity = std::numeric_limits<A>::infinity();
 
@@ -43,6 +48,9 @@ struct Slots;
 
 template <size_t... kIndex, class... T>
 struct Slots<std::index_sequence<kIndex...>, T...> : Slot<kIndex, T>... {
+#ifdef __NVCC__
+#pragma nv_exec_check_disable  // `f` may be for the host alone
+#endif
   template <class F>
   NERV_HD decltype(auto) apply(const F& f) const {
     return f(Slot<kIndex, T>::value...);

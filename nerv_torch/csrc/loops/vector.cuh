@@ -1,4 +1,4 @@
-// What the GPU loops have in common: vectors in registers, their place in a matrix, and launches.
+// What the GPU loops have in common: vectors in registers, shuffles, workspaces and launches.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -27,7 +27,15 @@ class Vector {
   static NERV_HD bool fits(const T* address) { return reinterpret_cast<uintptr_t>(address) % alignof(Words) == 0; }
 
   __device__ __forceinline__ void load(const T* from) { words_ = *reinterpret_cast<const Words*>(from); }
-  __device__ __forceinline__ void store(T* to) const { *reinterpret_cast<Words*>(to) = words_; }
+
+  // The compiler would split a plain assignment, to share its last store with a neighbouring branch.
+  __device__ __forceinline__ void store(T* to) const {
+    if constexpr (sizeof(Words) == sizeof(uint4)) {
+      __stwb(reinterpret_cast<uint4*>(to), bit_cast<uint4>(words_));
+    } else {
+      *reinterpret_cast<Words*>(to) = words_;
+    }
+  }
 
   __device__ __forceinline__ T element(int k) const {
     if constexpr (kPaired) {
@@ -81,93 +89,6 @@ using VectorOf = Vector<std::remove_const_t<T>, N>;
 template <int N, class T>
 bool has_aligned_rows(const View<T>& m) {
   return m.col_stride == 1 && VectorOf<T, N>::fits(m.data) && (m.rows == 1 || VectorOf<T, N>::fits(m.row(1)));
-}
-
-// A vector's `count` elements, from (row, col) in row-major order.
-struct Spot {
-  int64_t row, col;
-  int count;
-};
-
-// Cuts a matrix into numbered vectors. A dense one is cut as one flat array, in which a vector may span rows, so that
-// an odd width spoils no alignment. In any other, each row starts a new vector.
-template <int N>
-struct Sweep {
-  bool flat;
-  int64_t cols, elements, vectors;
-  Divisor per_row;
-
-  template <class T>
-  explicit Sweep(const View<T>& m)
-      : flat(is_dense(m)),
-        cols(m.cols),
-        elements(m.rows * m.cols),
-        vectors(flat ? ceil_div(elements, N) : m.rows * ceil_div(cols, N)),
-        per_row(flat ? cols : ceil_div(cols, N)) {}
-
-  // Past the last vector, the count is 0 or less.
-  NERV_HD Spot operator[](int64_t vector) const {
-    const auto at = per_row.divide(flat ? vector * N : vector);
-    const int64_t col = flat ? at.remainder : at.remainder * N;
-    const int64_t left = flat ? elements - vector * N : vector < vectors ? cols - col : 0;
-    return {at.quotient, col, static_cast<int>(left < N ? left : N)};
-  }
-};
-
-// Walks through the elements of a Spot, whatever the strides.
-template <class T>
-class Walk {
- public:
-  __device__ __forceinline__ Walk(const View<T>& m, Spot spot) : m_(m), at_(&m(spot.row, spot.col)) {
-    left_in_row_ = static_cast<int>(std::min<int64_t>(m.cols - spot.col, INT32_MAX));
-  }
-
-  // Whether the spot is one aligned vector.
-  template <int N>
-  __device__ __forceinline__ bool is_vector(Spot spot) const {
-    return spot.count == N && m_.col_stride == 1 && (left_in_row_ >= N || m_.row_stride == m_.cols) &&
-           VectorOf<T, N>::fits(at_);
-  }
-
-  __device__ __forceinline__ T* next() {
-    T* const current = at_;
-    at_ += m_.col_stride;
-    if (--left_in_row_ == 0) at_ += m_.row_stride - m_.cols * m_.col_stride, left_in_row_ = static_cast<int>(m_.cols);
-    return current;
-  }
-
- private:
-  const View<T>& m_;
-  T* at_;
-  int left_in_row_;
-};
-
-// An absent matrix reads as zeros.
-template <int N, class T>
-__device__ __forceinline__ VectorOf<T, N> load(const View<T>& m, Spot spot) {
-  VectorOf<T, N> vector{};
-  if (!m) return vector;
-  Walk<T> walk(m, spot);
-  if (walk.template is_vector<N>(spot)) {
-    vector.load(walk.next());
-  } else {
-    vector.generate([&](int k) {
-      const T* element = walk.next();
-      return k < spot.count ? *element : std::remove_const_t<T>{};
-    });
-  }
-  return vector;
-}
-
-template <int N, class T>
-__device__ __forceinline__ void store(const View<T>& m, Spot spot, const Vector<T, N>& vector) {
-  Walk<T> walk(m, spot);
-  if (walk.template is_vector<N>(spot)) return vector.store(walk.next());
-  NERV_UNROLL
-  for (int k = 0; k < N; ++k) {
-    T* element = walk.next();
-    if (k < spot.count) *element = vector.element(k);
-  }
 }
 
 // The value that lane `own ^ step` holds.

@@ -9,6 +9,7 @@ namespace {
 // The sum of `Term` over all rows.
 template <class S, class Term>
 struct ColumnTotal : ColumnSum<S> {
+  static constexpr bool kWholeColumns = true;
   int64_t rows;
   Cells out;
 

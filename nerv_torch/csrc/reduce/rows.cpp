@@ -1,6 +1,6 @@
 // Reductions along rows.
+#include "loops/rows.h"
 #include "common/operands.h"
-#include "reduce/maximum.h"
 
 namespace nerv {
 namespace {
@@ -30,7 +30,7 @@ struct RowMax : RowOp {
 
   template <class Part>
   NERV_HD State summarize(Part& part) const {
-    return State::of(part, bool(positions));
+    return part.maximum(bool(positions));
   }
   static NERV_HD State merge(State a, State b) { return State::merge(a, b); }
   NERV_HD void finish(int64_t row, State top, bool record) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/logarithm.h"
-#include "reduce/maximum.h"
+#include "loops/rows.h"
 
 namespace nerv {
 
@@ -29,7 +29,7 @@ struct Normalizer {
 
   template <class Part>
   static NERV_HD Normalizer of(Part& part, bool locate) {
-    Normalizer result{Maximum<A>::of(part, locate), 0};
+    Normalizer result{part.maximum(locate), 0};
     result.sum = part.sum([shift = result.shift()](A x, auto...) { return falloff(x - shift); });
     return result;
   }

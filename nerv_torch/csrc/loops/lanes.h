@@ -1,0 +1,104 @@
+// N neighbouring elements at once: one wide access on the GPU, one SIMD register on the CPU.
+//
+//   const auto x = read<N>(from);
+//   write(to, lanes<N>([&](int k) { return 2 * x[k]; }));
+#pragma once
+
+#include "loops/values.h"
+
+#ifdef __CUDACC__
+#include "loops/vector.cuh"
+#endif
+
+namespace nerv {
+
+template <class V, int N>
+struct Lanes : Pack<V, N> {
+  NERV_HD V operator[](int k) const { return this->at[k]; }
+};
+
+// Calls `body(k)` for each lane.
+template <int N, class Body>
+NERV_HD void each_lane(const Body& body) {
+#ifdef __CUDACC__
+#pragma unroll
+#else
+#pragma omp simd
+#endif
+  for (int k = 0; k < N; ++k) body(k);
+}
+
+template <int N, class F>
+NERV_HD auto lanes(const F& f) {
+  Lanes<decltype(f(0)), N> result;
+  each_lane<N>([&](int k) { result.at[k] = f(k); });
+  return result;
+}
+
+template <int N, class V>
+NERV_HD Lanes<V, N> all_lanes(V value) {
+  return lanes<N>([value](int) { return value; });
+}
+
+// The Values of the first `count` elements, then zeros. The address may have any alignment.
+template <int N, class T>
+NERV_HD auto read(const T* from, int count = N) {
+#ifdef __CUDACC__
+  if constexpr (N > 1) {
+    loops::Vector<T, N> vector;
+    if (count >= N && vector.fits(from)) {
+      vector.load(from);
+    } else {
+      vector.generate([&](int k) { return k < count ? from[k] : T{}; });
+    }
+    return vector;
+  } else
+#endif
+  {
+    if (count >= N) return lanes<N>([from](int k) { return static_cast<Value<T>>(from[k]); });
+    Lanes<Value<T>, N> values{};
+    for (int k = 0; k < count; ++k) values.at[k] = static_cast<Value<T>>(from[k]);
+    return values;
+  }
+}
+
+// Calls `use(j, k, first[j * step + k])` for j below `count` in rising order, and each lane k.
+template <int N, class T, class Use>
+NERV_HD void fold(const T* first, int64_t step, int count, const Use& use, int lane_count = N) {
+#ifdef __CUDACC__
+  constexpr int kInFlight = 4;
+#pragma unroll 1
+  for (int j = 0; j < count; j += kInFlight) {
+    decltype(read<N>(first)) terms[kInFlight];
+    each_lane<kInFlight>([&](int n) {
+      if (j + n < count) terms[n] = read<N>(first + (j + n) * step, lane_count);
+    });
+    each_lane<kInFlight>([&](int n) {
+      if (j + n < count) each_lane<N>([&](int k) { use(j + n, k, terms[n][k]); });
+    });
+  }
+#else
+  for (int j = 0; j < count; ++j) {
+    const auto terms = read<N>(first + j * step, lane_count);
+    each_lane<N>([&](int k) { use(j, k, terms[k]); });
+  }
+#endif
+}
+
+template <class T, class V, int N>
+NERV_HD void write(T* to, const Lanes<V, N>& values, int count = N) {
+#ifdef __CUDACC__
+  if constexpr (N > 1) {
+    loops::Vector<T, N> vector;
+    vector.generate([&](int k) { return values[k]; });
+    if (count >= N && vector.fits(to)) return vector.store(to);
+  }
+#else
+  if (count >= N) return each_lane<N>([&](int k) { to[k] = static_cast<T>(values[k]); });
+#endif
+  each_lane<N>([&](int k) {
+    if (k < count) to[k] = static_cast<T>(values[k]);
+  });
+}
+
+}  // namespace nerv

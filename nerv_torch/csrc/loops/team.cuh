@@ -1,0 +1,103 @@
+// Reductions among the threads that share a row: within a warp, a block or a cluster of blocks.
+#pragma once
+
+#include "loops/vector.cuh"
+
+namespace nerv {
+namespace loops {
+
+constexpr int kLargestTeam = 1024, kPortableCluster = 8, kLargestCluster = 16;
+
+// Merges the values of a warp's first `count` lanes. Lane 0 gets the result.
+template <class S, class Merge>
+__device__ __forceinline__ S merge_first_lanes(S value, int count, const Merge& merge) {
+#pragma unroll 1
+  for (int step = 1; step < count; step *= 2) {
+    const S other = exchange(value, step);
+    if ((threadIdx.x % kWarp | step) < count) value = merge(value, other);
+  }
+  return value;
+}
+
+// The threads of one threadIdx.y. There is a power of two of them up to a warp, and whole warps beyond.
+class Team {
+ public:
+  // All threads get the result.
+  template <class R, class Merge>
+  __device__ __forceinline__ R reduce(R value, R identity, const Merge& merge) {
+    if (blockDim.x <= kWarp) {
+#pragma unroll 1
+      for (unsigned step = blockDim.x / 2; step > 0; step /= 2) value = merge(value, exchange(value, step));
+      return value;
+    }
+    const unsigned warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
+    R* const posted = reinterpret_cast<R*>(board(turn_ ^= 1)) + threadIdx.y * warps;
+    value = over_warp(value, merge);
+    if (lane == 0) posted[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    return over_warp(lane < warps ? posted[lane] : identity, merge);
+  }
+
+ private:
+  template <class R, class Merge>
+  static __device__ __forceinline__ R over_warp(R value, const Merge& merge) {
+    NERV_UNROLL
+    for (int step = kWarp / 2; step > 0; step /= 2) value = merge(value, exchange(value, step));
+    return value;
+  }
+
+  // With two boards used in turn, one barrier a reduction is enough.
+  static __device__ __forceinline__ void* board(int turn) {
+    __shared__ double boards[2][kLargestTeam / kWarp];
+    return boards[turn];
+  }
+
+  int turn_ = 0;
+};
+
+// A cluster of a power of two of blocks, from Hopper on. Every thread calls `join` early and `merge` once.
+struct Cluster {
+  // No block may write to another's shared memory before that has started.
+  static __device__ __forceinline__ void join() {
+#if __CUDA_ARCH__ >= 900
+    __cluster_barrier_arrive_relaxed();
+#endif
+  }
+
+  // Merges one value from each block. All threads get the result.
+  template <class S, class Merge>
+  static __device__ __forceinline__ S merge(S value, unsigned rank, unsigned blocks, const Merge& merge) {
+#if __CUDA_ARCH__ >= 900
+    __shared__ S posted[kLargestCluster];
+    __cluster_barrier_wait();
+    if (threadIdx.x < blocks) *static_cast<S*>(__cluster_map_shared_rank(posted + rank, threadIdx.x)) = value;
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+    value = posted[threadIdx.x & (blocks - 1)];
+#pragma unroll 1
+    for (unsigned step = 1; step < blocks; step *= 2) value = merge(value, exchange(value, step));
+#endif
+    return value;
+  }
+};
+
+// Launches in clusters of `size` blocks, or returns false if the GPU cannot hold such a cluster.
+template <class... Parameters, class... Arguments>
+bool launch_clusters(void (*kernel)(Parameters...), int64_t clusters, int size, int threads, const Arguments&... args) {
+  if (current_gpu().architecture < 90 || clusters * size > INT32_MAX) return false;
+  cudaLaunchAttribute shape{cudaLaunchAttributeClusterDimension};
+  shape.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  const cudaLaunchConfig_t config{dim3(clusters * size), dim3(threads), 0, current_stream(), &shape, 1};
+  if (size > kPortableCluster) {
+    int fitting = 0;
+    if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) != cudaSuccess ||
+        cudaOccupancyMaxActiveClusters(&fitting, kernel, &config) != cudaSuccess || fitting == 0) {
+      return cudaGetLastError(), false;
+    }
+  }
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+  return true;
+}
+
+}  // namespace loops
+}  // namespace nerv
