@@ -1,4 +1,4 @@
-"""One whole epoch of `nerv-torch train` on the Switchboard recipe, from ark files, against the bare step's rate."""
+"""Whole epochs of the example recipes, from ark files of generated frames, against bare steps."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from typing import NamedTuple
 import torch
 
 import nerv_torch as nt
-from nerv_torch.train import Model, Recipe
+from nerv_torch.train import Model, Recipe, Trainer
 from nerv_torch.train.synthetic import write_corpus
 
+from ._steps import _time_peers
+from .dnn import stack
 from .harness import Bench
 
-RECIPE = Path(__file__).parents[1] / "examples/swb/dnn.toml"
+AN4, SWITCHBOARD = (Path(__file__).parents[1] / f"examples/{corpus}/dnn.toml" for corpus in ("an4", "swb"))
 SPEAKERS, FRAMES, CLASSES = 20, 300, 3001  # one speaker is held out
 
 
@@ -36,7 +38,7 @@ def generate(folder: Path, frames: int) -> None:
 
 
 def train(folder: Path, settings: list[str]) -> Run:
-    command = [sys.executable, "-m", "nerv_torch", "train", RECIPE, "--data", folder, "--out", folder / "run"]
+    command = [sys.executable, "-m", "nerv_torch", "train", SWITCHBOARD, "--data", folder, "--out", folder / "run"]
     began = time.perf_counter()
     process = subprocess.Popen([*command, *(f"--set={setting}" for setting in settings)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -44,7 +46,9 @@ def train(folder: Path, settings: list[str]) -> Run:
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     record = json.loads((folder / "run/metrics.jsonl").read_text())
-    return Run(1e6 * Recipe.load(RECIPE).train.batch_size / record["frames_per_second"], seconds, usage.ru_maxrss / 1e3)
+    return Run(
+        1e6 * Recipe.load(SWITCHBOARD).train.batch_size / record["frames_per_second"], seconds, usage.ru_maxrss / 1e3
+    )
 
 
 def bare_step(bench: Bench, model: Model, recipe: Recipe) -> float:
@@ -59,7 +63,23 @@ def bare_step(bench: Bench, model: Model, recipe: Recipe) -> float:
     return bench.time(lambda: net.train_step(net.inputs, rule), seconds=0.3)
 
 
-def run(bench: Bench) -> None:
+def an4(bench: Bench) -> None:
+    """The second epoch of the AN4 recipe, with its reading, against PyTorch steps on a batch that is already there."""
+    if not bench.wants(name := "AN4 DNN, fp32"):
+        return
+    corpus = "{feats='scp:feats.scp', labels='ark:labels.ark', utt2spk='utt2spk'}"
+    recipe = Recipe.load(AN4, [f"data.train={corpus}", "schedule.max_iter=2", f"device={bench.device}"])
+    with tempfile.TemporaryDirectory() as scratch:
+        write_corpus(scratch, speakers=74 if bench.cuda else 7, utterances=13, frames=267, classes=336)
+        trainer = Trainer(recipe, Path(scratch, "run"), data=scratch, quiet=True)
+        trainer.run()
+    rate, batch = trainer.history[-1]["frames_per_second"], recipe.train.batch_size
+    peers, _ = _time_peers(bench, stack(bench.device, (429, 512, 512, 512, 336), batch, "relu", 0.2), "fp32")
+    more: dict[str, float | str] = {"our frames/s": rate, "eager frames/s": 1e6 * batch / peers["eager"]}
+    bench.row(name, 1e6 * batch / rate, peers, more=more)
+
+
+def switchboard(bench: Bench) -> None:
     frames, precision = (10_000_000, "bf16") if bench.cuda else (11_000, "fp32")
     name = f"Switchboard DNN, {precision}, {frames:,} frames"
     if not bench.wants(name):
@@ -72,12 +92,17 @@ def run(bench: Bench) -> None:
         tenth = train(small, settings)
         written.result()
         whole = train(large, settings)
-        bare = bare_step(bench, Model.load(large / "run"), Recipe.load(RECIPE, settings))
+        bare = bare_step(bench, Model.load(large / "run"), Recipe.load(SWITCHBOARD, settings))
     torch.cuda.empty_cache()
-    bench.table("A step within a whole epoch of nerv-torch train")
     more: dict[str, float | str] = {
         "whole command, s": whole.seconds,
         "host MB": whole.megabytes,
         "host MB, a tenth of the data": tenth.megabytes,
     }
     bench.row(name, whole.step, {"bare step": bare}, target=0.85 if bench.cuda else None, more=more)
+
+
+def run(bench: Bench) -> None:
+    bench.table("A step within a whole epoch of nerv-torch train")
+    an4(bench)
+    switchboard(bench)

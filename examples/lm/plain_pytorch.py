@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-VOCABULARY, WIDTH, DROPOUT, STREAMS, STEPS, LRATE, CLIP, EPOCHS = 10_000, 200, 0.4, 32, 35, 0.5, 5.0, 12
+VOCABULARY, WIDTH, DROPOUT, STREAMS, STEPS, LRATE, CLIP, EPOCHS = 10_000, 200, 0.4, 32, 35, 0.25, 5.0, 14
 PADDING = -100  # the label that cross_entropy ignores
 
 
@@ -80,22 +80,18 @@ def main() -> None:
     train, valid = (to_streams(words, ids, device) for words in texts)
     model = LanguageModel(len(vocabulary)).to(device)
 
-    best, kept, lrate, halving = run_epoch(model, valid, None), copy.deepcopy(model.state_dict()), LRATE, False
+    best, kept, lrate = run_epoch(model, valid, None), copy.deepcopy(model.state_dict()), LRATE
     for epoch in range(1, EPOCHS + 1):
         began = time.perf_counter()
         run_epoch(model, train, torch.optim.SGD(model.parameters(), lrate / STREAMS))
         rate = len(texts[0]) / (time.perf_counter() - began)
         loss = run_epoch(model, valid, None)
         print(f"epoch {epoch}: lrate {lrate:.4g}, valid perplexity {math.exp(loss):.1f}, {rate:,.0f} words/s")
-        gain = 100 * (best - loss) / best
-        if gain >= 0:
+        if loss <= best:
             best, kept = loss, copy.deepcopy(model.state_dict())
         else:
             model.load_state_dict(kept)
-        if halving and gain < 0.1:
-            break
-        halving |= epoch >= 5 and gain < 0.5
-        lrate *= 0.6 if halving else 1
+        lrate *= 0.6 if epoch >= 8 else 1
     print(f"best: valid perplexity {math.exp(best):.1f}")
 
 
