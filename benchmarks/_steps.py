@@ -103,7 +103,7 @@ def _time_ours(
 
 def _time_peers(bench: Bench, case: Classifier, precision: str) -> tuple[dict[str, float], float]:
     before = _start_counting_memory(bench)
-    model = copy.deepcopy(case.model).to(bench.device)
+    model = copy.deepcopy(case.model).to(bench.device)  # `to` puts an LSTM's weights back in one block
     optimiser = torch.optim.SGD(model.parameters(), RULE.lrate, RULE.momentum, weight_decay=RULE.wcost, fused=True)
     body, head = (
         nn.Sequential(*part)
@@ -137,6 +137,7 @@ def _start_counting_memory(bench: Bench) -> int:
     gc.collect()
     if not bench.cuda:
         return 0
+    torch._C._cuda_clearCublasWorkspaces()  # so that each side pays for those it uses
     torch.cuda.reset_peak_memory_stats()
     return torch.cuda.memory_allocated()
 

@@ -24,7 +24,7 @@ def stack(device: str, widths: Sequence[int], batch: int, activation: str, dropo
     model = nn.Sequential()
     for i, (dim_in, dim_out) in enumerate(pairwise(widths)):
         layers.append(AffineLayer(f"affine{i}", dim_in, dim_out))
-        model.append(nn.Linear(dim_in, dim_out))
+        model.append(nn.Linear(dim_in, dim_out, device=device))
         if i < len(widths) - 2:
             layers.append(ActivationLayer(f"{activation}{i}", dim_out, activation))
             model.append(nn.Sigmoid() if activation == "sigmoid" else nn.ReLU())
@@ -56,8 +56,10 @@ def run(bench: Bench) -> None:
     def size(smallest: int) -> int:
         return round(smallest * (largest / smallest) ** draw.random())
 
-    for precision in [*TARGETS, *TARGETS] if bench.cuda else ["fp32"] * 2:
+    for i, precision in enumerate([*TARGETS, *TARGETS] if bench.cuda else ["fp32"] * 2):
         dim_in, width, depth, classes, batch = size(300), size(300), draw.randint(2, 5), size(300), size(64)
-        if bench.wants(name := f"{dim_in} - {depth} x {width} relu, dropout - {classes}, batch {batch}, {precision}"):
+        if bench.wants(
+            name := f"stack {i}: {dim_in} - {depth} x {width} relu, dropout - {classes}, batch {batch}, {precision}"
+        ):
             case = stack(bench.device, (dim_in, *[width] * depth, classes), batch, "relu", 0.2)
             compare(bench, name, case, precision, 1.0)

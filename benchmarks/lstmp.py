@@ -22,7 +22,9 @@ class _Outputs(nn.LSTM):
 
 def acoustic_model(device: str, cells: int, width: int, steps: int, batch: int) -> Classifier:
     layers: list[Layer] = [LSTMPLayer(f"lstmp{i}", width if i else INPUTS, width, cell_dim=cells) for i in range(DEPTH)]
-    model = nn.Sequential(_Outputs(INPUTS, cells, DEPTH, proj_size=width), nn.Linear(width, CLASSES))
+    model = nn.Sequential(
+        _Outputs(INPUTS, cells, DEPTH, proj_size=width, device=device), nn.Linear(width, CLASSES, device=device)
+    )
     frames = torch.randn(steps, batch, INPUTS, device=device)
     labels = torch.randint(CLASSES, (steps, batch), device=device)
     for name, bias in model.named_parameters():
@@ -49,4 +51,11 @@ def run(bench: Bench) -> None:
     for steps, batch in [(20, 64), (200, 32)] if bench.cuda else [(20, 16)]:
         for precision in ("bf16", "tf32") if bench.cuda else ("fp32",):
             if bench.wants(name := f"{DEPTH} x LSTMP {cells} to {width}, T {steps}, batch {batch}, {precision}"):
-                compare(bench, name, acoustic_model(bench.device, cells, width, steps, batch), precision, target)
+                compare(
+                    bench,
+                    name,
+                    acoustic_model(bench.device, cells, width, steps, batch),
+                    precision,
+                    target,
+                    serial=steps == 20,
+                )

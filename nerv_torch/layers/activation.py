@@ -16,6 +16,8 @@ _UNBOUNDED = {"exponential", "reciprocal", "sqrt", "log", "square"}  # these, or
 class ActivationLayer(Layer):
     """Any function from the table of activations, by name."""
 
+    in_place = True
+
     def __init__(self, id: str, dim: int, activation: str) -> None:
         super().__init__(id, [dim], [dim])
         self.activation = activation

@@ -65,7 +65,7 @@ class AffineLayer(Layer):
     def pass_error(self, err: Tensor, next_bp_err: Errors, y: Tensor) -> None:
         """The half of the backward pass that reads the weights, and that earlier layers wait for."""
         delta = self._delta(err)
-        if delta is not err:
+        if self.activation != "linear":
             bare.act_grad(err, y, activation_code(self.activation), delta)
         for port, (dx, weight) in enumerate(zip(next_bp_err, self._factors, strict=True), 1):
             if dx is not None and port in self.diagonal:
@@ -84,6 +84,19 @@ class AffineLayer(Layer):
         if self.biased:
             self.weights["bp"].add_colsum(delta)
 
+    def update_in_turn(self, err: Tensor, input: Sequence[Tensor]) -> None:
+        """`add_gradients` and the update together, holding one gradient at a time."""
+        delta = self._delta(err)
+        for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
+            if port in self.diagonal:
+                weight.add_colsum(x * delta)
+                weight.update()
+            else:
+                weight.update_by_product(x, delta)
+        if self.biased:
+            self.weights["bp"].add_colsum(delta)
+            self.weights["bp"].update()
+
     @property
     def updates_in_one_pass(self) -> bool:
         """Whether `update_in_one_pass` applies: its kernel trains a dense, decaying weight and an undecayed bias."""
@@ -92,7 +105,7 @@ class AffineLayer(Layer):
         )
 
     def update_in_one_pass(self, err: Tensor, input: Sequence[Tensor]) -> None:
-        """`add_gradients` and the update together, with no gradient ever written to memory."""
+        """Like `update_in_turn`, with no gradient ever written to memory."""
         context, delta, bias = self.context, self._delta(err), self.weights.get("bp")
         for x, weight in zip(input, self._factors, strict=True):
             biases = (bias.trans, bias.velocity) if bias else (None, None)
@@ -106,8 +119,8 @@ class AffineLayer(Layer):
         return [self.weights[name] for name in self._factor_slots]
 
     def _delta(self, err: Tensor) -> Tensor:
-        """Where the error before the activation is."""
-        return err if self.activation == "linear" else self.scratch("delta", self.dim_out[0])
+        """Where the error before the activation is. A network lets it take the place of the error after it."""
+        return err if self.context.networked or self.activation == "linear" else self.scratch("delta", self.dim_out[0])
 
 
 class ProjectionLayer(AffineLayer):

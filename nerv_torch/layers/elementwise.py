@@ -124,6 +124,8 @@ class DropoutLayer(Layer):
     The mask is a function of the context's seed and step count, so the backward pass draws it again.
     """
 
+    in_place = True
+
     def __init__(self, id: str, dim: int, rate: float = 0.5) -> None:
         super().__init__(id, [dim], [dim])
         if not 0 <= rate < 1:

@@ -42,6 +42,7 @@ class Layer:
     id_ports: tuple[int, ...] = ()  # the inputs, counted from 1, that take one int64 id a row
     whole_chunk = False  # it must see all the steps at once, so it cannot be on a cycle
     look_ahead: float = 0  # the future frames that an output needs; inf if it needs the whole sequence
+    in_place: ClassVar[bool] = False  # `back_propagate` may be given one buffer as both its errors
     keeps_finite = True  # finite inputs give finite outputs and errors, so a built-in layer's padding needs no mask
 
     context: Context

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..ops import bare
 from .context import Context
+from .padding import padded_shape
 from .params import BiasParam, MatrixParam, Param
 
 
@@ -138,9 +139,19 @@ class Weight:
             if self.sparse:
                 self.update_rows(torch.arange(len(grad), device=grad.device), grad, self.accumulator[:, -1] != 0)
             else:
-                rule, guard = self._context.rule, self._context.guard
-                bare.momentum_update(grad, self.trans, self.velocity, self.copy, rule, self.decays, guard)
+                self._apply(grad)
         self.pending = False
+
+    def update_by_product(self, x: Tensor, err: Tensor) -> None:
+        """Applies the rule to `x.T @ err`, whose memory the next weight's gradient can then have."""
+        if not self.frozen:
+            grad = self.trans.new_empty(padded_shape(*self.shape, self.trans.dtype))[: self.shape[0], : self.shape[1]]
+            self._context.correlate(x, err, grad, add=False)
+            self._apply(grad)
+
+    def _apply(self, grad: Tensor) -> None:
+        context = self._context
+        bare.momentum_update(grad, self.trans, self.velocity, self.copy, context.rule, self.decays, context.guard)
 
     def update_rows(self, ids: Tensor, err: Tensor, mask: Tensor | None) -> None:
         """Applies the rule, without momentum, to the listed rows alone."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from ..layers import ActivationLayer, AffineLayer, EmbeddingLayer, SoftmaxCELayer
-from .flat import FlatGraph
+from ..layers import ActivationLayer, AffineLayer, DropoutLayer, EmbeddingLayer, Layer, SoftmaxCELayer
+from .flat import FlatGraph, Value
 from .operations import LayerOperation, Operation, Step, Wiring
 
-FUSIONS = ("activation", "loss", "update")
+FUSIONS = ("activation", "dropout", "loss", "update")
 
 ONE_PASS_MAX_ROWS = 2048
 """With more rows than this the weight gradient is bound by arithmetic, where cuBLAS beats the one-pass update."""
@@ -39,6 +39,27 @@ def fold_activations(graph: FlatGraph) -> None:
             graph.nodes.remove(node)
 
 
+def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
+    """The dropout outputs that can overwrite their inputs, each with that input.
+
+    They follow a relu, whose gradient asks only whether its output was positive: where dropout has changed the answer,
+    it has made the error zero too. A plain affine layer's gradient does not read its output at all.
+    """
+    readers, shared = graph.readers(), {}
+    for node in graph.nodes:
+        if isinstance(node.layer, DropoutLayer) and node.layer.built_in:
+            (value,) = node.inputs
+            before = value.producer and value.producer.layer
+            blind = (
+                isinstance(before, AffineLayer | ActivationLayer)
+                and before.built_in
+                and before.activation in ("linear", "relu")
+            )
+            if blind and len(readers[value]) == 1 and value not in graph.outputs:
+                shared[node.outputs[0]] = value
+    return shared
+
+
 class OnePassLoss(LayerOperation):
     """The forward pass over the logits writes their gradient too, and the totals are added up out of the way."""
 
@@ -58,10 +79,11 @@ class OnePassLoss(LayerOperation):
         yield from ()
 
 
-class _Updating(LayerOperation):
+class Updating(LayerOperation):
     """Updates its weights as soon as its backward pass has read them, which is safe where nothing else uses them."""
 
-    kind: type
+    note = "updated in the backward pass"
+    kind: type = Layer
 
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
@@ -74,8 +96,12 @@ class _Updating(LayerOperation):
         trained = [weight for weight in layer.weights.values() if not weight.frozen]
         return isinstance(layer, cls.kind) and bool(trained) and all(weight.uses == 1 for weight in trained)
 
+    def finish(self) -> Iterator[Step]:
+        for weight in self.updates:
+            yield Step(self.name, "update", weight.update, aside=True)
 
-class UpdatingAffine(_Updating):
+
+class UpdatingAffine(Updating):
     """On a cycle only the error is stepped: the weights' gradient is one product over the chunk, after the loop."""
 
     kind = AffineLayer
@@ -84,9 +110,8 @@ class UpdatingAffine(_Updating):
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
         self._one_pass = self.layer.updates_in_one_pass and len(wiring.outputs[0]) <= ONE_PASS_MAX_ROWS
-        self.note = (
-            "gradient, momentum, decay and update in one pass" if self._one_pass else "updated in the backward pass"
-        )
+        if self._one_pass:
+            self.note = "gradient, momentum, decay and update in one pass"
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from Operation.backward(self, t)
@@ -96,13 +121,11 @@ class UpdatingAffine(_Updating):
         )
 
     def finish(self) -> Iterator[Step]:
-        update = self.layer.update_in_one_pass if self._one_pass else self.layer.add_gradients
+        update = self.layer.update_in_one_pass if self._one_pass else self.layer.update_in_turn
         yield Step(self.name, "update", partial(update, self.errors[0], self.wiring.inputs), aside=True)
-        for weight in () if self._one_pass else self.updates:
-            yield Step(self.name, "update", weight.update, aside=True)
 
 
-class UpdatingEmbedding(_Updating):
+class UpdatingEmbedding(Updating):
     """Never builds the table's gradient."""
 
     note = "updates the rows used, straight from their errors"
@@ -116,7 +139,7 @@ class UpdatingEmbedding(_Updating):
         yield Step(self.name, "update", update, aside=True)
 
 
-_REWRITES = {"loss": (OnePassLoss,), "update": (UpdatingAffine, UpdatingEmbedding)}
+_REWRITES = {"loss": (OnePassLoss,), "update": (UpdatingAffine, UpdatingEmbedding, Updating)}
 
 
 def choose(wiring: Wiring, fusions: frozenset[str]) -> LayerOperation:

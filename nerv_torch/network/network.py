@@ -42,8 +42,8 @@ class Network:
 
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
     `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
-    `fuse` is True, False or some of "activation", "loss" and "update". On a GPU, `cuda_graph` replays each step as one
-    graph, and `overlap` runs weight updates beside the backward pass.
+    `fuse` is True, False or some of "activation", "dropout", "loss" and "update". On a GPU, `cuda_graph` replays each
+    step as one graph, and `overlap` runs weight updates beside the backward pass.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Network:
                 device, precision, batch_size=batch_size, seed=seed, dropout_seed=dropout_seed
             )
             context.networked, context.chunk_size, context.training = True, chunk_size, not predict
-            self._program = program = Program(graph, params, context, predict, "activation" in self._fusions)
+            self._program = program = Program(graph, params, context, predict, self._fusions)
             self._batch = Batch(context, {value.name: program.buffers[value] for value in program.graph.inputs})
             self._pending_losses = torch.zeros_like(program.step_losses)
 

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Wiring:
-    """A node's whole-chunk buffers. Every reader of a value writes its own error, so each buffer has one writer."""
+    """A node's whole-chunk buffers. Each reader of a value writes an error for it, which the producer may overwrite."""
 
     node: Node
     context: Context
@@ -38,7 +38,7 @@ class Wiring:
 
 
 class Operation:
-    """A stage runs `prepare`, `forward` at each step, and `carry`; later `backward` at each step, and `finish`."""
+    """A stage runs `prepare`, `forward` at each step, and `carry`; later `turn`, `backward` likewise, and `finish`."""
 
     note = ""  # for the printout of the plan
     updates: Sequence[Weight] = ()  # the weights that it updates itself
@@ -57,6 +57,9 @@ class Operation:
         yield from ()
 
     def carry(self) -> Iterator[Step]:
+        yield from ()
+
+    def turn(self) -> Iterator[Step]:
         yield from ()
 
     def backward(self, t: int | None) -> Iterator[Step]:
@@ -118,11 +121,18 @@ class ShiftOperation(Operation):
         if len(self._shift.history):
             yield Step(self.name, "forward", self._shift.carry)
 
+    def turn(self) -> Iterator[Step]:
+        yield Step(self.name, "backward", self._shift.unread(self._source_error).zero_)
+
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from super().backward(t)
-        (source_err,) = self.wiring.input_errors
-        assert source_err is not None
-        yield Step(self.name, "backward", partial(self._shift.backward, self.errors[0], source_err), t)
+        yield Step(self.name, "backward", partial(self._shift.backward, self.errors[0], self._source_error), t)
+
+    @property
+    def _source_error(self) -> Tensor:
+        (error,) = self.wiring.input_errors
+        assert error is not None
+        return error
 
 
 def _add_up(total: Tensor, first: Tensor, second: Tensor, *others: Tensor) -> None:

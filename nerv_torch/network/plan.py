@@ -35,27 +35,27 @@ class Plan:
         self._program, context, graph = program, program.context, program.graph
         self._errors: dict[Value, list[Tensor]] = defaultdict(list)
         self.output_errors: list[Tensor | None] = []  # for the caller to fill
-        ones = context.zeros(context.chunk_size * context.batch_size, 1)
-        if objective == "losses":
-            for value in self._objective():
-                self._errors[value].append(ones)
-        elif objective == "outputs":
+        ones = {value: self._new_error(value) for value in self._objective()} if objective == "losses" else {}
+        if objective == "outputs":
             self.output_errors = [None if value.ids else self._new_error(value) for value in graph.outputs]
 
         wirings = self._wire(input_errors)
         self.input_errors = [self._errors[value] for value in graph.inputs]  # to be added up
         self.operations: dict[Node, Operation] = {}
         for node, wiring in wirings.items():
-            wiring.unit_error = [id(part) for parts in wiring.output_errors for part in parts] == [id(ones)]
+            wiring.unit_error = all(value in ones and len(self._errors[value]) == 1 for value in node.outputs)
             self.operations[node] = (
                 ShiftOperation(wiring, program.shifts[node]) if node.shift else rewrites.choose(wiring, fusions)
             )
 
+        assert context.chunk_mask is not None
+        seeds = [
+            Step(value.producer.name, "backward", partial(error.copy_, context.chunk_mask[:, None]))
+            for value, error in ones.items()
+            if value.producer and not isinstance(self.operations[value.producer], rewrites.OnePassLoss)
+        ]
         self.forward = list(self._forward())
-        self.backward = list(self._backward())
-        if any(self._reads(operation, ones) for operation in self.operations.values()):
-            assert context.chunk_mask is not None
-            self.backward.insert(0, Step("<output>", "backward", partial(ones.copy_, context.chunk_mask[:, None])))
+        self.backward = [*seeds, *self._backward()]
         self.update = list(self._update())
 
     def _objective(self) -> list[Value]:
@@ -78,29 +78,34 @@ class Plan:
         }
         wanted_inputs = [value for value in graph.inputs if input_errors and not value.ids]
         wanted = graph.downstream([*wanted_inputs, *(value for node in learners for value in node.outputs)])
-        reached = graph.upstream(self._errors)
+        reached, readers = graph.upstream(self._errors), graph.readers()
         wirings = {}
-        for node in graph.nodes:
+        for node in (node for stage in reversed(program.stages) for node in reversed(stage.nodes)):
             inputs, outputs = ([program.buffers[value] for value in side] for side in (node.inputs, node.outputs))
             wiring = wirings[node] = Wiring(node, program.context, inputs, outputs, [], [])
-            if node in reached and (node in learners or not wanted.isdisjoint(node.inputs)):
-                takes_none = node.layer is None or node.layer.built_in
+            if node not in reached or (node not in learners and wanted.isdisjoint(node.inputs)):
+                continue
+            wiring.output_errors = [self._errors[value] for value in node.outputs]  # a loop still adds to these
+            built_in = node.layer is None or node.layer.built_in
+            sole_error = (
+                len(readers[node.outputs[0]]) <= 1
+                and len(wiring.output_errors[0]) == 1
+                and node.outputs[0] not in graph.outputs
+            )
+            if built_in and node.layer and node.layer.in_place and sole_error:
+                wiring.input_errors = [*wiring.output_errors[0]]
+                self._errors[node.inputs[0]] += wiring.output_errors[0]
+            else:
                 wiring.input_errors = [
-                    self._new_error(value) if value in wanted or not (takes_none or value.ids) else None
+                    self._new_error(value) if value in wanted or not (built_in or value.ids) else None
                     for value in node.inputs
                 ]
-                wiring.output_errors = [self._errors[value] for value in node.outputs]  # readers still add to these
         return wirings
 
     def _new_error(self, value: Value) -> Tensor:
         error = self._program.context.zeros(*self._program.buffers[value].shape)
         self._errors[value].append(error)
         return error
-
-    @staticmethod
-    def _reads(operation: Operation, error: Tensor) -> bool:
-        parts = [part for parts in operation.wiring.output_errors for part in parts]
-        return any(part is error for part in parts) and any(operation.backward(None))
 
     def _forward(self) -> Iterator[Step]:
         context = self._program.context
@@ -118,6 +123,7 @@ class Plan:
     def _backward(self) -> Iterator[Step]:
         for stage in reversed(self._program.stages):
             active = {node: self.operations[node] for node in stage.nodes if self.operations[node].errors}
+            yield from (step for operation in active.values() for step in operation.turn())
             for node, t in reversed(stage.calls(self._program.context.chunk_size)):
                 if node in active:
                     yield from active[node].backward(t)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
 from ..layers import Context, DropoutLayer, Layer, LossLayer, Param
 from .flat import Value, flatten, mark_ids, remove_copies, remove_losses
-from .fusions import fold_activations
+from .fusions import drop_in_place, fold_activations
 from .schedule import look_ahead, schedule
 from .shift import Shift
 
@@ -19,7 +19,7 @@ class Program:
     """What all the plans of one network share."""
 
     def __init__(
-        self, root: Layer, params: Mapping[str, Param] | None, context: Context, predict: bool, fold: bool
+        self, root: Layer, params: Mapping[str, Param] | None, context: Context, predict: bool, fusions: Collection[str]
     ) -> None:
         self.context = context
         self.graph = graph = flatten(root)
@@ -41,14 +41,16 @@ class Program:
                     node.layer.stream_name = node.name
                 if isinstance(node.layer, LossLayer):
                     node.layer.step_loss = self.step_losses.narrow(0, losses.index(node), 1)
-        if fold:
+        if "activation" in fusions:
             fold_activations(graph)
 
         self.stages = schedule(graph.nodes)
         self.look_ahead = look_ahead([node for stage in self.stages for node in stage.nodes])
         readers = graph.readers()
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
-        self.buffers = {value: self._allocate(value, bool(readers[value])) for value in values}
+        self.in_place = drop_in_place(graph) if "dropout" in fusions else {}
+        self.buffers = {v: self._allocate(v, bool(readers[v])) for v in values if v not in self.in_place}
+        self.buffers |= {output: self.buffers[input] for output, input in self.in_place.items()}
         self.shifts = {
             node: Shift(context, node.shift, self.buffers[node.inputs[0]], self.buffers[node.outputs[0]])
             for node in graph.nodes

@@ -37,6 +37,8 @@ def describe(program: Program, plan: Plan) -> list[str]:
         for node in stage.nodes:
             operation = plan.operations[node]
             notes = [f"applies {name} with its bias" for name in node.folded] + [operation.note]
+            if node.outputs and node.outputs[0] in program.in_place:
+                notes.append("overwrites its input")
             if plan.backward and not operation.errors:
                 notes.append("no backward pass")
             elif plan.backward and all(error is None for error in operation.wiring.input_errors):

@@ -45,8 +45,12 @@ class Shift:
             there, here = pair
             torch.where(self._linked[here], self._source[there], self._zero, out=self._target[here])
 
+    def unread(self, source_err: Tensor) -> Tensor:
+        """The steps that `backward` never writes, since no step of this chunk's target reads them."""
+        steps = source_err.unflatten(0, self._shape)
+        return steps[-self._shift :] if self._shift > 0 else steps[: -self._shift]
+
     def backward(self, err: Tensor, source_err: Tensor) -> None:
-        """Steps of `source_err` that no step of the target reads are never written, and stay zero."""
         if pair := self._inside():
             there, here = pair
             err, source_err = err.unflatten(0, self._shape), source_err.unflatten(0, self._shape)

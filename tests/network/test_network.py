@@ -233,6 +233,26 @@ def test_dropout_draws_a_new_mask_each_step_and_none_in_evaluation(device):
     assert net.eval().propagate([ones, ones])[0].eq(0).all()
 
 
+@pytest.mark.parametrize("fuse", [True, ["dropout"]])
+def test_dropout_in_place_changes_no_result(device, fuse):
+    layers = []
+    for i, activation in enumerate(["relu", "linear", "tanh"]):
+        layers += [
+            L.AffineLayer(f"a{i}", 13, 13),
+            L.ActivationLayer(f"f{i}", 13, activation),
+            L.DropoutLayer(f"d{i}", 13),
+        ]
+    graph = stack(*layers, L.SoftmaxCELayer("ce", 13, compressed=True))
+    fused, plain = (nt.Network(graph, None, 16, 1, device, "fp64", fuse=choice) for choice in (fuse, False))
+    for _ in range(3):
+        inputs = batch()
+        fused.train_step(inputs, RULE)
+        plain.train_step(inputs, RULE)
+    assert_close(weights_of(fused), weights_of(plain))
+    assert_close(fused.eval().propagate(inputs), plain.eval().propagate(inputs))
+    assert fused.describe().count("overwrites its input") == 2
+
+
 def test_inputs_may_be_the_networks_own_buffers_arrays_or_matrices(device):
     net = nt.Network(dnn(13, 24, 7), batch_size=16, device=device).eval()
     feats, labels = batch()
