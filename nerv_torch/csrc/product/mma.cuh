@@ -5,9 +5,6 @@
 
 namespace nerv {
 
-// Coming from a shuffle, it is known to be the same in all lanes, so branches on it need no reconvergence.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-
 // sums[16 x 8] += a[16 x 32 bytes] @ b[32 bytes x 8]. With g = lane / 4 and q = lane % 4, a lane holds:
 //   a: word q of row g, word q of row g + 8, word q + 4 of row g, word q + 4 of row g + 8
 //   b: words q and q + 4 of column g

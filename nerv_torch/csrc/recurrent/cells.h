@@ -10,16 +10,27 @@ namespace nerv::recurrent {
 
 // One of sigmoid, tanh, relu and identity. It is chosen by selects and not by branches, so the gates of a cell overlap
 // on the GPU and vectorise on the CPU, and every choice shares one compiled kernel.
-template <class F>
+template <class F, bool kQuick>
 struct Activation {
   F rate;   // 1 for sigmoid, 2 for tanh, 0 for the piecewise linear two
   F floor;  // 0 for relu, minus infinity for identity
 
   NERV_HD F operator()(F x) const {
+    const F smooth = curve(x), linear = x < floor ? floor : x;
+    return rate > 0 ? smooth : linear;
+  }
+
+  NERV_HD F curve(F x) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (kQuick) {  // one instruction, whose error is below the rounding of a tensor core's operands
+      const F half = rate / 2;
+      asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(half * x));
+      return half * x + (1 - half);
+    }
+#endif
     const Decay<F> e = decay(rate * std::fabs(x));
     const F sigmoid_top = x < 0 ? e.left : F(1), tanh_top = std::copysign(e.gone, x);
-    const F smooth = divide(rate > 1 ? tanh_top : sigmoid_top, 1 + e.left), linear = x < floor ? floor : x;
-    return rate > 0 ? smooth : linear;
+    return divide(rate > 1 ? tanh_top : sigmoid_top, 1 + e.left);
   }
 
   // The derivative, from the output y.
@@ -29,9 +40,9 @@ struct Activation {
   }
 };
 
-template <class F>
+template <class F, bool kQuick = false>
 struct Options {
-  Activation<F> gate, candidate, cell;
+  Activation<F, kQuick> gate, candidate, cell;
   F cell_clip;
   F keep_base, keep_sign;  // a GRU with update gate u keeps the share keep_base + keep_sign * u of its state
 };
@@ -92,16 +103,16 @@ struct Stage {
 
 // Reads x. Writes next, y, and the output to save.
 struct RnnForward : Stage<1, 1, 3, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     u.emit(u.out[2] = options.candidate(u.total(0)));
   }
 };
 
 // Reads dy and the saved output. Writes the gradient of the activation's input.
 struct RnnBackward : Stage<1, 2, 1, 1, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     u.sum[0] += u.out[0] = u.receive() * options.candidate.slope(u.in[1]);
   }
 };
@@ -109,8 +120,8 @@ struct RnnBackward : Stage<1, 2, 1, 1, 1> {
 // Reads x for i, f, g, o. Writes next and y (or, before a projection, its input and nothing), i, f, g, o and c'.
 template <bool kProjected>
 struct LstmForward : Stage<4, 4, 7, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     const F* peephole = u.constant + kPeephole;
     const F i = options.gate(u.total(0) + peephole[0] * u.c), f = options.gate(u.total(1) + peephole[1] * u.c);
     const F g = options.candidate(u.total(2));
@@ -129,14 +140,14 @@ struct LstmForward : Stage<4, 4, 7, 1> {
 // Reads dy (unless a projection took it), i, f, g, o and c'. Writes the gradients of the four gates' inputs.
 template <bool kProjected>
 struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     const F *peephole = u.constant + kPeephole, *saved = u.in + !kProjected;
     const F i = saved[0], f = saved[1], g = saved[2], o = saved[3], c_before = saved[4];
     const F unclipped = f * c_before + i * g, c = clamp(unclipped, -options.cell_clip, options.cell_clip);
     const F squashed = options.cell(c);
 
-    const F dh = kProjected ? u.product[0] : u.receive();
+    const F dh = kProjected ? u.when_live(u.product[0]) : u.receive();
     const F d_o = dh * squashed * options.gate.slope(o);
     const F d_clipped = u.take(u.c) + dh * o * options.cell.slope(squashed) + d_o * peephole[2];
     const F dc = std::fabs(unclipped) > options.cell_clip ? F(0) : d_clipped;
@@ -152,24 +163,24 @@ struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
 
 // Writes next and y.
 struct ProjectionForward : Stage<1, 0, 2, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>&, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O&, Unit<F>& u) {
     u.emit(u.product[0]);
   }
 };
 
 // Reads dy. Writes the whole gradient of the projected output.
 struct ProjectionBackward : Stage<1, 1, 1, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>&, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O&, Unit<F>& u) {
     u.out[0] = u.receive();
   }
 };
 
 // How both GRUs mix the old state with the candidate k under the update gate z.
-template <class F>
+template <class O, class F>
 struct Blend {
-  const Options<F>& options;
+  const O& options;
   F z, k, before;
 
   NERV_HD F keep() const { return options.keep_base + options.keep_sign * z; }
@@ -180,22 +191,22 @@ struct Blend {
 
 // The reset gate acts after the product. Reads x for r, z, k. Writes next, y, r, z, k and k's recurrent term.
 struct GruForward : Stage<3, 3, 6, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     const F r = options.gate(u.total(0)), z = options.gate(u.total(1));
     const F recurrent = u.product[2] + u.constant[kStateBias + 2];
     const F k = options.candidate(u.in[2] + u.constant[kInputBias + 2] + r * recurrent);
     u.out[2] = r, u.out[3] = z, u.out[4] = k, u.out[5] = recurrent;
-    u.emit(Blend<F>{options, z, k, u.h}.value());
+    u.emit(Blend<O, F>{options, z, k, u.h}.value());
   }
 };
 
 // Reads dy, r, z, k, k's recurrent term and h'. Writes the gradients of the recurrent terms, then of the input terms.
 struct GruBackward : Stage<1, 6, 6, 3, 6> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     const F r = u.in[1], recurrent = u.in[4], dh = u.receive();
-    const Blend<F> blend{options, u.in[2], u.in[3], u.in[5]};
+    const Blend<O, F> blend{options, u.in[2], u.in[3], u.in[5]};
     const F d_k = dh * blend.slope_k();
     u.h += dh * blend.keep();
     u.out[0] = u.out[3] = d_k * recurrent * options.gate.slope(r);
@@ -209,8 +220,8 @@ struct GruBackward : Stage<1, 6, 6, 3, 6> {
 // The reset gate acts before the product, so the gates are a stage of their own; z waits in the unused cell.
 // Reads x for r, z. Writes r * h', r and z.
 struct GruGatesForward : Stage<2, 2, 3, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     u.out[1] = options.gate(u.total(0));
     u.out[2] = u.c = options.gate(u.total(1));
     u.out[0] = u.when_live(u.out[1] * u.h);
@@ -219,19 +230,19 @@ struct GruGatesForward : Stage<2, 2, 3, 1> {
 
 // Reads x for k. Writes next, y and k.
 struct GruCandidateForward : Stage<1, 1, 3, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     u.out[2] = options.candidate(u.driven(2, 0) + u.product[0]);
-    u.emit(Blend<F>{options, u.c, u.out[2], u.h}.value());
+    u.emit(Blend<O, F>{options, u.c, u.out[2], u.h}.value());
   }
 };
 
 // Reads dy, z, k and h'. Writes the gradients of z's and k's inputs.
 struct GruCandidateBackward : Stage<1, 4, 2, 2, 3> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     const F dh = u.receive();
-    const Blend<F> blend{options, u.in[1], u.in[2], u.in[3]};
+    const Blend<O, F> blend{options, u.in[1], u.in[2], u.in[3]};
     u.h += dh * blend.keep();
     u.sum[1] += u.out[0] = dh * blend.slope_z();
     u.sum[2] += u.out[1] = dh * blend.slope_k();
@@ -240,8 +251,8 @@ struct GruCandidateBackward : Stage<1, 4, 2, 2, 3> {
 
 // The product is the gradient of r * h'. Reads r and h'. Writes the gradient of r's input.
 struct GruGatesBackward : Stage<1, 2, 1, 1, 1> {
-  template <class F>
-  static NERV_HD void run(const Options<F>& options, Unit<F>& u) {
+  template <class O, class F>
+  static NERV_HD void run(const O& options, Unit<F>& u) {
     u.h += u.product[0] * u.in[0];
     u.sum[0] += u.out[0] = u.product[0] * u.in[1] * options.gate.slope(u.in[0]);
   }

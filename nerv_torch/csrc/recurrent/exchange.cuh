@@ -6,6 +6,7 @@
 // each word of a vector access atomic, and nothing depends on the order of two words.
 #pragma once
 
+#include "common/view.h"
 #include "product/mma.cuh"
 
 namespace nerv::recurrent {
@@ -13,17 +14,28 @@ namespace nerv::recurrent {
 constexpr uint32_t kUnwritten = 0xffffffff;
 
 // The whole warp calls this, with neighbouring lanes at neighbouring addresses.
-template <class T>
-__device__ __forceinline__ void publish(T* to, float value, bool wanted) {
-  uint32_t word;
+template <class T, int N>
+__device__ __forceinline__ void publish(T* to, Pack<float, N> values, bool wanted) {
+  uint32_t words[2];
   if constexpr (sizeof(T) == 4) {
-    word = round_to_tf32(value);
+    words[0] = round_to_tf32(values.at[0]), words[1] = round_to_tf32(values.at[N - 1]);
   } else {
-    word = T(value).x;
-    word |= __shfl_down_sync(~0u, word, 1) << 16;
-    wanted = wanted && threadIdx.x % 2 == 0;
+    const float next = N == 2 ? values.at[N - 1] : __shfl_down_sync(~0u, values.at[0], 1);
+    words[0] = T(values.at[0]).x | uint32_t{T(next).x} << 16;
+    wanted = wanted && (N == 2 || threadIdx.x % 2 == 0);
   }
-  if (wanted) asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+  if (!wanted) return;
+  if constexpr (sizeof(T) * N == 8) {
+    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(words[0]), "r"(words[1]) : "memory");
+  } else {
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(words[0]) : "memory");
+  }
+}
+
+// Makes the compiler work an address out here, ahead of a wait, and not after it.
+template <class T>
+__device__ __forceinline__ void pin(T*& address) {
+  asm volatile("" : "+l"(address));
 }
 
 __device__ __forceinline__ void poll(uint4& words, const void* from, bool wanted) {

@@ -87,7 +87,7 @@ class Layer {
     run_loop();
     space_.after.add(Grid::of(h_n), carried(0));
     space_.after.add(Grid::of(c_n), carried(1));
-    space_.after.run();
+    space_.deliver();
   }
 
   void backward(const Tensor& dy_in, const Tensor& dh_n, const Tensor& dc_n, const Gradients& d) {
@@ -145,11 +145,19 @@ class Layer {
     space_.before.run();
     run_loop();
 
+    if (d.h0) {  // the first stage's product, once more
+      const Phase<T>& first = program_.phases[0];
+      multiply(outermost(history, in_.schedule.reverse).view(batch_, first.depth()), first.weight.transposed(),
+               View<F>{program_.carried, batch_, outputs_, program_.width}, 1);
+    }
+    space_.release(w_hh);
     if (d.x && in_.w_ih) multiply(all_gates(d_input), w_ih, space_.output(Grid::of(d.x), batch_, inputs_));
     for (int g = 0; d.x && !in_.w_ih && g < in_.gates; ++g)
       space_.after.add(gate_of(d.x, g), sequence(gate(d_input, g)));
+    space_.release(w_ih);
     if (d.w_ih)
       multiply(all_gates(d_input).transposed(), inputs, space_.output(Grid::of(d.w_ih, in_.gates), hidden_, inputs_));
+    space_.deliver();
     if (d.w_proj)
       multiply(d_output.view(rows_, outputs_).transposed(), middle_.view(rows_, hidden_),
                space_.output(Grid::of(d.w_proj), outputs_, hidden_));
@@ -163,24 +171,19 @@ class Layer {
                  d_w_hh.some_rows(from_state, hidden_));
       }
     }
-    if (d.h0) {  // the first stage's product, once more
-      const Phase<T>& first = program_.phases[0];
-      multiply(outermost(history, in_.schedule.reverse).view(batch_, first.depth()), first.weight.transposed(),
-               View<F>{program_.carried, batch_, outputs_, program_.width}, 1);
-    }
     space_.after.add(Grid::of(d.h0), carried(0), Rule::kInitialState);
     space_.after.add(Grid::of(d.c0), carried(1), Rule::kInitialState);
     space_.after.add(Grid::of(d.b_ih, in_.gates), carried(kStates, in_.gates), Rule::kSumOfRows);
     space_.after.add(Grid::of(d.b_hh, in_.gates), carried(kStates + (in_.cell == Cell::kGru ? 3 : 0), in_.gates),
                      Rule::kSumOfRows);
     space_.after.add(Grid::of(d.peepholes, 3), carried(kStates + kPeepholeSum, 3), Rule::kSumOfRows);
-    space_.after.run();
+    space_.deliver();
   }
 
  private:
   void start_program(bool backward) {
     const auto activation = [](int kind) {  // sigmoid, tanh, relu, identity
-      return Activation<F>{kind < 2 ? F(kind + 1) : F(0), kind == 2 ? F(0) : -F(INFINITY)};
+      return Activation<F, false>{kind < 2 ? F(kind + 1) : F(0), kind == 2 ? F(0) : -F(INFINITY)};
     };
     program_.cell = in_.cell, program_.backward = backward, program_.schedule = in_.schedule;
     program_.options = {activation(in_.gate_activation), activation(in_.candidate_activation),

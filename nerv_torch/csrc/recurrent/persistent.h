@@ -16,7 +16,7 @@ struct Placement {
   int blocks, groups;                    // blocks in a group, and groups
   int tiles, rows;                       // a group takes its streams in `tiles` turns of `rows`, at most 8
   int weights_at[2], states_at, shared;  // bytes of shared memory: offsets, and the total
-  int pause, ahead;
+  int pause;
 };
 
 // Nothing if the program does not fit, or if the stepped loop is expected to be faster.

@@ -1,6 +1,9 @@
 // Chooses how to spread a program over the chip, or not to, and launches it.
 #pragma once
 
+#include <cstdlib>
+
+#include "common/device.h"
 #include "recurrent/persistent.cuh"
 
 namespace nerv::recurrent {
@@ -23,20 +26,18 @@ Estimate estimate_stepped(const Program<T>& program, Stages<S...>) {
 
 template <int kUnits, class T, class... S>
 Estimate estimate_persistent(const Program<T>& program, Stages<S...>) {
-  using Layout = Loop<T, kUnits, S...>;
   const Gpu& gpu = current_gpu();
   const int batch = program.schedule.batch;
   Placement at{kUnits, program.width / kUnits};
-  if (gpu.architecture < 80 || at.blocks > gpu.multiprocessors) return {};
+  if (gpu.architecture != 90 || at.blocks > gpu.multiprocessors) return {};
   const int most_groups = gpu.multiprocessors / at.blocks;
   at.tiles = ceil_div(batch, most_groups * kTileRows);
   at.rows = ceil_div(batch, most_groups * at.tiles);
   at.groups = ceil_div(batch, at.tiles * at.rows);
   at.pause = getenv("PAUSE") ? atoi(getenv("PAUSE")) : 0;
-  at.ahead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 3;
 
-  at.states_at = Seat<T, kUnits>::kConstantBytes + std::max({Layout::template WorkerOf<S>::kPartialBytes...});
-  int64_t shared = at.states_at + int64_t{at.tiles} * Seat<T, kUnits>::kStateBytes;
+  at.states_at = std::max({sizeof(Partials<kUnits, S>)...});
+  int64_t shared = at.states_at + int64_t{at.tiles} * CellThread<T, kUnits>::kStateBytes;
   double setup = 5, step = 0;
   int p = 0;
   const auto add_phase = [&](int products, int shared_weights) {
@@ -46,7 +47,9 @@ Estimate estimate_persistent(const Program<T>& program, Stages<S...>) {
     setup += weights / 3e4;
     step += 0.45 + at.tiles * (0.35 + at.rows * vector / 5.5e4 + (weights + shared_weights) / 6e5);
   };
-  (add_phase(S::kProducts, Layout::template WorkerOf<S>::Product::shared_bytes(program.phases[p].depth())), ...);
+  (add_phase(S::kProducts,
+             ProductStageOf<T, kUnits, S, sizeof...(S)>::Product::shared_bytes(program.phases[p].depth())),
+   ...);
   if (shared > gpu.shared_bytes_per_block) return {};
   at.shared = shared;
   return {at, setup + program.schedule.steps * step};

@@ -9,33 +9,35 @@
 #include <algorithm>
 
 #include "common/view.h"
+#include "product/roles.cuh"
 #include "recurrent/exchange.cuh"
 
 namespace nerv::recurrent {
 
-constexpr int kWarps = 8, kChunkBytes = 64;
+constexpr int kProductWarps = 8, kChunkBytes = 64;
 
 // A fragment is one tile by one chunk: 1 KB, or 8 registers of a warp. A warp keeps its first kResident fragments in
 // registers and the others in shared memory.
-template <class T, int kTiles, int kBudget>
+template <class T, int kTiles, int kResident>
 class ResidentProduct {
- public:
   static constexpr int kChunk = kChunkBytes / sizeof(T);
-  static constexpr int kWindow = kTiles > 4 ? 4 : kTiles > 2 ? 8 : 16;  // chunks in flight
-  static constexpr int kBundle = kTiles > 2 ? 1 : 4 / kTiles;           // chunks that give 4 independent sums
-  static constexpr int kResident = std::min(kBudget, kWindow* kTiles);
+  static constexpr int kWindow = kTiles > 4 ? 4 : 8;           // chunks in flight
+  static constexpr int kBundle = kTiles > 2 ? 1 : 4 / kTiles;  // chunks that give 4 independent sums
+  using Window = uint4[kWindow];
+  using Sums = float[kBundle][kTiles][4];
 
-  static NERV_HD int chunks_per_warp(int depth) { return round_up(ceil_div(depth / kChunk, kWarps), kBundle); }
   static NERV_HD int shared_fragments(int depth) {
-    const int fragments = chunks_per_warp(depth) * kTiles;
+    const int fragments = round_up(ceil_div(depth / kChunk, kProductWarps), kBundle) * kTiles;
     return fragments > kResident ? fragments - kResident : 0;
   }
-  static int shared_bytes(int depth) { return kWarps * shared_fragments(depth) * 1024; }
 
-  // `tile(m)` is the first of the 16 weight rows of tile m. With a depth of zero this block takes no part.
+ public:
+  static int shared_bytes(int depth) { return kProductWarps * shared_fragments(depth) * 1024; }
+
+  // `tile(m)` is the first of tile m's weight rows, which are `row_stride` apart.
   template <class Tile>
   __device__ __forceinline__ ResidentProduct(Tile tile, int64_t row_stride, int depth, uint4* shared) {
-    const int warp = warp_index(), lane = threadIdx.x % 32, run = ceil_div(depth / kChunk, kWarps);
+    const int warp = warp_index(), lane = threadIdx.x % 32, run = ceil_div(depth / kChunk, kProductWarps);
     chunks_ = min(run, depth / kChunk - warp * run);
     column_ = warp * run * kChunk + lane % 4 * (kChunk / 4);
     shared_ = shared + (warp * shared_fragments(depth) - kResident) * 64 + lane;
@@ -50,34 +52,27 @@ class ResidentProduct {
       first = {rounded(upper.x), rounded(lower.x), rounded(upper.y), rounded(lower.y)};
       second = {rounded(upper.z), rounded(lower.z), rounded(upper.w), rounded(lower.w)};
     };
-#pragma unroll 8
+#pragma unroll 4
     for (int f = kResident; f < kResident + shared_fragments(depth); ++f)
       load(f, shared_[f * 64], shared_[f * 64 + 32]);
     NERV_UNROLL
     for (int f = 0; f < kResident; ++f) load(f, resident_[f][0], resident_[f][1]);
   }
 
-  struct Window {
-    uint4 words[kWindow];
-    const T* from;
-    int count;  // how many chunks this lane has still to read
-  };
+  // Where in a stream's vector this lane starts to read.
+  __device__ int column() const { return column_; }
 
-  // Starts reading a vector. Lane l gives the row of stream l / 4, and whether there is such a stream.
-  __device__ __forceinline__ void request(Window& window, const T* row, bool present) const {
-    window.from = row + column_, window.count = present ? chunks_ : 0;
-    fetch(window);
-  }
-
-  // Finishes reading it, and leaves this warp's part of the product in the layout of `mma`.
-  __device__ __forceinline__ void multiply(Window& window, float (&result)[kTiles][4]) const {
-    float sums[kBundle][kTiles][4] = {};
-    consume<kResident>(window, 0, sums);
-    for (int first = kWindow; first < chunks_; first += kWindow) {
-      window.from += kWindow * kChunk, window.count -= kWindow;
-      fetch(window);
-      consume<0>(window, first, sums);
+  // Waits for the vectors, of which lane l reads that of stream l / 4. Gives this warp's part of the product, in the
+  // layout of `mma`.
+  __device__ __forceinline__ void multiply(const T* from, float (&result)[kTiles][4]) const {
+    constexpr int kUnrolled = ceil_div(kResident, kWindow * kTiles) * kWindow;  // chunks with a resident fragment
+    Sums sums = {};
+    NERV_UNROLL
+    for (int first = 0; first < kUnrolled; first += kWindow) {
+      if (first == 0 || first < chunks_) consume<kResident>(from, first, sums);
     }
+#pragma unroll 1
+    for (int first = kUnrolled; first < chunks_; first += kWindow) consume<0>(from, first, sums);
     NERV_UNROLL
     for (int i = 0; i < kTiles * 4; ++i) {
       result[i / 4][i % 4] = sums[0][i / 4][i % 4];
@@ -91,40 +86,38 @@ class ResidentProduct {
     return sizeof(T) == 4 ? round_to_tf32(__uint_as_float(word)) : word;
   }
 
-  static __device__ __forceinline__ void fetch(Window& window) {
+  // Each round asks again for all that is missing at once. A wait of many seconds can only be a bug, and aborts.
+  static __device__ __forceinline__ void await(const T* from, int chunks, Window& window) {
     NERV_UNROLL
     for (int j = 0; j < kWindow; ++j) {
-      window.words[j] = {};
-      poll(window.words[j], window.from + j * kChunk, j < window.count);
+      window[j] = {};
+      poll(window[j], from + j * kChunk, j < chunks);
     }
-  }
-
-  // Each round asks again for all that is missing at once. A wait of many seconds can only be a bug, and aborts.
-  static __device__ __forceinline__ void await(Window& window) {
     for (int round = 0;; ++round) {
-      uint32_t missing = 0;
+      bool missing[kWindow], any = false;
       NERV_UNROLL
-      for (int j = 0; j < kWindow; ++j) missing |= is_missing(window.words[j]) << j;
-      if (!__any_sync(~0u, missing)) return;
+      for (int j = 0; j < kWindow; ++j) any |= missing[j] = is_missing(window[j]);
+      if (!__any_sync(~0u, any)) return;
       NERV_UNROLL
-      for (int j = 0; j < kWindow; ++j) poll(window.words[j], window.from + j * kChunk, missing >> j & 1);
+      for (int j = 0; j < kWindow; ++j) poll(window[j], from + j * kChunk, missing[j]);
       if (round == 1 << 25) __trap();
     }
   }
 
   template <int kInRegisters>
-  __device__ __forceinline__ void consume(Window& window, int first, float (&sums)[kBundle][kTiles][4]) const {
-    await(window);
+  __device__ __forceinline__ void consume(const T* from, int first, Sums& sums) const {
+    Window window;
+    await(from + first * kChunk, chunks_ - first, window);
     NERV_UNROLL
     for (int bundle = 0; bundle < kWindow; bundle += kBundle) {
       if (first + bundle >= chunks_) break;
       NERV_UNROLL
       for (int i = 0; i < 2 * kBundle * kTiles; ++i) {
         const int half = i / (kBundle * kTiles), chain = i / kTiles % kBundle, m = i % kTiles;
-        const int f = (bundle + chain) * kTiles + m;
-        const uint4& b = window.words[bundle + chain];
-        const uint4 a = f < kInRegisters ? resident_[f < kInRegisters ? f : 0][half]
-                                         : shared_[(first * kTiles + f) * 64 + half * 32];
+        const int f = (first + bundle + chain) * kTiles + m;
+        const bool resident = kInRegisters > 0 && f < kInRegisters;
+        const uint4 a = resident ? resident_[resident ? f : 0][half] : shared_[f * 64 + half * 32],
+                    &b = window[bundle + chain];
         mma<T>(sums[chain][m], a, half ? b.z : b.x, half ? b.w : b.y);
       }
     }

@@ -53,7 +53,21 @@ class Workspace {
     return to.dtype == dtype_of<T>() ? Operand(staged<T>(to, rows, cols)) : Operand(staged<Acc<T>>(to, rows, cols));
   }
 
-  Transfers before, after;  // the caller runs these
+  // Frees `view` if it is a copy. Work that is already launched may still use it.
+  void release(const View<T>& view) {
+    for (Tensor& buffer : buffers_) {
+      if (buffer.address() == view.data) buffer = Tensor();
+    }
+  }
+
+  // Runs `after`, and frees the outputs that waited for it.
+  void deliver() {
+    after.run();
+    after = Transfers(after.schedule);
+    outputs_.clear();
+  }
+
+  Transfers before, after;
 
  private:
   static View<T> as_view(const Grid& grid) {
@@ -80,13 +94,14 @@ class Workspace {
 
   template <class U>
   View<U> staged(const Grid& to, int64_t rows, int64_t cols) {
-    const View<U> from = allocate<U>(to.size[0] * rows, cols);
+    outputs_.push_back(neighbour_.new_empty({to.size[0] * rows, cols}, dtype_of<U>()));
+    const View<U> from = outputs_.back().view<U>();
     after.add(to, Grid::of(from, to.size[0]));
     return from;
   }
 
   const Tensor& neighbour_;
-  std::vector<Tensor> buffers_;
+  std::vector<Tensor> buffers_, outputs_;
 };
 
 }  // namespace nerv::recurrent

@@ -1,0 +1,20 @@
+// For kernels whose warps have different jobs and hand each other one buffer in shared memory.
+#pragma once
+
+namespace nerv {
+
+// Coming from a shuffle, it is known to be the same in all lanes, so branches on it need no reconvergence.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// A hardware barrier that completes when kThreads threads have signalled or waited. Number 0 is __syncthreads's.
+template <int kNumber, int kThreads>
+struct Barrier {
+  static __device__ __forceinline__ void signal() {
+    asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+  }
+  static __device__ __forceinline__ void wait() {
+    asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+  }
+};
+
+}  // namespace nerv
