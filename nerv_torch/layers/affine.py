@@ -110,7 +110,16 @@ class AffineLayer(Layer):
         for x, weight in zip(input, self._factors, strict=True):
             biases = (bias.trans, bias.velocity) if bias else (None, None)
             bare.affine_update(
-                x, delta, weight.trans, weight.velocity, weight.copy, *biases, context.rule, context.tf32, context.guard
+                x,
+                delta,
+                weight.trans,
+                weight.velocity,
+                weight.copy,
+                *biases,
+                context.rule,
+                context.tf32,
+                context.guard,
+                0.5,
             )
             bias = None
 

@@ -23,6 +23,7 @@ from ._library import bare, library
 from .recurrent_pass import OPTIONS, WEIGHTS, Cell, Saved, Settings, Weights
 
 _PRECISIONS = {"fp32": 0, "tf32": 1, None: 2}  # the last is looked up at each call, in a compiled graph too
+_TF32 = Settings._fields.index("tf32")
 _NO_SECOND_ORDER = (
     "nerv_torch's recurrent layers have no double backward. For second derivatives, call "
     "nerv_torch.nn.swap_recurrent(model, to='torch') and run under torch.backends.cudnn.flags(enabled=False)."
@@ -112,17 +113,18 @@ def _run(
 
     tensors = (x, *weights, h0, c0)
     train = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    settings = (cell if path == cell.path else cell._replace(path=path)).settings(reverse, _PRECISIONS[precision])
+    tf32 = _PRECISIONS[precision] if dtype == torch.float32 and x.is_cuda else 0
+    settings = (cell if path == cell.path else cell._replace(path=path)).settings(reverse, tf32)
     # All three do the same work. Eager calls skip the dispatcher's Python autograd wrapper, which is slow.
     call = torch.ops.nerv.recurrent if torch.compiler.is_compiling() else _Recurrent.apply if train else _forward
     return call(*tensors, lengths, reset, settings, cell.clip or math.inf, dtype, train)[:3]
 
 
 def _resolved(settings: Sequence[int]) -> Sequence[int]:
-    named = Settings(*settings)
-    if named.tf32 != _PRECISIONS[None]:
+    if settings[_TF32] != _PRECISIONS[None]:
         return settings
-    return named._replace(tf32=int(torch.backends.cudnn.rnn.fp32_precision == "tf32"))  # type: ignore[attr-defined]
+    tf32 = torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return [*settings[:_TF32], int(tf32), *settings[_TF32 + 1 :]]
 
 
 def _forward(x: Tensor, w_ih: Tensor | None, w_hh: Tensor, *rest: Any) -> tuple[Any, ...]:

@@ -21,9 +21,8 @@ class CellThread {
   __device__ __forceinline__ CellThread(const Program<T>& program, const Streams& streams, char* states)
       : program_(program), streams_(streams), states_(reinterpret_cast<State*>(states) + index_) {
     NERV_UNROLL
-    for (int i = 0; i < kConstants * kDepth; ++i) {
-      units_[i % kDepth].constant[i / kDepth] = program.constants[i / kDepth * program.width + unit_ + i % kDepth];
-    }
+    for (int d = 0; d < kDepth; ++d)
+      units_[d].set_constants([&](int k) { return program.constants[k * program.width + unit_ + d]; });
     each_state([&](int b, int u, float2& state) { state = {program.carry(0, b, u), program.carry(1, b, u)}; });
   }
 
@@ -37,7 +36,12 @@ class CellThread {
       // A thread with no stream shadows the tile's first, as a step that is not live, and stores nothing.
       const bool seated = has(tile);
       const int stream = seated ? tile + slot_ : tile, row = t * schedule.batch + stream;
-      load<S>(phase, row, *state, seated ? schedule.flags(t, stream) : Flags{});
+      Values reads[kMaxReads];
+      NERV_UNROLL
+      for (int k = 0; k < S::kReads; ++k) reads[k] = *reinterpret_cast<const Values*>(phase.reads[k].at(row, unit_));
+      look_ahead<S>(phase, program_.time(min(iteration + kAhead, schedule.steps - 1)) * schedule.batch + stream);
+      const Flags flags = schedule.flags(t, stream);
+      start<S>(reads, *state, {seated && flags.live, flags.cut});
       T* published[S::kPublished];
       NERV_UNROLL
       for (int k = 0; k < S::kPublished; ++k) pin(published[k] = phase.writes[k].at(row, unit_));
@@ -50,10 +54,7 @@ class CellThread {
       for (int k = 0; k < S::kPublished; ++k) publish(published[k], output(k), seated);
       Drained::signal();
 
-      if (!seated) continue;
-      store<S>(phase, row, *state);
-      if (iteration + kAhead < schedule.steps)
-        look_ahead<S>(phase, program_.time(iteration + kAhead) * schedule.batch + stream);
+      if (seated) store<S>(phase, row, *state);
     }
   }
 
@@ -82,15 +83,12 @@ class CellThread {
   }
 
   template <class S>
-  __device__ __forceinline__ void load(const Phase<T>& phase, int row, State state, Flags flags) {
+  __device__ __forceinline__ void start(const Values* reads, State state, Flags flags) {
     NERV_UNROLL
     for (int d = 0; d < kDepth; ++d) units_[d].flags = flags, units_[d].h = state.at[d].x, units_[d].c = state.at[d].y;
     NERV_UNROLL
-    for (int k = 0; k < S::kReads; ++k) {
-      const Values values = *reinterpret_cast<const Values*>(phase.reads[k].at(row, unit_));
-      NERV_UNROLL
-      for (int d = 0; d < kDepth; ++d) units_[d].in[k] = units_[d].when_live(values.at[d]);
-    }
+    for (int i = 0; i < S::kReads * kDepth; ++i)
+      units_[i % kDepth].in[i / kDepth] = flags.live ? float(reads[i / kDepth].at[i % kDepth]) : 0;
   }
 
   template <class S>
@@ -120,7 +118,7 @@ class CellThread {
       Values values;
       NERV_UNROLL
       for (int d = 0; d < kDepth; ++d) values.at[d] = units_[d].out[k];
-      if (phase.writes[k].data) *reinterpret_cast<Values*>(phase.writes[k].at(row, unit_)) = values;
+      store_if(phase.writes[k].data != nullptr, phase.writes[k].at(row, unit_), values);
     }
   }
 

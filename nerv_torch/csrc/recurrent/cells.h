@@ -60,15 +60,23 @@ template <class F>
 struct Unit {
   Flags flags;
   F product[4], in[kMaxReads], constant[kConstants];
+  F bias[4];        // the sum of each gate's two
   F h, c;           // carried from step to step: the output and the cell, or their gradients
   F sum[kMaxSums];  // gradients of biases and peepholes, added up over the steps
   F out[kMaxWrites];
 
   NERV_HD F when_live(F value) const { return flags.live ? value : F(0); }
 
-  // The input of gate g, less its recurrent product.
-  NERV_HD F driven(int g, int read) const { return in[read] + (constant[kInputBias + g] + constant[kStateBias + g]); }
-  NERV_HD F total(int g) const { return driven(g, g) + product[g]; }
+  // `read(k)` gives row k of the table of constants. What a stage does not use is compiled away.
+  template <class Read>
+  NERV_HD void set_constants(Read read) {
+    NERV_UNROLL
+    for (int k = 0; k < kConstants; ++k) constant[k] = read(k);
+    NERV_UNROLL
+    for (int g = 0; g < 4; ++g) bias[g] = constant[kInputBias + g] + constant[kStateBias + g];
+  }
+
+  NERV_HD F total(int g) const { return in[g] + bias[g] + product[g]; }
 
   NERV_HD void advance(F& state, F value) const {
     const F held = flags.live ? value : state;
@@ -232,7 +240,7 @@ struct GruGatesForward : Stage<2, 2, 3, 1> {
 struct GruCandidateForward : Stage<1, 1, 3, 1> {
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
-    u.out[2] = options.candidate(u.driven(2, 0) + u.product[0]);
+    u.out[2] = options.candidate(u.in[0] + u.bias[2] + u.product[0]);
     u.emit(Blend<O, F>{options, u.c, u.out[2], u.h}.value());
   }
 };

@@ -32,6 +32,18 @@ __device__ __forceinline__ void publish(T* to, Pack<float, N> values, bool wante
   }
 }
 
+// A predicated store. The compiler would branch around each, and so keep a run of them from overlapping.
+template <class Value>
+__device__ __forceinline__ void store_if(bool wanted, void* to, Value value) {
+#define NERV_STORE(type, constraint, Bits)                                                                         \
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.global." type " [%0], %1; }" ::"l"(to), \
+               constraint(nerv::bit_cast<Bits>(value)), "r"(static_cast<int>(wanted)))
+  if constexpr (sizeof(Value) == 2) NERV_STORE("b16", "h", uint16_t);
+  if constexpr (sizeof(Value) == 4) NERV_STORE("b32", "r", uint32_t);
+  if constexpr (sizeof(Value) == 8) NERV_STORE("b64", "l", uint64_t);
+#undef NERV_STORE
+}
+
 // Makes the compiler work an address out here, ahead of a wait, and not after it.
 template <class T>
 __device__ __forceinline__ void pin(T*& address) {

@@ -15,9 +15,12 @@ class ProductStage {
 
   __device__ __forceinline__ ProductStage(const Phase<T>& phase, char* weights)
       : phase_(phase),
-        product_([&](int m) { return phase.weight.row(m / kDepth * phase.width + blockIdx.x * kUnits + m % kDepth); },
-                 kDepth * phase.weight.row_stride, takes_part<kUnits>(phase) ? phase.depth() : 0,
-                 reinterpret_cast<uint4*>(weights)) {}
+        product_(
+            [&](int m) {
+              return phase.weight.row(m / kDepth * phase.width + blockIdx.x * kUnits % phase.width + m % kDepth);
+            },
+            kDepth * phase.weight.row_stride, takes_part<kUnits>(phase) ? phase.depth() : 0,
+            reinterpret_cast<uint4*>(weights)) {}
 
   __device__ __forceinline__ void step(int first_row, const Streams& streams, char* shared, int pause) const {
     if (!takes_part<kUnits>(phase_)) return;

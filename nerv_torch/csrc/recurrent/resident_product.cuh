@@ -43,16 +43,18 @@ class ResidentProduct {
     shared_ = shared + (warp * shared_fragments(depth) - kResident) * 64 + lane;
 
     const auto load = [&](int fragment, uint4& first, uint4& second) {
-      uint4 upper{}, lower{};
-      if (fragment / kTiles < chunks_) {
-        const T* from = tile(fragment % kTiles) + lane / 4 * row_stride + column_ + fragment / kTiles * kChunk;
-        upper = __ldg(reinterpret_cast<const uint4*>(from));
-        lower = __ldg(reinterpret_cast<const uint4*>(from + 8 * row_stride));
-      }
+      const bool real = fragment / kTiles < chunks_;  // the others are zero; reading anyway keeps all loads in flight
+      const T* from =
+          tile(fragment % kTiles) + lane / 4 * row_stride + (real ? column_ + fragment / kTiles * kChunk : 0);
+      const uint4 upper = __ldg(reinterpret_cast<const uint4*>(from));
+      const uint4 lower = __ldg(reinterpret_cast<const uint4*>(from + 8 * row_stride));
+      const auto rounded = [&](uint32_t word) {
+        return !real ? 0 : sizeof(T) == 4 ? round_to_tf32(__uint_as_float(word)) : word;
+      };
       first = {rounded(upper.x), rounded(lower.x), rounded(upper.y), rounded(lower.y)};
       second = {rounded(upper.z), rounded(lower.z), rounded(upper.w), rounded(lower.w)};
     };
-#pragma unroll 4
+#pragma unroll 8
     for (int f = kResident; f < kResident + shared_fragments(depth); ++f)
       load(f, shared_[f * 64], shared_[f * 64 + 32]);
     NERV_UNROLL
@@ -82,10 +84,6 @@ class ResidentProduct {
   }
 
  private:
-  static __device__ __forceinline__ uint32_t rounded(uint32_t word) {
-    return sizeof(T) == 4 ? round_to_tf32(__uint_as_float(word)) : word;
-  }
-
   // Each round asks again for all that is missing at once. A wait of many seconds can only be a bug, and aborts.
   static __device__ __forceinline__ void await(const T* from, int chunks, Window& window) {
     NERV_UNROLL

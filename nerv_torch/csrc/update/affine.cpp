@@ -1,4 +1,5 @@
 // The whole update of an affine layer, from its input and its error.
+// `share` is the part of the GPU's multiprocessors that it may take, which leaves the rest to another stream.
 #include "product/gemm.h"
 #include "reduce/columns.h"
 #include "update/momentum.h"
@@ -12,7 +13,7 @@ namespace {
 
 void affine_update(const Tensor& x, const Tensor& err, const Tensor& weight, const Tensor& velocity,
                    const OptionalTensor& copy, const OptionalTensor& bias, const OptionalTensor& bias_velocity,
-                   const Tensor& rule, bool tf32, const OptionalTensor& guard) {
+                   const Tensor& rule, bool tf32, const OptionalTensor& guard, double share) {
   const Shape shape = matrix_shape("weight", weight), bias_shape{1, shape.cols};
   const int64_t batch = matrix_shape("x", x).rows;
   check_shape("x", x, {batch, shape.rows}), check_shape("err", err, {batch, shape.cols});
@@ -24,11 +25,12 @@ void affine_update(const Tensor& x, const Tensor& err, const Tensor& weight, con
   const auto in_one_pass = [&](auto type) {
     using T = typename decltype(type)::type;
     return x.dtype() == dtype_of<T>() && weight.dtype() == Dtype::kFloat32 &&
-           affine::try_update<T>({x.view<const T>(), err.view<const T>(), weight.view<float>(),
-                                  matrix<float>("velocity", velocity, shape), matrix<BFloat16>("copy", copy, shape),
-                                  matrix<float>("bias", bias, bias_shape),
-                                  matrix<float>("bias_velocity", bias_velocity, bias_shape), StoredRule(rule, guard),
-                                  getenv("FETCH") ? atoi(getenv("FETCH")) : 128});
+           affine::try_update<T>(
+               {x.view<const T>(), err.view<const T>(), weight.view<float>(),
+                matrix<float>("velocity", velocity, shape), matrix<BFloat16>("copy", copy, shape),
+                matrix<float>("bias", bias, bias_shape), matrix<float>("bias_velocity", bias_velocity, bias_shape),
+                StoredRule(rule, guard), getenv("FETCH") ? atoi(getenv("FETCH")) : 0},
+               share);
   };
   if (in_one_pass(Type<BFloat16>{}) || (tf32 && in_one_pass(Type<float>{}))) return;
 #endif

@@ -1,9 +1,9 @@
 // The weight gradient x^T @ err, momentum, decay, update and low-precision copy, with the gradient never in memory.
 //
-// A block takes a 128 x 128 tile of the weight. It sums the gradient on tensor cores from a ring of slices of x and
-// err, while the tile's velocity is fetched into L2 so that memory is busy meanwhile. The gradient then goes through
-// shared memory, and each warp streams whole rows of the tile. Both operands have the summed axis outermost, which
-// mma.sync can read in any type and Hopper's warpgroup instructions cannot in tf32.
+// A block walks over 128 x 128 tiles of the weight with two kinds of warp. Eight sum the next tile's gradient on tensor
+// cores, from a ring of slices of x and err, and leave it in shared memory. Eight more stream the weight's rows through
+// the update rule meanwhile, so memory is never idle. Both operands have the summed axis outermost, which mma.sync can
+// read in any type and Hopper's warpgroup instructions cannot in tf32.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -11,12 +11,17 @@
 #include <cstdlib>
 
 #include "product/mma.cuh"
+#include "product/roles.cuh"
 #include "update/rule.h"
 
 namespace nerv::affine {
 
-constexpr int kTile = 128, kPitch = kTile + 8, kThreads = 256, kStages = 4;
-constexpr int kSharedBytes = kTile * kPitch * sizeof(float);
+constexpr int kTile = 128, kPitch = kTile + 8, kStages = 5;
+constexpr int kThreads = 256;  // of each kind
+
+using Summed = Barrier<1, 2 * kThreads>;
+using Applied = Barrier<2, 2 * kThreads>;
+using SliceReady = Barrier<3, kThreads>;
 
 template <class T>
 struct Operands {
@@ -69,40 +74,44 @@ struct Slice {
   }
 };
 
-// Leaves the tile's gradient in shared memory. Returns the bias's gradient for column threadIdx.x, if `with_bias`.
 template <class T>
-__device__ __forceinline__ float sum_gradient(const Operands<T>& op, int first_row, int first_col, bool with_bias,
-                                              void* shared) {
+struct Shared {
+  float gradient[kTile][kPitch];
   struct Stage {
     Slice<T> x, err;
-  };
-  static_assert(kStages * sizeof(Stage) == kSharedBytes);
-  Stage* ring = static_cast<Stage*>(shared);
+  } ring[kStages];
+};
+
+// Calls `body(first_row, first_col)` for this block's tiles.
+template <class Body>
+__device__ __forceinline__ void each_tile(const View<float>& weight, Body body) {
+  const int across = ceil_div(static_cast<int>(weight.cols), kTile),
+            tiles = ceil_div(static_cast<int>(weight.rows), kTile) * across;
+  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) body(tile / across * kTile, tile % across * kTile);
+}
+
+// The first row of tiles also sums the columns of err, and updates the bias.
+template <class T>
+__device__ __forceinline__ void sum_tile(const Operands<T>& op, int first_row, int first_col, Shared<T>& shared) {
   const int slices = ceil_div(static_cast<int>(op.x.rows), Slice<T>::kRows);
   const auto start_loading = [&](int slice) {
     if (slice < slices) {
-      ring[slice % kStages].x.start_loading(op.x, slice * Slice<T>::kRows, first_row);
-      ring[slice % kStages].err.start_loading(op.err, slice * Slice<T>::kRows, first_col);
+      shared.ring[slice % kStages].x.start_loading(op.x, slice * Slice<T>::kRows, first_row);
+      shared.ring[slice % kStages].err.start_loading(op.err, slice * Slice<T>::kRows, first_col);
     }
     __pipeline_commit();
   };
   for (int slice = 0; slice < kStages - 1; ++slice) start_loading(slice);
 
-#if __CUDA_ARCH__ >= 900
-  const View<float>& ahead = threadIdx.x < kTile ? op.velocity : op.weight;
-  if (const int row = first_row + threadIdx.x % kTile; row < ahead.rows && threadIdx.x < op.ahead) {
-    const int bytes = min(kTile, static_cast<int>(ahead.cols) - first_col) / 4 * 16;
-    if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead.row(row) + first_col), "r"(bytes));
-  }
-#endif
-
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 128 * 64, warp_col = threadIdx.x / 32 % 4 * 32;
+  const int bias_col = first_col + threadIdx.x;
+  const bool with_bias = op.bias && first_row == 0 && threadIdx.x < kTile && bias_col < op.weight.cols;
   float sums[4][4][4] = {}, bias_sum = 0;
   for (int slice = 0; slice < slices; ++slice) {
     __pipeline_wait_prior(kStages - 2);
-    __syncthreads();
+    SliceReady::wait();
     start_loading(slice + kStages - 1);
-    const Stage& stage = ring[slice % kStages];
+    const auto& stage = shared.ring[slice % kStages];
     NERV_UNROLL
     for (int half = 0; half < 2; ++half) {
       const uint4 b[] = {stage.err.fragment(half, warp_col), stage.err.fragment(half, warp_col + 16)};
@@ -120,78 +129,105 @@ __device__ __forceinline__ float sum_gradient(const Operands<T>& op, int first_r
     }
   }
 
-  __syncthreads();
-  auto* gradient = static_cast<float2(*)[kPitch / 2]>(shared);
+  Applied::wait();  // which also frees the ring for the next tile
   NERV_UNROLL
   for (int i = 0; i < 32; ++i) {
     const int m = i / 8, n = i / 2 % 4, lower = i % 2;
-    gradient[warp_row + 16 * m + 8 * lower + lane / 4][warp_col / 2 + 4 * n + lane % 4] = {sums[m][n][2 * lower],
-                                                                                           sums[m][n][2 * lower + 1]};
+    float* to = &shared.gradient[warp_row + 16 * m + 8 * lower + lane / 4][warp_col + 8 * n + lane % 4 * 2];
+    *reinterpret_cast<float2*>(to) = {sums[m][n][2 * lower], sums[m][n][2 * lower + 1]};
   }
-  __syncthreads();
-  return bias_sum;
+  Summed::signal();
+
+  if (Rule<float> rule; with_bias && (rule = op.rule.template fetch<float>()).active) {
+    rule.keep = 1;
+    const float velocity = op.bias_velocity(0, bias_col) = rule.velocity(op.bias_velocity(0, bias_col), bias_sum);
+    op.bias(0, bias_col) = rule.weight(op.bias(0, bias_col), velocity);
+  }
 }
 
-// Updates kWidth columns in every eighth row of the tile, with kDepth rows in flight.
-template <int kWidth, int kDepth, class T>
-__device__ __forceinline__ void update_columns(const Operands<T>& op, const Rule<float>& rule, int first_row, int col,
-                                               const float* gradient) {
+// kWidth columns in kCount rows that are 8 apart, on their way through the rule. Rows past the weight's last are
+// skipped.
+template <int kWidth, int kCount>
+struct Rows {
   using Floats = Pack<float, kWidth>;
   using Words = std::conditional_t<kWidth == 4, float4, float>;  // the types that take a cache hint
-  const auto load = [&](const View<float>& m, int row) {
-    return nerv::bit_cast<Floats>(__ldcs(reinterpret_cast<Words*>(m.row(row) + col)));
-  };
-  const auto store = [&](const View<float>& m, int row, const Floats& v) {
-    __stcs(reinterpret_cast<Words*>(m.row(row) + col), nerv::bit_cast<Words>(v));
-  };
-  const int rows = min(kTile, static_cast<int>(op.weight.rows) - first_row);
-  for (int first = threadIdx.x / 32; first < rows; first += 8 * kDepth) {
-    Floats weight[kDepth], velocity[kDepth];
+  Floats weight[kCount], velocity[kCount];
+
+  template <class T>
+  __device__ __forceinline__ void load(const Operands<T>& op, int first, int col) {
     NERV_UNROLL
-    for (int i = 0; i < kDepth; ++i) {
-      const int row = first_row + min(first + 8 * i, rows - 1);
-      weight[i] = load(op.weight, row), velocity[i] = load(op.velocity, row);
+    for (int i = 0; i < kCount; ++i) {
+      const int row = min(first + 8 * i, static_cast<int>(op.weight.rows) - 1);
+      weight[i] = nerv::bit_cast<Floats>(__ldcs(reinterpret_cast<Words*>(op.weight.row(row) + col)));
+      velocity[i] = nerv::bit_cast<Floats>(__ldcs(reinterpret_cast<Words*>(op.velocity.row(row) + col)));
     }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void update(const Operands<T>& op, const Rule<float>& rule, int first, int col,
+                                         const Shared<T>& shared) {
+    asm volatile("" : "+r"(first));  // working the addresses out again is cheaper than keeping those of the loads
     NERV_UNROLL
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const int row = first + 8 * i;
-      if (row >= rows) break;
-      const Floats grad = *reinterpret_cast<const Floats*>(gradient + row * kPitch);
+      if (row >= op.weight.rows) break;
+      const Floats gradient = reinterpret_cast<const Floats&>(shared.gradient[first % kTile + 8 * i][col % kTile]);
       Pack<BFloat16, kWidth> copy;
       NERV_UNROLL
       for (int j = 0; j < kWidth; ++j) {
-        velocity[i].at[j] = rule.velocity(velocity[i].at[j], grad.at[j]);
+        velocity[i].at[j] = rule.velocity(velocity[i].at[j], gradient.at[j]);
         copy.at[j] = weight[i].at[j] = rule.weight(weight[i].at[j], velocity[i].at[j]);
       }
-      store(op.weight, first_row + row, weight[i]), store(op.velocity, first_row + row, velocity[i]);
-      if (op.copy) *reinterpret_cast<decltype(copy)*>(op.copy.row(first_row + row) + col) = copy;
+      __stcs(reinterpret_cast<Words*>(op.weight.row(row) + col), nerv::bit_cast<Words>(weight[i]));
+      __stcs(reinterpret_cast<Words*>(op.velocity.row(row) + col), nerv::bit_cast<Words>(velocity[i]));
+      if (op.copy) *reinterpret_cast<decltype(copy)*>(op.copy.row(row) + col) = copy;
     }
   }
+};
+
+// A warp takes every eighth row of the tile, in four turns, two of them in flight at a time. The first two start
+// before the gradient is ready.
+template <class T>
+__device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<float>& rule, int first_row,
+                                            int first_col, const Shared<T>& shared) {
+  const int row = first_row + threadIdx.x / 32 % 8, col = first_col + threadIdx.x % 32 * 4;
+  const bool whole = col + 4 <= op.weight.cols;
+  Rows<4, 4> even, odd;
+  if (whole) even.load(op, row, col), odd.load(op, row + 32, col);
+  if (op.ahead && whole && threadIdx.x % op.ahead == 0) {
+    for (int r = row + 64; r < min(first_row + 128, (int)op.weight.rows); r += 8) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(op.weight.row(r) + col));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(op.velocity.row(r) + col));
+    }
+  }
+  Summed::wait();
+  if (rule.active && whole) {
+    even.update(op, rule, row, col, shared), even.load(op, row + 64, col);
+    odd.update(op, rule, row + 32, col, shared), odd.load(op, row + 96, col);
+    even.update(op, rule, row + 64, col, shared), odd.update(op, rule, row + 96, col, shared);
+  } else if (rule.active) {
+    for (int i = 0; col + i / 4 < op.weight.cols; ++i) {
+      Rows<1, 4> edge;
+      edge.load(op, row + i % 4 * 32, col + i / 4);
+      edge.update(op, rule, row + i % 4 * 32, col + i / 4, shared);
+    }
+  }
+  __syncwarp();
+  Applied::signal();
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2) update_kernel(const __grid_constant__ Operands<T> op) {
+__global__ void __launch_bounds__(2 * kThreads, 1) update_kernel(const __grid_constant__ Operands<T> op) {
 #if __CUDA_ARCH__ >= 800
-  extern __shared__ __align__(16) float gradient[];
-  const int across = ceil_div(static_cast<int>(op.weight.cols), kTile);
-  const int first_row = blockIdx.x / across * kTile, first_col = blockIdx.x % across * kTile;
-  const int bias_col = first_col + threadIdx.x;
-  const bool with_bias = op.bias && first_row == 0 && threadIdx.x < kTile && bias_col < op.weight.cols;
-  Rule<float> rule = op.rule.template fetch<float>();
-  const float bias_gradient = sum_gradient(op, first_row, first_col, with_bias, gradient);
-  if (!rule.active) return;
-
-  const int offset = threadIdx.x % 32 * 4, col = first_col + offset;
-  if (col + 4 <= op.weight.cols) {
-    update_columns<4, 8>(op, rule, first_row, col, gradient + offset);
+  extern __shared__ __align__(16) char memory[];
+  Shared<T>& shared = *reinterpret_cast<Shared<T>*>(memory);
+  if (warp_index() < kThreads / 32) {
+    each_tile(op.weight, [&](int row, int col) { sum_tile(op, row, col, shared); });
+    Applied::wait();
   } else {
-    for (int j = 0; col + j < op.weight.cols; ++j)
-      update_columns<1, 8>(op, rule, first_row, col + j, gradient + offset + j);
-  }
-  if (with_bias) {
-    rule.keep = 1;
-    const float velocity = op.bias_velocity(0, bias_col) = rule.velocity(op.bias_velocity(0, bias_col), bias_gradient);
-    op.bias(0, bias_col) = rule.weight(op.bias(0, bias_col), velocity);
+    Applied::signal();
+    const Rule<float> rule = op.rule.template fetch<float>();
+    each_tile(op.weight, [&](int row, int col) { update_tile(op, rule, row, col, shared); });
   }
 #endif
 }
@@ -199,18 +235,21 @@ __global__ void __launch_bounds__(kThreads, 2) update_kernel(const __grid_consta
 // False if the operands or the GPU do not suit the kernel, or if a long batch makes cuBLAS's faster product the better
 // deal.
 template <class T>
-bool try_update(const Operands<T>& op) {
+bool try_update(const Operands<T>& op, double share) {
   const auto aligned = [](const auto& m, int bytes) {
     return m.col_stride == 1 && (reinterpret_cast<uintptr_t>(m.data) | m.row_stride * sizeof(*m.data)) % bytes == 0;
   };
+  const Gpu& gpu = current_gpu();
   const int64_t tiles = ceil_div(op.weight.rows, kTile) * ceil_div(op.weight.cols, kTile);
   const int64_t longest = (tiles >= 64 ? 4096 : 1024) / sizeof(T);
-  const bool suits = current_gpu().architecture >= 80 && op.x.rows <= longest &&
-                     op.weight.rows + op.weight.cols < INT32_MAX && aligned(op.x, 16) && aligned(op.err, 16) &&
-                     aligned(op.weight, 16) && aligned(op.velocity, 16) && aligned(op.copy, 8);
+  const bool suits = gpu.architecture >= 80 && gpu.shared_bytes_per_block >= sizeof(Shared<T>) &&
+                     op.x.rows <= longest && op.weight.rows + op.weight.cols < INT32_MAX && aligned(op.x, 16) &&
+                     aligned(op.err, 16) && aligned(op.weight, 16) && aligned(op.velocity, 16) && aligned(op.copy, 8);
   if (!suits || tiles == 0 || op.ahead < 0) return false;
-  check_cuda(cudaFuncSetAttribute(update_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-  update_kernel<T><<<tiles, kThreads, kSharedBytes, current_stream()>>>(op);
+  if (getenv("SHARE") && share < 1) share = atof(getenv("SHARE"));
+  const int64_t rounds = ceil_div(tiles, std::max(1, static_cast<int>(share * gpu.multiprocessors)));
+  check_cuda(cudaFuncSetAttribute(update_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<T>)));
+  update_kernel<T><<<ceil_div(tiles, rounds), 2 * kThreads, sizeof(Shared<T>), current_stream()>>>(op);
   return true;
 }
 
