@@ -145,6 +145,12 @@ __device__ __forceinline__ void sum_tile(const Operands<T>& op, int first_row, i
   }
 }
 
+// With 32-bit factors this is one multiply-add, so the compiler has no reason to keep addresses in registers.
+template <class As, class T>
+__device__ __forceinline__ As* at(const View<T>& m, int row, int col) {
+  return reinterpret_cast<As*>(m.data + (int64_t{row} * static_cast<int>(m.row_stride) + col));
+}
+
 // kWidth columns in kCount rows that are 8 apart, on their way through the rule. Rows past the weight's last are
 // skipped.
 template <int kWidth, int kCount>
@@ -158,8 +164,8 @@ struct Rows {
     NERV_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const int row = min(first + 8 * i, static_cast<int>(op.weight.rows) - 1);
-      weight[i] = nerv::bit_cast<Floats>(__ldcs(reinterpret_cast<Words*>(op.weight.row(row) + col)));
-      velocity[i] = nerv::bit_cast<Floats>(__ldcs(reinterpret_cast<Words*>(op.velocity.row(row) + col)));
+      weight[i] = nerv::bit_cast<Floats>(__ldcs(at<Words>(op.weight, row, col)));
+      velocity[i] = nerv::bit_cast<Floats>(__ldcs(at<Words>(op.velocity, row, col)));
     }
   }
 
@@ -170,7 +176,7 @@ struct Rows {
     NERV_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const int row = first + 8 * i;
-      if (row >= op.weight.rows) break;
+      if (row >= static_cast<int>(op.weight.rows)) break;
       const Floats gradient = reinterpret_cast<const Floats&>(shared.gradient[first % kTile + 8 * i][col % kTile]);
       Pack<BFloat16, kWidth> copy;
       NERV_UNROLL
@@ -178,9 +184,9 @@ struct Rows {
         velocity[i].at[j] = rule.velocity(velocity[i].at[j], gradient.at[j]);
         copy.at[j] = weight[i].at[j] = rule.weight(weight[i].at[j], velocity[i].at[j]);
       }
-      __stcs(reinterpret_cast<Words*>(op.weight.row(row) + col), nerv::bit_cast<Words>(weight[i]));
-      __stcs(reinterpret_cast<Words*>(op.velocity.row(row) + col), nerv::bit_cast<Words>(velocity[i]));
-      if (op.copy) *reinterpret_cast<decltype(copy)*>(op.copy.row(row) + col) = copy;
+      __stcs(at<Words>(op.weight, row, col), nerv::bit_cast<Words>(weight[i]));
+      __stcs(at<Words>(op.velocity, row, col), nerv::bit_cast<Words>(velocity[i]));
+      if (op.copy) *at<decltype(copy)>(op.copy, row, col) = copy;
     }
   }
 };
@@ -193,8 +199,9 @@ __device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<fl
   const int row = first_row + threadIdx.x / 32 % 8, col = first_col + threadIdx.x % 32 * 4;
   const bool whole = col + 4 <= op.weight.cols;
   Rows<4, 4> even, odd;
-  if (whole) even.load(op, row, col), odd.load(op, row + 32, col);
+  even.load(op, row, whole ? col : 0), odd.load(op, row + 32, whole ? col : 0);
   if (op.ahead && whole && threadIdx.x % op.ahead == 0) {
+#pragma unroll 1
     for (int r = row + 64; r < min(first_row + 128, (int)op.weight.rows); r += 8) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(op.weight.row(r) + col));
       asm volatile("prefetch.global.L2 [%0];" ::"l"(op.velocity.row(r) + col));
@@ -205,7 +212,9 @@ __device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<fl
     even.update(op, rule, row, col, shared), even.load(op, row + 64, col);
     odd.update(op, rule, row + 32, col, shared), odd.load(op, row + 96, col);
     even.update(op, rule, row + 64, col, shared), odd.update(op, rule, row + 96, col, shared);
-  } else if (rule.active) {
+  }
+  __syncwarp();
+  if (rule.active && !whole) {
     for (int i = 0; col + i / 4 < op.weight.cols; ++i) {
       Rows<1, 4> edge;
       edge.load(op, row + i % 4 * 32, col + i / 4);
@@ -237,14 +246,16 @@ __global__ void __launch_bounds__(2 * kThreads, 1) update_kernel(const __grid_co
 template <class T>
 bool try_update(const Operands<T>& op, double share) {
   const auto aligned = [](const auto& m, int bytes) {
-    return m.col_stride == 1 && (reinterpret_cast<uintptr_t>(m.data) | m.row_stride * sizeof(*m.data)) % bytes == 0;
+    return m.col_stride == 1 && m.row_stride < INT32_MAX &&
+           (reinterpret_cast<uintptr_t>(m.data) | m.row_stride * sizeof(*m.data)) % bytes == 0;
   };
   const Gpu& gpu = current_gpu();
   const int64_t tiles = ceil_div(op.weight.rows, kTile) * ceil_div(op.weight.cols, kTile);
   const int64_t longest = (tiles >= 64 ? 4096 : 1024) / sizeof(T);
   const bool suits = gpu.architecture >= 80 && gpu.shared_bytes_per_block >= sizeof(Shared<T>) &&
-                     op.x.rows <= longest && op.weight.rows + op.weight.cols < INT32_MAX && aligned(op.x, 16) &&
-                     aligned(op.err, 16) && aligned(op.weight, 16) && aligned(op.velocity, 16) && aligned(op.copy, 8);
+                     op.x.rows <= longest && op.weight.cols >= 4 && op.weight.rows + op.weight.cols < INT32_MAX &&
+                     aligned(op.x, 16) && aligned(op.err, 16) && aligned(op.weight, 16) && aligned(op.velocity, 16) &&
+                     aligned(op.copy, 8);
   if (!suits || tiles == 0 || op.ahead < 0) return false;
   if (getenv("SHARE") && share < 1) share = atof(getenv("SHARE"));
   const int64_t rounds = ceil_div(tiles, std::max(1, static_cast<int>(share * gpu.multiprocessors)));
