@@ -56,7 +56,7 @@ def compare(
     exact = _exact_gradients(case, bench.device)
     ours, our_memory = _time_ours(bench, name, case, precision, exact, overlap=True)
     with _products_in(precision):
-        peers, peer_memory = _time_peers(bench, case, precision)
+        peers, peer_memory = time_peers(bench, case, precision)
     more: dict[str, float | str] = {"eager ratio": f"{peers['eager'] / ours:.2f}x"}
     if bench.cuda:
         more |= {"our MB": our_memory, "eager MB": peer_memory}
@@ -101,7 +101,7 @@ def _time_ours(
     return microseconds, megabytes
 
 
-def _time_peers(bench: Bench, case: Classifier, precision: str) -> tuple[dict[str, float], float]:
+def time_peers(bench: Bench, case: Classifier, precision: str) -> tuple[dict[str, float], float]:
     before = _start_counting_memory(bench)
     model = copy.deepcopy(case.model).to(bench.device)  # `to` puts an LSTM's weights back in one block
     optimiser = torch.optim.SGD(model.parameters(), RULE.lrate, RULE.momentum, weight_decay=RULE.wcost, fused=True)

@@ -18,7 +18,7 @@ import nerv_torch as nt
 from nerv_torch.train import Model, Recipe, Trainer
 from nerv_torch.train.synthetic import write_corpus
 
-from ._steps import _time_peers
+from ._steps import time_peers
 from .dnn import stack
 from .harness import Bench
 
@@ -74,7 +74,7 @@ def an4(bench: Bench) -> None:
         trainer = Trainer(recipe, Path(scratch, "run"), data=scratch, quiet=True)
         trainer.run()
     rate, batch = trainer.history[-1]["frames_per_second"], recipe.train.batch_size
-    peers, _ = _time_peers(bench, stack(bench.device, (429, 512, 512, 512, 336), batch, "relu", 0.2), "fp32")
+    peers, _ = time_peers(bench, stack(bench.device, (429, 512, 512, 512, 336), batch, "relu", 0.2), "fp32")
     more: dict[str, float | str] = {"our frames/s": rate, "eager frames/s": 1e6 * batch / peers["eager"]}
     bench.row(name, 1e6 * batch / rate, peers, more=more)
 
