@@ -120,6 +120,15 @@ def test_chunked_streams_with_garbage_padding_equal_whole_sequences(name, stream
     assert chunked.result() == {}
 
 
+def test_masked_frames_do_not_count_and_still_start_sequences():
+    evaluator = make("sequence_error")
+    best, reset = torch.tensor([1, 0, 1, 1, 1, 0]), torch.tensor([1, 0, 1, 0, 1, 0]).bool()
+    for part in (slice(0, 3), slice(3, 6)):  # The second sequence starts, masked, in the first batch.
+        output, starts = one_hot(best[part]).float()[:, None], reset[part, None]
+        evaluator.update(output, torch.zeros(3, 1), None, starts, ~starts)
+    assert evaluator.result() == {"sequence_error": 1 / 3}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EVALUATOR_TYPES)
 def test_update_does_not_wait_for_the_gpu(name):

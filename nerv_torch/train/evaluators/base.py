@@ -32,12 +32,18 @@ class Evaluator:
         self._classes = 0
 
     def update(
-        self, output: Tensor, labels: Tensor, lengths: Tensor | None = None, reset: Tensor | None = None
+        self,
+        output: Tensor,
+        labels: Tensor,
+        lengths: Tensor | None = None,
+        reset: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> None:
         """Adds a batch of logits, [T, B, C] or [B, C], and its labels: one class a frame, or soft labels.
 
         `lengths` [B] counts each stream's valid steps. `reset` [T, B] marks the first frames of sequences, which may
-        run on into the next batch; without it each stream is one whole sequence.
+        run on into the next batch; without it each stream is one whole sequence. Frames whose `mask` [T, B] is
+        False, such as those of a target delay, are left out.
         """
         name = type(self).__name__
         if output.dim() != 3 and (self.needs_sequences or output.dim() != 2):
@@ -52,7 +58,8 @@ class Evaluator:
         labels = self.read_labels(labels.detach().reshape(steps, batch, -1))
         time = torch.arange(steps, device=output.device).unsqueeze(1).expand(steps, batch)
         valid = time < (steps if lengths is None else lengths.to(output.device, non_blocking=True))
-        first = time == 0 if reset is None else reset.reshape(steps, batch).clone()
+        first = (time == 0 if reset is None else reset.reshape(steps, batch)) & valid
+        valid = valid if mask is None else valid & mask.reshape(steps, batch)
         self._batches.append((self.reduce(output, labels), labels, first, valid))
 
     def result(self) -> dict[str, float]:
@@ -63,12 +70,12 @@ class Evaluator:
             torch.cat([part.flatten() for part in parts]).cpu().numpy() for parts in zip(*self._batches, strict=True)
         )
         stream = np.concatenate([np.tile(np.arange(kept[0].size(1)), len(kept[0])) for kept in self._batches])
-        order = np.flatnonzero(valid)[np.argsort(stream[valid], kind="stable")]
+        order = np.argsort(stream, kind="stable")
+        sequence = (np.cumsum(first[order]) + stream[order])[valid[order]]
+        order = order[valid[order]]
         if not len(order):
             return {}
-        frames = Frames(
-            values[order], labels[order], first[order] | (np.diff(stream[order], prepend=-1) != 0), self._classes
-        )
+        frames = Frames(values[order], labels[order], np.diff(sequence, prepend=-1) != 0, self._classes)
         self.check_labels(frames)
         return {name: float(value) for name, value in self.score(frames).items()}
 
