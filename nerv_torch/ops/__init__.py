@@ -3,7 +3,8 @@
 from . import product, recurrent
 from ._library import bare, raise_faults
 from .activation import ACTIVATIONS, act_grad, bias_act
-from .cross_entropy import softmax, softmax_ce, softmax_ce_with_grad
+from .aten import avg_pool, batch_norm, batched_gemm, conv, gemv, max_pool, max_pool_with_index, max_unpool
+from .cost import cos_sim, cross_entropy
 from .elementwise import (
     add,
     add_row,
@@ -16,28 +17,72 @@ from .elementwise import (
     thres_mask,
 )
 from .frame import expand_frm, rearrange_frm
+from .image import col2im, col2vol, cross_map_norm, im2col, maxout, vol2col
 from .index import copy_rows_by_idx, decompress, sum_rows_by_idx, update_select_rows
+from .logits import softmax, softmax_ce, softmax_ce_with_grad
+from .ragged import (
+    batch2sequence,
+    from_jagged,
+    from_packed,
+    offsets_of,
+    sequence2batch,
+    sequence_pad,
+    sequence_unpad,
+    to_jagged,
+    to_packed,
+)
 from .reduce import coldot, colsame, colsum, rowdot, rowmax, rowmax_idx, rowsum
+from .selected_rows import SelectedRows
+from .sequence import (
+    context_padding_rows,
+    context_project,
+    sequence_max,
+    sequence_pool,
+    sequence_scale,
+    sequence_softmax,
+)
 from .update import momentum_update, update_rows
 
 __all__ = [
     "ACTIVATIONS",
+    "SelectedRows",
     "act_grad",
     "add",
     "add_row",
+    "avg_pool",
     "bare",
+    "batch2sequence",
+    "batch_norm",
+    "batched_gemm",
     "bias_act",
+    "col2im",
+    "col2vol",
     "coldot",
     "colsame",
     "colsum",
+    "context_padding_rows",
+    "context_project",
+    "conv",
     "copy_rows_by_idx",
+    "cos_sim",
+    "cross_entropy",
+    "cross_map_norm",
     "decompress",
     "dropout",
     "expand_frm",
+    "from_jagged",
+    "from_packed",
+    "gemv",
+    "im2col",
     "log_elem",
     "mask_rows",
+    "max_pool",
+    "max_pool_with_index",
+    "max_unpool",
+    "maxout",
     "momentum_update",
     "mul_elem",
+    "offsets_of",
     "product",
     "raise_faults",
     "rearrange_frm",
@@ -48,11 +93,21 @@ __all__ = [
     "rowsum",
     "scale_rows_by_col",
     "scale_rows_by_row",
+    "sequence2batch",
+    "sequence_max",
+    "sequence_pad",
+    "sequence_pool",
+    "sequence_scale",
+    "sequence_softmax",
+    "sequence_unpad",
     "softmax",
     "softmax_ce",
     "softmax_ce_with_grad",
     "sum_rows_by_idx",
     "thres_mask",
+    "to_jagged",
+    "to_packed",
     "update_rows",
     "update_select_rows",
+    "vol2col",
 ]

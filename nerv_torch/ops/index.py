@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._library import kernel
-from ._op import Needs, Op, mark_written
+from ._op import Needs, Op, like, mark_written
 
 
 def _one_hot_matrix(labels: Tensor, ncol: int, dtype: torch.dtype | None) -> Tensor:
@@ -39,6 +39,11 @@ _sum_rows = Op(
     write=lambda x, idx, nrow, out: _write_sums(x, idx, out),
 )
 _update_select_rows = kernel("update_select_rows", "Tensor err, Tensor idx, float alpha, float beta, Tensor(a!) weight")
+
+check_indices = Op(
+    "check_indices", "Tensor indices, SymInt count", lambda indices, count: like(indices), differentiable=False
+)
+"""A copy of an int64 vector, in which an index outside `[0, count)` is reported as a bad one and becomes -1."""
 
 
 def decompress(labels: Tensor, ncol: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:

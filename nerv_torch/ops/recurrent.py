@@ -5,6 +5,8 @@ x is the input product already. All three functions take:
 
     lengths    [batch]: each stream's valid steps. Later outputs are zero, and the final state is the last valid one.
     reset      bool [steps, batch]: True at the first frame of a new sequence.
+    offsets    [batch + 1]: x and y are then ragged, with one row a frame. `max_length`, any bound on the longest
+               sequence, saves the wait for the device.
     reverse    runs from each stream's last valid step to its first.
     precision  "tf32" or "fp32", for float32 on a GPU. None follows torch.backends.cudnn.rnn.fp32_precision.
 """
@@ -20,6 +22,7 @@ from torch import Tensor
 
 from . import recurrent_pass
 from ._library import bare, library
+from .ragged import sequence_pad, sequence_unpad
 from .recurrent_pass import OPTIONS, WEIGHTS, Cell, Saved, Settings, Weights
 
 _PRECISIONS = {"fp32": 0, "tf32": 1, None: 2}  # the last is looked up at each call, in a compiled graph too
@@ -95,7 +98,15 @@ def _run(
     reverse: bool = False,
     precision: str | None = None,
     path: str = "fastest",
+    offsets: Tensor | None = None,
+    max_length: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if offsets is not None:
+        if lengths is not None or reset is not None:
+            raise ValueError(f"{cell.kind}: a ragged batch takes neither lengths nor reset")
+        padded = sequence_pad(x, offsets, max_length)
+        y, h_n, c_n = _run(cell, padded, weights, h0, c0, offsets.diff(), None, reverse, precision, path)
+        return sequence_unpad(y, offsets, x.size(0)), h_n, c_n
     if precision not in _PRECISIONS:
         raise ValueError(f"{cell.kind}: precision must be 'tf32', 'fp32' or None, got {precision!r}")
     dtype, device = x.dtype, "cuda" if x.is_cuda else "cpu"

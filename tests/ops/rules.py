@@ -30,6 +30,10 @@ class Case:
     """arguments -> those of torch.ops.nerv.<name>, where they differ."""
     shapes: tuple = ()
     """In place of the suite's (rows, cols)."""
+    any_rank: bool = False
+    """Whether the first argument may have more axes."""
+    repeated_axis: int = 0
+    """The axis along which an error of stride 0 repeats. A softmax's gradient is all rounding along its own."""
 
     @property
     def id(self):

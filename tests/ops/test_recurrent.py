@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from nerv_torch.ops import recurrent
-from tests import paddle_cases
+from tests import paddle_results
 from tests.ops import recurrent_reference as reference
 
 # name: (op, options). True stands for a tensor that `problem` draws, and None leaves one out.
@@ -157,7 +157,7 @@ def _reorder(x, order):
 
 def test_paddles_lstm_cases(data, device):
     order = (1, 2, 0, 3)  # g i f o to i f g o
-    for case in paddle_cases.cases(data, "lstm", device):
+    for case in paddle_results.cases(data, "lstm", device):
         x, lengths, unpad = _paddle_batch(case)
         weight, bias, width = case.inputs["Weight"], case.inputs["Bias"][0], len(case.inputs["Weight"])
         y, _, c_n = recurrent.lstm(
@@ -178,7 +178,7 @@ def test_paddles_lstm_cases(data, device):
 
 def test_paddles_gru_cases(data, device):
     order = (1, 0, 2)  # u r k to r u k
-    for case in paddle_cases.cases(data, "gru", device):
+    for case in paddle_results.cases(data, "gru", device):
         x, lengths, unpad = _paddle_batch(case)
         width = len(case.inputs["Weight"])
         blocks = case.inputs["Weight"].flatten().split([2 * width * width, width * width])

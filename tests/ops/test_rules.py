@@ -125,7 +125,8 @@ def test_any_strides(case, dtype, device):
         for layout in LAYOUTS:
             args = [laid_out(arg, layout) for arg in make(case, device, dtype, shape)]
             check(case, args, dtype, lambda err, layout=layout: laid_out(err, layout))
-        check(case, make(case, device, dtype, shape), dtype, lambda err: err[:1].expand_as(err))
+        args = make(case, device, dtype, shape)
+        check(case, args, dtype, lambda err: err.narrow(case.repeated_axis, 0, 1).expand_as(err))
 
 
 @cases()
@@ -216,7 +217,7 @@ def test_bad_index_raises_and_the_device_goes_on(case, device):
 @cases(lambda case: is_float(make(case, "cpu")[0]))
 def test_wrong_arguments_are_named(case, device):
     x, *rest = make(case, device)
-    for wrong in (x[None, None], x.to(torch.int16), x.flatten()[0]):
+    for wrong in (x.to(torch.int16), x.flatten()[0], *([] if case.any_rank else [x[None, None]])):
         with pytest.raises((RuntimeError, ValueError), match=case.name):
             case(wrong, *rest)
     *others, result = tree_leaves(case(x, *rest))

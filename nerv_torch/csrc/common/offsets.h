@@ -10,6 +10,11 @@ struct Range {
   NERV_HD int64_t size() const { return end - begin; }
 };
 
+// The sequence that holds some row.
+struct Owner : Range {
+  int64_t number;
+};
+
 // The first position in [low, high) at which `below(position)` is false, or `high`.
 template <class Below>
 NERV_HD int64_t partition_point(int64_t low, int64_t high, const Below& below) {
@@ -33,6 +38,7 @@ class Offsets {
     NERV_CHECK(!offsets || (offsets.dim() == 1 && count_ >= (rows > 0)),
                "offsets must be a vector that runs from 0 to ", rows, ", got ", offsets);
     stride_ = offsets ? offsets.stride(0) : 0;
+    if (offsets && rows == 0) check_all_zero(offsets);
   }
 
   NERV_HD int64_t count() const { return count_; }
@@ -52,14 +58,20 @@ class Offsets {
   }
 
   // The sequence that holds `row`, or a range of negative size. Calling this for every row checks every offset.
-  NERV_HD Range around(int64_t row) const {
+  NERV_HD Range around(int64_t row) const { return owner(row); }
+
+  NERV_HD Owner owner(int64_t row) const {
     bool good = true;
     for (int64_t b = row; b < count_; b += rows_) good &= sequence(b).size() >= 0;
-    const Range range = sequence(find(row));
-    return good && range.begin <= row && row < range.end ? range : Range{0, -1};
+    const int64_t number = find(row);
+    const Range range = sequence(number);
+    return {good && range.begin <= row && row < range.end ? range : Range{0, -1}, number};
   }
 
  private:
+  // With no rows, no kernel would look at the offsets.
+  static void check_all_zero(const Tensor& offsets);
+
   NERV_HD bool within(int64_t offset, int64_t lowest, int64_t highest) const {
     const bool good = lowest <= offset && offset <= highest;
     if (!good) fault_.report(offset, lowest, highest + 1);

@@ -1,16 +1,9 @@
 // Sums of the rows that share an index. The indices are sorted first, which turns the scatter into column sums over
 // groups of rows: there are no atomics, so every run gives the same bits, and nothing waits for the device.
+#include "common/aten.h"
 #include "loops/columns.h"
 #include "loops/map.h"
 #include "update/rule.h"
-
-#ifdef __CUDACC__
-#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h>
-#define NERV_SORT aoti_torch_cuda_sort_stable
-#else
-#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
-#define NERV_SORT aoti_torch_cpu_sort_stable
-#endif
 
 namespace nerv {
 namespace {
@@ -47,7 +40,8 @@ class SortedIndex {
         unsorted.view<int64_t>());
     int32_t stable = 1;
     AtenTensorHandle keys = nullptr, order = nullptr;
-    NERV_CHECK(NERV_SORT(unsorted.handle(), &stable, 0, 0, &keys, &order) == 0, "torch could not sort ", idx);
+    NERV_CHECK(NERV_ATEN(sort_stable)(unsorted.handle(), &stable, 0, 0, &keys, &order) == 0, "torch could not sort ",
+               idx);
     keys_ = Tensor(keys), order_ = Tensor(order);
   }
 

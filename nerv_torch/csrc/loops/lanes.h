@@ -20,9 +20,9 @@ struct Lanes : Pack<V, N> {
 // Calls `body(k)` for each lane.
 template <int N, class Body>
 NERV_HD void each_lane(const Body& body) {
-#ifdef __CUDACC__
+#ifdef __CUDA_ARCH__
 #pragma unroll
-#else
+#elif !defined(__CUDACC__)
 #pragma omp simd
 #endif
   for (int k = 0; k < N; ++k) body(k);

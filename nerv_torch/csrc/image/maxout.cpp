@@ -1,0 +1,79 @@
+// The maximum over each run of `groups` adjacent channels. An item is some pixels of one run, and reads each of its
+// channels once, in the backward pass too.
+#include "common/samples.h"
+#include "loops/tiles.h"
+
+namespace nerv {
+namespace {
+
+// With an error, `out` is the gradient; without, the maxima.
+template <class T, int N, class A = Acc<T>>
+struct Maxout {
+  View<const T> x, err;
+  View<T> out;
+  int groups;
+  int64_t pixels;
+  Divisor runs;  // in a sample
+  ItemGrid<N, 2> grid{x.rows * (x.cols / std::max<int64_t>(groups * pixels, 1)), pixels};
+
+  NERV_HD void operator()(int64_t tile, void*) const {
+    share(grid.items(tile), [&](int number) {
+      const auto item = grid.item(tile, number);
+      const auto run = runs.divide(item.row);
+      const int64_t pooled = run.remainder * pixels + item.col, first = run.remainder * groups * pixels + item.col;
+      const auto error = read<N>(err.row(run.quotient) + pooled, err ? item.count : 0);
+
+      Lanes<A, N> top = all_lanes<N>(-kInfinity<A>);
+      Lanes<int, N> winner{};
+      const auto compare = [&](int j, int k, A value) {
+        const bool better = !(value <= top[k]) & (top[k] == top[k]);  // NaN wins, and a tie goes to the first
+        top.at[k] = better ? value : top[k], winner.at[k] = better ? j : winner[k];
+      };
+      fold<N>(x.row(run.quotient) + first, pixels, groups, compare, item.count);
+
+      if (!err) return write(out.row(run.quotient) + pooled, top, item.count);
+      for (int j = 0; j < groups; ++j) {
+        const auto grad = lanes<N>([&](int k) { return winner[k] == j ? error[k] : 0; });
+        write(out.row(run.quotient) + first + j * pixels, grad, item.count);
+      }
+    });
+  }
+};
+
+template <class T, int N>
+void launch(View<const T> x, View<const T> err, View<T> out, int64_t groups, int64_t runs, int64_t pixels) {
+  const Maxout<T, N> op{x, err, out, static_cast<int>(groups), pixels, Divisor(runs)};
+  for_tiles(op, op.grid.tiles());
+}
+
+void run(const Tensor& x, int64_t groups, const Tensor& err, const Tensor& out) {
+  NERV_CHECK(x.dim() >= 2, "expected a batch and channels, got ", x);
+  NERV_CHECK(0 < groups && groups <= INT32_MAX / 2 && x.size(1) % groups == 0, "groups ", groups,
+             " does not divide the channels of ", x);
+  const Tensor& pooled = err ? err : out;
+  bool fits = pooled.dim() == x.dim() && (!err || out.same_shape(x));
+  for (int axis = 0; fits && axis < x.dim(); ++axis)
+    fits = pooled.size(axis) * (axis == 1 ? groups : 1) == x.size(axis);
+  NERV_CHECK(fits, pooled, " is not the shape of the maxima of ", x, " in groups of ", groups);
+  check_apart(out, {&x, &err});
+  const Samples inputs(x), outputs(out), errors(err ? err : out);
+  const int64_t pixels = elements_from(x, 2);
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const View<const T> error = err ? errors.view<const T>() : View<const T>{};
+    const auto kernel = pixels < kItemLanes<T> ? launch<T, 1> : launch<T, kItemLanes<T>>;
+    kernel(inputs.view<const T>(), error, outputs.view<T>(), groups, pooled.size(1), pixels);
+  });
+  outputs.commit();
+}
+
+void maxout(const Tensor& x, int64_t groups, const Tensor& out) { run(x, groups, Tensor(), out); }
+
+void maxout_grad(const Tensor& err, const Tensor& x, int64_t groups, const Tensor& out) { run(x, groups, err, out); }
+
+}  // namespace
+
+NERV_OP(maxout);
+NERV_OP(maxout_grad);
+
+}  // namespace nerv

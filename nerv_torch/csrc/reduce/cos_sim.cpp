@@ -1,0 +1,140 @@
+// The cosine between the rows of x and of y, which may be one row. A row of zeros gives 0, and no gradient.
+#include "common/logarithm.h"
+#include "loops/columns.h"
+#include "loops/rows.h"
+#include "loops/tiles.h"
+
+namespace nerv {
+namespace {
+
+// What the forward pass keeps of each row, as the columns of `saved`.
+enum Saved { kCosine, kInverseX, kInverseY, kSavedColumns };
+
+template <class A>
+struct Cosine : RowOp {
+  struct State {
+    A xy, xx, yy;
+  };
+  static constexpr A kPadding = 0;
+  Cells out;
+  View<A> saved;
+
+  template <class Part>
+  NERV_HD State summarize(Part& part) const {
+    return {part.sum([](A x, A y) { return x * y; }), part.sum([](A x, A) { return x * x; }),
+            part.sum([](A, A y) { return y * y; })};
+  }
+  static NERV_HD State merge(State a, State b) { return {a.xy + b.xy, a.xx + b.xx, a.yy + b.yy}; }
+
+  NERV_HD void finish(int64_t row, State sums, bool record) const {
+    if (!record) return;
+    const A inverse_x = sums.xx == 0 ? 0 : 1 / sqrt(sums.xx), inverse_y = sums.yy == 0 ? 0 : 1 / sqrt(sums.yy);
+    const A cosine = sums.xy * inverse_x * inverse_y;
+    out.set(row, 0, cosine);
+    saved(row, kCosine) = cosine, saved(row, kInverseX) = inverse_x, saved(row, kInverseY) = inverse_y;
+  }
+};
+
+template <class A>
+struct Slope {
+  A err, cosine, inverse_x, inverse_y;
+
+  NERV_HD A by_x(A x, A y) const { return err * inverse_x * (y * inverse_y - cosine * inverse_x * x); }
+  NERV_HD A by_y(A x, A y) const { return err * inverse_y * (x * inverse_x - cosine * inverse_y * y); }
+};
+
+template <class A>
+struct Slopes {
+  Cells err;
+  View<const A> saved;
+
+  NERV_HD Slope<A> operator[](int64_t row) const {
+    return {err.get<A>(row), saved(row, kCosine), saved(row, kInverseX), saved(row, kInverseY)};
+  }
+};
+
+// Either gradient may be absent.
+template <class T>
+struct RowGrads {
+  static constexpr int N = kItemLanes<T>;
+  Slopes<Acc<T>> slopes;
+  View<const T> xs, ys;
+  View<T> dx, dy;
+  ItemGrid<N, 2> grid{xs.rows, xs.cols};
+
+  NERV_HD void operator()(int64_t tile, void*) const {
+    share(grid.items(tile), [&](int number) {
+      const auto at = grid.item(tile, number);
+      const auto x = read<N>(xs.row(at.row) + at.col, at.count), y = read<N>(ys.row(at.row) + at.col, at.count);
+      const auto slope = slopes[at.row];
+      if (dx) write(dx.row(at.row) + at.col, lanes<N>([&](int k) { return slope.by_x(x[k], y[k]); }), at.count);
+      if (dy) write(dy.row(at.row) + at.col, lanes<N>([&](int k) { return slope.by_y(x[k], y[k]); }), at.count);
+    });
+  }
+};
+
+// The gradient of a y that all the rows share.
+template <class A>
+struct SharedGrad : ColumnSum<A> {
+  Slopes<A> slopes;
+  Cells dy;
+
+  NERV_HD Range group(int64_t) const { return {0, slopes.saved.rows}; }
+  NERV_HD A add(A sum, int64_t row, A x, A y) const { return sum + slopes[row].by_y(x, y); }
+  NERV_HD void finish(int64_t, Range, int64_t col, A sum) const { dy.set(0, col, sum); }
+};
+
+Shape paired_shape(const Tensor& x, const Tensor& y) {
+  const Shape shape = matrix_shape("x", x);
+  NERV_CHECK(y.same_shape(x) || y.has_shape({1, shape.cols}), "y must have the shape of ", x, " or be one row, got ",
+             y);
+  return shape;
+}
+
+template <class T>
+View<const T> repeated(View<const T> y, int64_t rows) {
+  return {y.data, rows, y.cols, y.rows == rows ? y.row_stride : 0, y.col_stride};
+}
+
+void cos_sim(const Tensor& x, const Tensor& y, const Tensor& out, const Tensor& saved) {
+  const Shape shape = paired_shape(x, y);
+  NERV_CHECK(out.dtype() == x.dtype(), "out must have the dtype of ", x, ", got ", out);
+  const Cells cosines = column_cells("out", out, shape.rows);
+  check_apart(out, {&x, &y, &saved});
+  check_apart(saved, {&x, &y});
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const Cosine<Acc<T>> op{{}, cosines, matrix<Acc<T>>("saved", saved, {shape.rows, kSavedColumns})};
+    reduce_rows(op, x.view<const T>(), repeated(y.view<const T>(), shape.rows));
+  });
+}
+
+void cos_sim_grad(const Tensor& err, const Tensor& x, const Tensor& y, const Tensor& saved, const OptionalTensor& dx,
+                  const OptionalTensor& dy) {
+  const Shape shape = paired_shape(x, y);
+  const bool shared = y.size(0) != shape.rows;
+  for (const Tensor* grad : {&dx, &dy}) {
+    NERV_CHECK(grad->numel() == 0 || shape.cols == 1 || grad->stride(1) == 1, "a gradient's rows must be consecutive");
+    check_apart(*grad, {&err, &x, &y, &saved});
+  }
+  check_apart(dx, {&dy});
+  const PackedRows xs(x), ys(y);
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const Slopes<Acc<T>> slopes{column_cells("err", err, shape.rows),
+                                matrix<const Acc<T>>("saved", saved, {shape.rows, kSavedColumns})};
+    const View<const T> others = repeated(ys.view<T>(), shape.rows);
+    const View<T> by_y = matrix<T>("dy", dy, {y.size(0), shape.cols});
+    const RowGrads<T> op{slopes, xs.view<T>(), others, matrix<T>("dx", dx, shape), shared ? View<T>{} : by_y};
+    if (op.dx || op.dy) for_tiles(op, op.grid.tiles());
+    if (!shared || !by_y) return;
+    reduce_columns(SharedGrad<Acc<T>>{{}, slopes, matrix_cells("dy", dy, {1, shape.cols})}, 1, op.xs, others);
+  });
+}
+
+}  // namespace
+
+NERV_OP(cos_sim);
+NERV_OP(cos_sim_grad);
+
+}  // namespace nerv

@@ -1,0 +1,173 @@
+// One row from each sequence, and the adjoint, which spreads that row's error over the sequence.
+#include "common/logarithm.h"
+#include "loops/columns.h"
+#include "sequence/scaled.h"
+
+namespace nerv {
+namespace {
+
+// In the order of POOL_MODES in ops/sequence.py.
+enum Mode { kSum, kMean, kSqrt, kMax, kFirst, kLast };
+
+template <class A>
+NERV_HD A weight_of_a_frame(Mode mode, int64_t frames) {
+  return mode == kMean ? 1 / A(frames) : mode == kSqrt ? 1 / sqrt(A(frames)) : 1;
+}
+
+NERV_HD int64_t chosen_row(Mode mode, Range rows) { return mode == kFirst ? rows.begin : rows.end - 1; }
+
+template <class A>
+NERV_HD A unless_empty_or_bad(Range rows, A value) {
+  return rows.size() > 0 ? value : rows.size() == 0 ? 0 : not_a_number<A>();
+}
+
+template <class A>
+struct Total : ColumnSum<A> {
+  Offsets offsets;
+  Mode mode;
+  Cells out;
+
+  NERV_HD Range group(int64_t b) const { return offsets.sequence(b); }
+  NERV_HD A add(A sum, int64_t, A x) const { return sum + x; }
+  NERV_HD void finish(int64_t b, Range rows, int64_t col, A sum) const {
+    out.set(b, col, unless_empty_or_bad(rows, sum * weight_of_a_frame<A>(mode, rows.size())));
+  }
+};
+
+// NaN is the largest value, and a tie goes to the first row.
+template <class A>
+struct Largest : ColumnOp {
+  struct State {
+    A value;
+    int32_t row;
+  };
+  static constexpr int32_t kNoRow = INT32_MAX;
+
+  Offsets offsets;
+  Cells out;
+  View<int32_t> argmax;
+
+  static NERV_HD bool beats(A a, A b) { return !(a <= b) & (b == b); }
+
+  NERV_HD Range group(int64_t b) const { return offsets.sequence(b); }
+  NERV_HD State none() const { return {-kInfinity<A>, kNoRow}; }
+  NERV_HD State add(State best, int64_t row, A x) const {
+    const bool better = beats(x, best.value);
+    return {better ? x : best.value, better ? static_cast<int32_t>(row) : best.row};
+  }
+  static NERV_HD State merge(State a, State b) {
+    return beats(a.value, b.value) || (!beats(b.value, a.value) && a.row < b.row) ? a : b;
+  }
+  NERV_HD void finish(int64_t b, Range rows, int64_t col, State best) const {
+    out.set(b, col, unless_empty_or_bad(rows, best.value));
+    if (argmax) argmax(b, col) = rows.size() <= 0 ? -1 : best.row == kNoRow ? rows.begin : best.row;
+  }
+};
+
+template <class T>
+struct Chosen : GatherOp {
+  View<const T> x;
+  Offsets offsets;
+  Mode mode;
+
+  NERV_HD Span<T> run(int64_t b, int64_t) const {
+    const Range rows = offsets.sequence(b);
+    if (rows.size() > 0) return Span<T>::of(x.row(chosen_row(mode, rows)));
+    return rows.size() == 0 ? Span<T>::zeros() : Span<T>::bad();
+  }
+};
+
+template <class T>
+struct Spread : ScaledGather {
+  View<const T> err;
+  Offsets offsets;
+  Mode mode;
+
+  NERV_HD Scaled<T> run(int64_t row, int64_t) const {
+    const Owner own = offsets.owner(row);
+    if (own.size() < 0) return Scaled<T>::bad();
+    if (mode >= kFirst && row != chosen_row(mode, own)) return Scaled<T>::zeros();
+    return {err.row(own.number), weight_of_a_frame<Acc<T>>(mode, own.size())};
+  }
+};
+
+template <class T>
+struct SpreadToLargest : LaneGatherOp {
+  View<const T> err;
+  View<const int32_t> argmax;
+  Offsets offsets;
+
+  struct Run {
+    const T* err;  // null if the offsets are bad
+    const int32_t* argmax;
+    int32_t row;
+  };
+
+  NERV_HD Run run(int64_t row, int64_t) const {
+    const Owner own = offsets.owner(row);
+    return own.size() < 0 ? Run{} : Run{err.row(own.number), argmax.row(own.number), static_cast<int32_t>(row)};
+  }
+
+  template <int N>
+  NERV_HD Lanes<Acc<T>, N> elements(const Run& run, int64_t i) const {
+    if (!run.err) return all_lanes<N>(not_a_number<Acc<T>>());
+    const auto errors = read<N>(run.err + i);
+    const auto rows = read<N>(run.argmax + i);
+    return lanes<N>([&](int k) { return rows[k] == run.row ? errors[k] : 0; });
+  }
+};
+
+Mode checked_mode(int64_t mode, const Tensor& frames) {
+  NERV_CHECK(kSum <= mode && mode <= kLast, "there is no mode ", mode);
+  NERV_CHECK(mode != kMax || frames.size(0) < INT32_MAX, "max takes fewer than 2^31 - 1 rows, got ", frames);
+  return static_cast<Mode>(mode);
+}
+
+void sequence_pool(const Tensor& x, const Tensor& offsets, int64_t code, const Tensor& out,
+                   const OptionalTensor& argmax) {
+  const Offsets sequences(offsets, matrix_shape("x", x).rows);
+  const Shape shape{sequences.count(), x.size(1)};
+  const Mode mode = checked_mode(code, x);
+  check_apart(out, {&x, &offsets});
+  check_apart(argmax, {&x, &offsets, &out});
+  const PackedRows frames(x);
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const View<T> pooled = matrix<T>("out", out, shape);
+    const Cells cells = matrix_cells("out", out, shape);
+    if (mode < kMax) return reduce_columns(Total<Acc<T>>{{}, sequences, mode, cells}, shape.rows, frames.view<T>());
+    if (mode > kMax) return gather(Chosen<T>{{}, frames.view<T>(), sequences, mode}, pooled, shape.cols);
+    const Largest<Acc<T>> op{{}, sequences, cells, matrix<int32_t>("argmax", argmax, shape)};
+    reduce_columns(op, shape.rows, frames.view<T>());
+  });
+}
+
+void sequence_max(const Tensor& x, const Tensor& offsets, const Tensor& out, const OptionalTensor& argmax) {
+  sequence_pool(x, offsets, kMax, out, argmax);
+}
+
+void sequence_pool_grad(const Tensor& err, const Tensor& offsets, int64_t code, const OptionalTensor& argmax,
+                        const Tensor& out) {
+  const Offsets sequences(offsets, matrix_shape("out", out).rows);
+  const Shape shape{sequences.count(), out.size(1)};
+  const Mode mode = checked_mode(code, out);
+  NERV_CHECK(mode != kMax || argmax, "max needs the argmax");
+  check_shape("err", err, shape);
+  check_shape("argmax", argmax, shape);
+  check_apart(out, {&err, &offsets, &argmax});
+  const PackedRows errors(err);
+  dispatch_floating(err, [&](auto type) {
+    using T = typename decltype(type)::type;
+    if (mode != kMax) return gather(Spread<T>{{}, errors.view<T>(), sequences, mode}, out.view<T>(), shape.cols);
+    const PackedRows rows(argmax);
+    gather(SpreadToLargest<T>{{}, errors.view<T>(), rows.view<int32_t>(), sequences}, out.view<T>(), shape.cols);
+  });
+}
+
+}  // namespace
+
+NERV_OP(sequence_pool);
+NERV_OP(sequence_max);
+NERV_OP(sequence_pool_grad);
+
+}  // namespace nerv

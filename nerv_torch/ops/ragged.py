@@ -1,0 +1,182 @@
+"""From a ragged batch, `x [T, D]` with `offsets [B + 1]`, to the other layouts of sequences, and back."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ._library import kernel
+from ._op import Needs, Op, like
+from .index import copy_rows_by_idx
+from .sequence import sequence_scale
+
+
+def _padded(x: Tensor, offsets: Tensor, steps: int, batch_first: bool) -> Tensor:
+    batch = offsets.shape[0] - 1
+    return x.new_empty((batch, steps, x.shape[1]) if batch_first else (steps, batch, x.shape[1]))
+
+
+_write_pad = kernel("sequence_pad", "Tensor x, Tensor offsets, bool batch_first, Tensor(a!) out")
+_write_unpad = kernel("sequence_unpad", "Tensor padded, Tensor offsets, bool batch_first, Tensor(a!) out")
+_pad = Op(
+    "sequence_pad",
+    "Tensor x, Tensor offsets, SymInt max_length, bool batch_first=False",
+    _padded,
+    write=lambda x, offsets, steps, batch_first, out: _write_pad(x, offsets, batch_first, out),
+)
+_unpad = Op(
+    "sequence_unpad",
+    "Tensor padded, Tensor offsets, SymInt rows, bool batch_first=False",
+    lambda padded, offsets, rows, batch_first: padded.new_empty(rows, padded.shape[2]),
+    write=lambda padded, offsets, rows, batch_first, out: _write_unpad(padded, offsets, batch_first, out),
+)
+_to_batch = Op("sequence2batch", "Tensor x, Tensor offsets, bool reverse=False", like)
+_from_batch = Op("batch2sequence", "Tensor x, Tensor offsets, bool reverse=False", like)
+
+
+def sequence_pad(
+    x: Tensor,
+    offsets: Tensor,
+    max_length: int | None = None,
+    *,
+    batch_first: bool = False,
+    norm_by_times: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Time-major `[max_length, B, D]`, or `[B, max_length, D]`, with zeros after each sequence.
+
+    A longer sequence is an error. With neither `max_length` nor `out`, the call waits for the device to learn the
+    longest. `norm_by_times` divides each sequence by its length.
+    """
+    if out is not None:
+        _check_size("sequence_pad", out, int(batch_first), max_length)
+    elif max_length is None:
+        max_length = _size(offsets.diff().max().clamp(min=1), x.shape[:1].numel()) if offsets.numel() > 1 else 0
+    return _pad(_by_length(x, offsets) if norm_by_times else x, offsets, max_length, batch_first, out=out)
+
+
+def sequence_unpad(
+    padded: Tensor,
+    offsets: Tensor,
+    rows: int | None = None,
+    *,
+    batch_first: bool = False,
+    norm_by_times: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The ragged batch `[rows, D]` of a padded one. With neither `rows` nor `out`, it waits to learn `offsets[-1]`.
+
+    `norm_by_times` divides each sequence by its length, as in `sequence_pad`.
+    """
+    if out is not None:
+        _check_size("sequence_unpad", out, 0, rows)
+    elif rows is None:
+        rows = _size(offsets.flatten()[-1:].sum(), padded.shape[:2].numel())
+    if not norm_by_times:
+        return _unpad(padded, offsets, rows, batch_first, out=out)
+    x = _unpad(padded, offsets, rows if out is None else len(out), batch_first)
+    return _by_length(x, offsets, out)
+
+
+def sequence2batch(x: Tensor, offsets: Tensor, reverse: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The rows in time-step order, which is a PackedSequence's: step by step, and in a step by falling length.
+
+    With `reverse`, each sequence runs from its last frame to its first.
+    """
+    return _to_batch(x, offsets, reverse, out=out)
+
+
+def batch2sequence(x: Tensor, offsets: Tensor, reverse: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """Undoes `sequence2batch`."""
+    return _from_batch(x, offsets, reverse, out=out)
+
+
+def to_packed(x: Tensor, offsets: Tensor) -> PackedSequence:
+    """A PackedSequence, which cannot hold an empty sequence. It keeps its sizes on the host, so this waits."""
+    data = sequence2batch(x, offsets)
+    lengths = offsets.diff().cpu()
+    if not len(lengths) or lengths.min() <= 0 or lengths.sum() != len(x):
+        raise ValueError(f"to_packed: needs one or more sequences, none empty, of {len(x)} rows; got lengths {lengths}")
+    order = lengths.argsort(descending=True, stable=True)
+    return PackedSequence(data, conjugate(lengths), order.to(x.device), order.argsort().to(x.device))
+
+
+def from_packed(packed: PackedSequence) -> tuple[Tensor, Tensor]:
+    """`x` and `offsets`, with the sequences in the order that they had before packing."""
+    data, batch_sizes, _, inverse = packed
+    lengths = conjugate(batch_sizes).to(data.device, non_blocking=True)
+    if inverse is None:
+        offsets = offsets_of(lengths)
+        return batch2sequence(data, offsets), offsets
+    # torch's sort is not stable, so sequences of one length may be packed in another order than sequence2batch's.
+    lengths = lengths[inverse]
+    offsets = offsets_of(lengths)
+    sequence = torch.repeat_interleave(lengths, output_size=len(data))
+    step = torch.arange(len(data), device=data.device) - offsets[sequence]
+    steps = offsets_of(batch_sizes).to(data.device, non_blocking=True)
+    return copy_rows_by_idx(data, steps[step] + inverse[sequence]), offsets
+
+
+def to_jagged(x: Tensor, offsets: Tensor) -> Tensor:
+    """A jagged nested tensor `[B, *, D]` that shares `x`'s memory."""
+    return torch.nested.nested_tensor_from_jagged(x, offsets)
+
+
+def from_jagged(nested: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` and `offsets` of a jagged nested tensor `[B, *, D]`. They share its memory unless it has holes."""
+    if nested.layout != torch.jagged or nested.dim() != 3 or not isinstance(nested.size(2), int):
+        raise ValueError("from_jagged: expected a nested tensor [B, *, D] with layout=torch.jagged")
+    x, offsets, lengths = nested.values(), nested.offsets().long(), nested.lengths()  # type: ignore[attr-defined]
+    if lengths is None:
+        return x, offsets
+    closed = offsets_of(lengths)
+    shifts = torch.repeat_interleave(offsets[:-1] - closed[:-1], lengths)
+    return copy_rows_by_idx(x, shifts + torch.arange(len(shifts), device=x.device)), closed
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    """The offsets `[B + 1]` of sequences with these lengths."""
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def conjugate(sizes: Tensor) -> Tensor:
+    """How many of `sizes` exceed 0, 1, 2 and so on: a PackedSequence's batch sizes from its lengths, or the reverse."""
+    return len(sizes) - sizes.bincount().cumsum(0)[:-1]
+
+
+def _size(count: Tensor, limit: int) -> int:
+    """Bad offsets must reach the kernel, which names them, and not the allocator."""
+    size = int(count.clamp(0, limit).item())
+    torch._check(size >= 0)
+    return size
+
+
+def _check_size(name: str, out: Tensor, axis: int, size: int | None) -> None:
+    if size is not None and out.shape[axis : axis + 1] != (size,):
+        raise RuntimeError(f"{name}: axis {axis} of out must have size {size}, got {list(out.shape)}")
+
+
+def _by_length(x: Tensor, offsets: Tensor, out: Tensor | None = None) -> Tensor:
+    lengths = offsets.diff().to(torch.promote_types(x.dtype, torch.float32))
+    return sequence_scale(x, offsets, lengths.reciprocal(), out=out)
+
+
+@_pad.gradient(lambda x, offsets, steps, batch_first, out: (offsets, x.shape[0], batch_first))
+def _(needs: Needs, err: Tensor, offsets: Tensor, rows: int, batch_first: bool) -> tuple[Tensor]:
+    return (_unpad(err, offsets, rows, batch_first),)
+
+
+@_unpad.gradient(lambda padded, offsets, rows, batch_first, out: (offsets, padded.shape[batch_first], batch_first))
+def _(needs: Needs, err: Tensor, offsets: Tensor, steps: int, batch_first: bool) -> tuple[Tensor]:
+    return (_pad(err, offsets, steps, batch_first),)
+
+
+@_to_batch.gradient(lambda x, offsets, reverse, out: (offsets, reverse))
+def _(needs: Needs, err: Tensor, offsets: Tensor, reverse: bool) -> tuple[Tensor]:
+    return (_from_batch(err, offsets, reverse),)
+
+
+@_from_batch.gradient(lambda x, offsets, reverse, out: (offsets, reverse))
+def _(needs: Needs, err: Tensor, offsets: Tensor, reverse: bool) -> tuple[Tensor]:
+    return (_to_batch(err, offsets, reverse),)
