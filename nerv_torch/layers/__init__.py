@@ -14,18 +14,26 @@ from .elementwise import (
 )
 from .embedding import EmbeddingLayer
 from .graph import GraphLayer, LayerRepo
+from .image import BatchNormLayer, ConvLayer, CrossMapNormLayer, MaxoutLayer, PoolLayer
 from .layer import Layer
 from .loss import LossLayer, MSELayer, SoftmaxCELayer, Totals
 from .params import BiasParam, LinearTransParam, MatrixParam, Param, ParamRepo
 from .recurrent import GRULayer, LSTMLayer, LSTMPLayer, RNNLayer
 from .rule import SGD
+from .sequence import ContextProjectionLayer, SequencePoolLayer, SequenceSoftmaxLayer
+from .similarity import CosSimLayer
 from .weight import Slot, Weight
 
 LAYER_TYPES: dict[str, type[Layer]] = {
     "activation": ActivationLayer,
     "affine": AffineLayer,
+    "batch_norm": BatchNormLayer,
     "bias": BiasLayer,
     "combiner": CombinerLayer,
+    "context_projection": ContextProjectionLayer,
+    "conv": ConvLayer,
+    "cos_sim": CosSimLayer,
+    "cross_map_norm": CrossMapNormLayer,
     "dropout": DropoutLayer,
     "duplicate": DuplicateLayer,
     "elem_mul": ElemMulLayer,
@@ -36,10 +44,14 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "lstm": LSTMLayer,
     "lstm_gate": LSTMGateLayer,
     "lstmp": LSTMPLayer,
+    "maxout": MaxoutLayer,
     "mse": MSELayer,
+    "pool": PoolLayer,
     "projection": ProjectionLayer,
     "relu": ReluLayer,
     "rnn": RNNLayer,
+    "sequence_pool": SequencePoolLayer,
+    "sequence_softmax": SequenceSoftmaxLayer,
     "sigmoid": SigmoidLayer,
     "softmax": SoftmaxLayer,
     "softmax_ce": SoftmaxCELayer,
@@ -54,10 +66,15 @@ __all__ = [
     "SGD",
     "ActivationLayer",
     "AffineLayer",
+    "BatchNormLayer",
     "BiasLayer",
     "BiasParam",
     "CombinerLayer",
     "Context",
+    "ContextProjectionLayer",
+    "ConvLayer",
+    "CosSimLayer",
+    "CrossMapNormLayer",
     "DropoutLayer",
     "DuplicateLayer",
     "ElemMulLayer",
@@ -74,11 +91,15 @@ __all__ = [
     "LossLayer",
     "MSELayer",
     "MatrixParam",
+    "MaxoutLayer",
     "Param",
     "ParamRepo",
+    "PoolLayer",
     "ProjectionLayer",
     "RNNLayer",
     "ReluLayer",
+    "SequencePoolLayer",
+    "SequenceSoftmaxLayer",
     "SigmoidLayer",
     "Slot",
     "SoftmaxCELayer",
