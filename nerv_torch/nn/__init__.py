@@ -1,6 +1,20 @@
 """torch.nn modules over nerv_torch's ops."""
 
-from nerv_torch.nn.recurrent import GRU, LSTM, RNN
-from nerv_torch.nn.swap import swap_recurrent
+from .channels import Activation, BatchNorm, CrossMapNorm, Maxout
+from .recurrent import GRU, LSTM, RNN
+from .sequence import ContextProjection, SequencePool, SequenceSoftmax
+from .swap import swap_recurrent
 
-__all__ = ["GRU", "LSTM", "RNN", "swap_recurrent"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Activation",
+    "BatchNorm",
+    "ContextProjection",
+    "CrossMapNorm",
+    "Maxout",
+    "SequencePool",
+    "SequenceSoftmax",
+    "swap_recurrent",
+]

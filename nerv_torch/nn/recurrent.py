@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from nerv_torch.nn._dynamo import allow_tracing
-from nerv_torch.ops import recurrent
+from ..ops import ragged, recurrent
+from ._dynamo import allow_tracing
 
 States = Sequence[Tensor]  # (h,) or (h, c)
 Lengths = Tensor | Sequence[int]
@@ -47,10 +47,10 @@ class RecurrentBase(torch.nn.RNNBase):
     def _forward(self, input: Any, states: States, lengths: Lengths | None, reset: Tensor | None) -> tuple[Any, States]:
         if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
             raise RuntimeError(_NOT_EXPORTABLE)
-        if isinstance(input, PackedSequence):
+        if (packed := isinstance(input, PackedSequence)) or input.is_nested:
             if lengths is not None or reset is not None:
-                raise ValueError(f"{self._get_name()}: a PackedSequence takes neither lengths nor reset")
-            return self._forward_packed(input, states)
+                raise ValueError(f"{self._get_name()}: a packed or nested input takes neither lengths nor reset")
+            return self._forward_packed(input, states) if packed else self._forward_jagged(input, states)
         if lengths is not None:
             lengths = torch.as_tensor(lengths, device=input.device)
         if input.dim() == 3:
@@ -71,15 +71,21 @@ class RecurrentBase(torch.nn.RNNBase):
 
     def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = input
-        steps, batch = len(batch_sizes), int(batch_sizes[0])
+        batch = int(batch_sizes[0])
         self._check(data, states, (batch,))
-        valid = torch.arange(batch) < batch_sizes.unsqueeze(1)
-        rows = valid.flatten().nonzero().squeeze(1).to(data.device, non_blocking=True)
-        lengths = valid.sum(0).to(data.device, non_blocking=True)
-        x = data.new_zeros(steps * batch, self.input_size).index_copy_(0, rows, data).view(steps, batch, -1)
+        # Packed data is itself a ragged batch, in which each step is a sequence of streams.
+        sizes = torch.cat([ragged.offsets_of(batch_sizes), ragged.conjugate(batch_sizes)])
+        steps, lengths = sizes.to(data.device, non_blocking=True).split([len(batch_sizes) + 1, batch])
+        x = ragged.sequence_pad(data, steps, batch, batch_first=True)
         y, states = self._stack(x, _permute(states, order), lengths, None)
-        output = PackedSequence(y.flatten(0, 1).index_select(0, rows), batch_sizes, order, inverse)
-        return output, _permute(states, inverse)
+        y = ragged.sequence_unpad(y, steps, data.size(0), batch_first=True)
+        return PackedSequence(y, batch_sizes, order, inverse), _permute(states, inverse)
+
+    def _forward_jagged(self, input: Tensor, states: States) -> tuple[Tensor, States]:
+        x, offsets = ragged.from_jagged(input)
+        self._check(x, states, (offsets.size(0) - 1,))
+        y, states = self._stack(ragged.sequence_pad(x, offsets), states, offsets.diff(), None)
+        return ragged.to_jagged(ragged.sequence_unpad(y, offsets, x.size(0)), offsets), states
 
     def _stack(self, x: Tensor, states: States, lengths: Tensor | None, reset: Tensor | None) -> tuple[Tensor, States]:
         """All layers and directions on x [T, B, I], with states [layers * directions, B, width] or none."""

@@ -6,8 +6,8 @@ from typing import Literal, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
-from nerv_torch.nn._dynamo import allow_tracing
-from nerv_torch.nn.recurrent import GRU, LSTM, RNN, RecurrentBase
+from ._dynamo import allow_tracing
+from .recurrent import GRU, LSTM, RNN, RecurrentBase
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

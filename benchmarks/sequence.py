@@ -1,0 +1,174 @@
+"""Paddle's ragged and image ops, forward and backward, against the same results from PyTorch's own ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nerv_torch import ops
+
+from .harness import Bench
+
+Function = Callable[[Tensor], Tensor]
+L2_BYTES = 60e6
+
+
+@dataclass
+class Case:
+    name: str
+    shape: tuple[int, ...]
+    ours: Function
+    peer: Function
+    reads: float = 1  # of the input, in the forward pass
+    rereads: int = 0  # of the input or an output of its size, in the backward pass
+    target: float | None = None  # over eager PyTorch
+    headline: bool = False  # also in bf16, and against torch.compile
+
+
+def run(bench: Bench) -> None:
+    scale = 1 if bench.cuda else 16
+    draw = bench.random()
+    batches = {
+        "1,024 x 256": (torch.randint(50, 500, (1024 // scale,)), 256),
+        "8 long x 256": (torch.randint(30_000 // scale, 40_000 // scale, (8,)), 256),
+        "65,536 short x 256": (torch.randint(1, 9, (65_536 // scale,)), 256),
+    }
+    width = draw.randrange(13, 200, 2)
+    batches[f"drawn, x {width}"] = (torch.randint(draw.randint(100, 2000), (1024 // scale,)), width)
+    cases = []
+    for label, (lengths, width) in batches.items():
+        label = label if bench.cuda else f"{len(lengths):,} x {width}"
+        cases += _ragged(label, lengths.to(bench.device), width, headline=not cases)
+    cases += _images((128 // scale, 64, 40, 40), headline=True)
+    cases += _images((128 // scale, draw.randint(24, 96), draw.randrange(21, 57, 2), draw.randrange(21, 57, 2)))
+    cases += _rows(262_144 // scale, 256, bench.device)
+
+    bench.table("Ragged and image ops")
+    for case in cases:
+        if bench.wants(case.name):
+            for dtype in (torch.float32, torch.bfloat16) if case.headline and bench.cuda else (torch.float32,):
+                _measure(bench, case, dtype)
+
+
+def _ragged(label: str, lengths: Tensor, width: int, headline: bool) -> Iterator[Case]:
+    """The peers get their index tensors ready made, which is in their favour."""
+    offsets, count, longest = ops.offsets_of(lengths), len(lengths), int(lengths.max())
+    owner = torch.repeat_interleave(lengths)
+    rows = len(owner)
+    step = torch.arange(rows, device=lengths.device) - offsets[owner]
+    places, factors = step * count + owner, torch.rand(count, device=lengths.device)
+    order = (step * count + lengths.argsort(descending=True, stable=True).argsort()[owner]).argsort()
+    near = step[:, None] + torch.arange(-2, 3, device=lengths.device)
+    context = torch.where((near >= 0) & (near < lengths[owner, None]), near + offsets[owner, None], rows)
+
+    def pool(x: Tensor, mode: str) -> Tensor:
+        return torch.segment_reduce(x, mode, offsets=offsets, unsafe=True, initial=0 if mode != "max" else None)
+
+    def softmax(x: Tensor) -> Tensor:
+        powers = (x - pool(x.detach(), "max").index_select(0, owner)).exp()
+        return powers / pool(powers, "sum").index_select(0, owner)
+
+    def case(name: str, ours: Callable[..., Tensor], peer: Function, **facts: float | bool) -> Case:
+        return Case(f"{name}, {label}", (rows, width), partial(ours, offsets=offsets), peer, **facts)
+
+    yield case("sequence mean", partial(ops.sequence_pool, mode="mean"), partial(pool, mode="mean"), headline=headline)
+    yield case("sequence max", partial(ops.sequence_pool, mode="max"), lambda x: pool(x, "max").nan_to_num(0, None, 0))
+    yield case(
+        "sequence_pad",
+        partial(ops.sequence_pad, max_length=longest),
+        lambda x: x.new_zeros(longest * count, width).index_copy_(0, places, x).view(longest, count, width),
+        headline=headline,
+    )
+    yield case("sequence_softmax", ops.sequence_softmax, softmax, rereads=1)
+    yield case("sequence_scale", partial(ops.sequence_scale, scale=factors), lambda x: x * factors[owner, None])
+    yield case("sequence2batch", ops.sequence2batch, lambda x: x.index_select(0, order))
+    yield case(
+        "context_project 5",
+        partial(ops.context_project, start=-2, length=5),
+        lambda x: F.pad(x, (0, 0, 0, 1)).index_select(0, context.flatten()).view(rows, -1),
+    )
+    if headline:
+        sizes = lengths.tolist()
+        yield case(
+            "sequence_pad against pad_sequence",
+            partial(ops.sequence_pad, max_length=longest),
+            lambda x: torch.nn.utils.rnn.pad_sequence(list(x.detach().split(sizes))),
+            target=3,
+        )
+
+
+def _images(shape: tuple[int, ...], headline: bool = False) -> Iterator[Case]:
+    label, unfold = " x ".join(map(str, shape)), partial(F.unfold, kernel_size=3, padding=1)
+    columns = partial(ops.im2col, kernel=3, padding=1)
+    yield Case(f"im2col 3 x 3, {label}", shape, columns, unfold, target=3, headline=headline)
+    yield Case(f"im2col 3 x 3 ocf, {label}", shape, partial(columns, layout="ocf"), lambda x: unfold(x).mT.contiguous())
+    yield Case(
+        f"cross_map_norm 5, {label}",
+        shape,
+        partial(ops.cross_map_norm, size=5, alpha=0.1, beta=0.75),
+        partial(F.local_response_norm, size=5, alpha=0.5),
+        rereads=1,
+        target=3,
+        headline=headline,
+    )
+    yield _maxout((shape[0], 2 * shape[1], *shape[2:]))
+
+
+def _maxout(shape: tuple[int, ...]) -> Case:
+    name = f"maxout 2, {' x '.join(map(str, shape))}"
+    return Case(name, shape, partial(ops.maxout, groups=2), lambda x: x.unflatten(1, (-1, 2)).max(2)[0], rereads=1)
+
+
+def _rows(rows: int, width: int, device: str) -> Iterator[Case]:
+    y = torch.randn(rows, width, device=device)
+    yield _maxout((rows, width))
+    yield Case(
+        f"cos_sim, {rows} x {width}",
+        (rows, width),
+        lambda x: ops.cos_sim(x, y),
+        lambda x: F.cosine_similarity(x, y.to(x.dtype)),
+        reads=2,
+        rereads=2,
+    )
+
+
+def _measure(bench: Bench, case: Case, dtype: torch.dtype) -> None:
+    name = case.name + (", bf16" if dtype == torch.bfloat16 else "")
+    x = torch.randn(case.shape, device=bench.device, dtype=dtype, requires_grad=True)
+    exact_x = x.detach().double().requires_grad_()
+    y, exact = case.ours(x), case.peer(exact_x)
+    err, tolerance = torch.randn_like(y), 1e-5 if dtype == torch.float32 else 1e-2
+    bench.check(name, y, exact, tolerance)
+    has_backward = exact.requires_grad
+    if has_backward:
+        bench.check(
+            name, torch.autograd.grad(y, x, err)[0], torch.autograd.grad(exact, exact_x, err.double())[0], tolerance
+        )
+    moved = case.reads * x.nbytes + y.nbytes
+    del y, exact, exact_x
+
+    copies = 1 + int(3 * L2_BYTES // x.nbytes) if bench.cuda else 1
+    inputs = [x.detach().clone().requires_grad_() for _ in range(copies)]
+
+    def forward(function: Function) -> list[Callable[[], object]]:
+        return [partial(function, x.detach()) for x in inputs]
+
+    def both(function: Function) -> list[Callable[[], object]]:
+        return [lambda x=x: torch.autograd.grad(function(x), x, err) for x in inputs]
+
+    both_moved = moved + (1 + case.rereads) * x.nbytes + min(err.nbytes, x.nbytes if "pad" in name else err.nbytes)
+    for suffix, calls, floor in [("", forward, moved), (", with backward", both, both_moved)][: 1 + has_backward]:
+        peers = {"eager": bench.time(*calls(case.peer), seconds=0.01)}
+        if bench.compile and bench.cuda and case.headline and dtype == torch.float32:
+            torch.compiler.reset()
+            peers["compiled graph"] = bench.time_graph(*calls(torch.compile(case.peer, dynamic=False)))
+        ours, eager = bench.time_graph(*calls(case.ours)), bench.time(*calls(case.ours), seconds=0.01)
+        more = {"ours eager": eager, "eager ratio": f"{peers['eager'] / eager:.2f}x"}
+        if case.target and not suffix:
+            more["eager target"] = f"{case.target:g}x" + ("" if peers["eager"] >= case.target * eager else " missed")
+        bench.row(name + suffix, ours, peers, bench.floor(floor), more=more)
