@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from nerv_torch.data import Pipeline
 from nerv_torch.train import Recipe, RecipeError
 from nerv_torch.train import graph as graphs
 
@@ -65,7 +66,8 @@ def test_bad_toml_names_the_file_and_line(tmp_path):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_the_examples_describe_graphs(path):
     recipe = Recipe.load(path)
-    width = 1 if path.parent.name == "lm" else 429
+    stored = {"an4": 13, "swb": 39, "lm": 1}[path.parent.name]
+    width = Pipeline.from_recipe(recipe.data.transforms or []).output_dim(stored)
     graph = graphs.build(graphs.complete({"layers": recipe.model.layers}, [width], names={"vocabulary": 50}))
     assert (graph.dim_in, graph.dim_out) == ([width, 1], [1])
 
