@@ -8,9 +8,11 @@ while Dynamo looks at one of ours.
 import functools
 from typing import Any
 
+import torch
+
 
 @functools.cache
-def allow_tracing(base: type) -> None:
+def allow_tracing(base: type[torch.nn.Module]) -> None:
     """Exempts the instances of `base` from the refusal. Imports Dynamo, so call it when a module is first made."""
     from torch._dynamo import config
     from torch._dynamo.variables.builder import VariableBuilder

@@ -167,7 +167,7 @@ class LSTM(RecurrentBase, torch.nn.LSTM):
                 weight = getattr(self, w_ih).new_empty(3, self.hidden_size).uniform_(-bound, bound)
                 self.register_parameter(w_ih.replace("_ih", "_peephole"), torch.nn.Parameter(weight))
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, input: Any, hx: States | None = None, lengths: Lengths | None = None, reset: Tensor | None = None
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
         if hx is not None and len(hx) != 2:
@@ -205,7 +205,7 @@ class _OneState(RecurrentBase):
         return y, h
 
 
-class GRU(_OneState, torch.nn.GRU):  # type: ignore[misc]
+class GRU(_OneState, torch.nn.GRU):
     """`torch.nn.GRU`, with its arguments, results and state_dict. `forward` takes `lengths` and `reset` as LSTM's does.
 
     Args:
@@ -236,7 +236,7 @@ class GRU(_OneState, torch.nn.GRU):  # type: ignore[misc]
         )
 
 
-class RNN(_OneState, torch.nn.RNN):  # type: ignore[misc]
+class RNN(_OneState, torch.nn.RNN):
     """`torch.nn.RNN`, with its arguments, results and state_dict. `nonlinearity` may also be "sigmoid".
 
     `forward` takes `lengths` and `reset` as LSTM's does.

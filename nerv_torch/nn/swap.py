@@ -28,7 +28,8 @@ def swap_recurrent(model: Model, to: Literal["nerv", "torch"] = "nerv") -> Model
         raise ValueError(f"swap_recurrent: to must be 'nerv' or 'torch', got {to!r}")
     swaps = []
     for name, module in model.named_modules():
-        if not isinstance(module, tuple(_TO_OURS)) or isinstance(module, RecurrentBase) == (to == "nerv"):
+        recurrent = isinstance(module, torch.nn.LSTM | torch.nn.GRU | torch.nn.RNN)
+        if not recurrent or isinstance(module, RecurrentBase) == (to == "nerv"):
             continue
         kind = parametrize.type_before_parametrizations(module)
         label = f"{name or 'the model'} ({kind.__name__})"
@@ -43,5 +44,5 @@ def swap_recurrent(model: Model, to: Literal["nerv", "torch"] = "nerv") -> Model
         if parametrize.is_parametrized(module):  # Its class is a private subclass that holds the computed weights.
             target = type(type(module).__name__, (target,), dict(vars(type(module))))
         module.__class__ = target
-        module._init_flat_weights()  # type: ignore[operator]  # cuDNN wants them in one buffer again.
+        module._init_flat_weights()  # cuDNN wants them in one buffer again.
     return model

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,10 @@ def _rank(name: str, x: Tensor) -> int:
     if x.dim() not in (4, 5):
         raise RuntimeError(f"{name}: x must be [N, C, H, W] or [N, C, D, H, W], got {list(x.shape)}")
     return x.dim() - 2
+
+
+def _of_rank(function: str, x: Tensor) -> Callable[..., Any]:
+    return getattr(F, f"{function}{x.dim() - 2}d")
 
 
 def pooling_window(name: str, rank: int, kernel: Ints, stride: Ints | None, padding: Ints) -> list[list[int]]:
@@ -34,7 +40,7 @@ def _pooling(name: str, x: Tensor, kernel: Ints, stride: Ints | None, padding: I
 def max_pool(x: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints = 0) -> Tensor:
     """The maximum of each window of an image or volume. `stride` defaults to `kernel`."""
     settings = _pooling("max_pool", x, kernel, stride, padding)
-    return (F.max_pool2d if x.dim() == 4 else F.max_pool3d)(x, *settings)
+    return _of_rank("max_pool", x)(x, *settings)
 
 
 def max_pool_with_index(
@@ -42,7 +48,7 @@ def max_pool_with_index(
 ) -> tuple[Tensor, Tensor]:
     """`max_pool`, and each maximum's row-major position in its channel."""
     settings = _pooling("max_pool_with_index", x, kernel, stride, padding)
-    return (F.max_pool2d if x.dim() == 4 else F.max_pool3d)(x, *settings, return_indices=True)
+    return _of_rank("max_pool", x)(x, *settings, return_indices=True)
 
 
 def avg_pool(x: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints = 0) -> Tensor:
@@ -69,7 +75,7 @@ def max_unpool(
     size = per_axis("max_unpool: size", size, x.dim() - 2)
     index = check_indices(index.flatten(), math.prod(size)).view(x.shape)
     values = torch.where(index < 0, torch.nan, x)
-    return (F.max_unpool2d if x.dim() == 4 else F.max_unpool3d)(values, index.clamp(min=0), *settings, size)
+    return _of_rank("max_unpool", x)(values, index.clamp(min=0), *settings, size)
 
 
 def pad_unevenly(x: Tensor, pads: list[int]) -> tuple[Tensor, list[int]]:
@@ -93,7 +99,7 @@ def conv(
     rank = _rank("conv", x)
     _, strides, pads, dilations = window("conv", rank, 1, stride, padding, dilation)
     x, pads = pad_unevenly(x, pads)
-    return (F.conv2d if rank == 2 else F.conv3d)(x, weight, bias, strides, pads, dilations, groups)
+    return _of_rank("conv", x)(x, weight, bias, strides, pads, dilations, groups)
 
 
 def batch_norm(
