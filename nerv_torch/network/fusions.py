@@ -139,7 +139,10 @@ class UpdatingEmbedding(Updating):
         yield Step(self.name, "update", update, aside=True)
 
 
-_REWRITES = {"loss": (OnePassLoss,), "update": (UpdatingAffine, UpdatingEmbedding, Updating)}
+_REWRITES: dict[str, tuple[type[OnePassLoss | Updating], ...]] = {
+    "loss": (OnePassLoss,),
+    "update": (UpdatingAffine, UpdatingEmbedding, Updating),
+}
 
 
 def choose(wiring: Wiring, fusions: frozenset[str]) -> LayerOperation:

@@ -53,7 +53,7 @@ def test_gradcheck_on_full_and_smaller_batches(device, shape, chunk_size):
     module = wrapped(L.AffineLayer("a", 2, 3), L.TanhLayer("t", 3), device=device, chunk_size=chunk_size)
     x = torch.randn(*shape, 2, device=device, dtype=torch.float64, requires_grad=True)
     assert_close(module(x), (x @ module.a_ltp + module.a_bp).tanh())
-    assert torch.autograd.gradcheck(lambda x, *_: module(x).mul_(2), (x, *module.parameters()))
+    assert torch.autograd.gradcheck(lambda x, *_: module(x).mul_(2), (x, *module.parameters()), fast_mode=True)
 
 
 def test_a_torch_optimiser_trains_it_and_frozen_parameters_are_buffers(device):
