@@ -45,8 +45,8 @@ class RecurrentLayer(Layer):
     def slots(self) -> dict[str, Slot]:
         width = self.gates * self.cell_dim
         return {
-            "ltp": Slot(self.dim_in[0], width, LinearTransParam, self._spread),
-            "ltp_rec": Slot(self.dim_out[0], width, LinearTransParam, self._spread),
+            "ltp": Slot(self.dim_in[0], width, LinearTransParam, self._spread, operand=True),
+            "ltp_rec": Slot(self.dim_out[0], width, LinearTransParam, self._spread, operand=True),
             "bp": Slot(1, width, BiasParam),
         }
 
@@ -100,7 +100,7 @@ class RecurrentLayer(Layer):
         """Writes `y`, and moves `states` on in place."""
         context = self.context
         h, c = [*states, None][:2]
-        weights = _in_torch_layout({slot: weight.trans for slot, weight in self.weights.items()})
+        weights = _in_torch_layout({slot: weight.operand for slot, weight in self.weights.items()})
         h0, c0 = (None, None) if self.reverse else (h, c)
         options = lengths, context.reset, self.reverse, context.tf32, save
         saved = recurrent_pass.forward(self.cell, x, weights, h0, c0, *options, out=(y, states[0], c))[-1]
@@ -250,4 +250,6 @@ class LSTMPLayer(LSTMLayer):
         return Cell("lstmp", clip=self.cell_clip)
 
     def slots(self) -> dict[str, Slot]:
-        return super().slots() | {"ltp_proj": Slot(self.cell_dim, self.dim_out[0], LinearTransParam, self._spread)}
+        return super().slots() | {
+            "ltp_proj": Slot(self.cell_dim, self.dim_out[0], LinearTransParam, self._spread, operand=True)
+        }

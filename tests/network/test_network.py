@@ -347,3 +347,15 @@ def test_the_printout_names_loops_and_fusions():
 def test_misuse_is_explained(call, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         call(nt.Network(dnn(13, 24, 7), batch_size=16))
+
+
+def test_recurrent_layers_read_bf16_copies_that_follow_their_float32_masters(device):
+    net = nt.Network(recurrent_graph(), None, 4, 5, device, "bf16")
+    weights = [net.weights[f"lstm_{slot}"] for slot in ("ltp", "ltp_rec", "ltp_proj")]
+    before = [weight.operand.clone() for weight in weights]
+    for _ in range(3):
+        net.train_step(*chunk())
+    for weight, old in zip(weights, before, strict=True):
+        assert (weight.trans.dtype, weight.accumulator.dtype) == (torch.float32, torch.float32)
+        assert_same_bits(weight.operand, weight.trans.bfloat16())
+        assert not weight.operand.equal(old)
