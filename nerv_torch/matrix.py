@@ -413,6 +413,12 @@ class MMatrixInt(Matrix):
     __slots__ = ()
     _kind = ("cpu", torch.int64)
 
+    def create(self) -> Self:
+        return self._new(*self.tensor.shape)
+
+    def _new(self, nrow: int, ncol: int) -> Self:
+        return type(self)(nrow, ncol)  # zeros: uninitialised values could be refused as too large
+
     @classmethod
     def perm_gen(cls, n: int) -> Self:
         """A random permutation of 0 to `n - 1` as one row, from torch's generator."""

@@ -16,6 +16,7 @@ Needs = Sequence[bool]
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
 _requires_grad = torch._C._any_requires_grad
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _bump_versions = torch._C._increment_version
 
 
@@ -119,9 +120,11 @@ class Op:
         return result
 
     def _record(self, *args: Any) -> Any:
+        # Only a tracer needs to see the functional op again.
+        run = self._run_below_autograd if _count_dispatch_modes() else self._run
         if self.differentiable and _is_grad_enabled() and _requires_grad(*args):
-            return self._function.apply(self, self._run_below_autograd, *args)
-        return self._run_below_autograd(*args)
+            return self._function.apply(self, run, *args)
+        return run(*args)
 
     def _run_below_autograd(self, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():

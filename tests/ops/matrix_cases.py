@@ -157,6 +157,12 @@ CASES = [
         lambda x, idx, nrow: x.new_zeros(nrow, x.shape[1]).index_add(0, idx, x),
         spoil=lambda x, idx, nrow: (x, changed(idx, 1, nrow), nrow),
     ),
+    Case(
+        "sum_rows_by_idx",
+        lambda r, c: (normal(r, c), below(r + 1, r), r + 1),
+        lambda x, idx, nrow: x.new_zeros(nrow, x.shape[1]).index_add(0, idx, x),
+        "sparse",
+    ),
     Case("add", lambda r, c: (*two(r, c), 0.5, -2.0), lambda a, b, alpha, beta: alpha * a + beta * b, in_place=True),
     Case("mul_elem", two, torch.mul, in_place=True),
     Case("add_row", lambda r, c: (normal(r, c), normal(1, c), 0.25), lambda x, v, beta: x + beta * v, in_place=True),

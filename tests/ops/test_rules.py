@@ -12,9 +12,20 @@ DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 # One for each way in which the kernels cut their work, and widths of every remainder by 8.
-SMALL = [(1, 1), (3, 2), (300, 1), (67, 13), (70, 39), (9, 64), (5, 429), (3, 3001), *((6, 16 + n) for n in range(8))]
-LARGE = [(700, 260), (2, 9001), (2, 140_001), (66_000, 3)]
-LARGE_ON_GPU = [(2100, 3001), (2100, 2048), (300, 20_001), (3, 200_000), (1_100_000, 13), (1, 5_000_001)]
+SMALL = [
+    (1, 1),
+    (3, 2),
+    (300, 1),
+    (67, 13),
+    (70, 39),
+    (9, 64),
+    (5, 429),
+    (9, 1279),
+    (3, 3001),
+    *((6, 16 + n) for n in range(8)),
+]
+LARGE = [(1100, 259), (2, 9001), (2, 140_001), (66_000, 3)]
+LARGE_ON_GPU = [(2100, 3001), (2100, 2048), (300, 20_001), (200, 32_000), (3, 200_000), (1_100_000, 13), (1, 5_000_001)]
 
 LAYOUTS = {
     "padded": lambda rows, cols: ((cols + 15) // 8 * 8, 1, 0),
@@ -62,7 +73,7 @@ def assert_near(actual, expected, dtype):
         assert got.is_floating_point() == wanted.is_floating_point()
         tolerance = TOLERANCE[min(dtype, got.dtype, key=lambda d: d.itemsize)] if got.is_floating_point() else 0
         typical = wanted.double().nan_to_num(0, 0, 0).square().mean().sqrt().item() if wanted.numel() else 0
-        got, wanted = got.detach().cpu().double(), wanted.detach().cpu().double()
+        got, wanted = got.detach().to(wanted.device).double(), wanted.detach().double()
         if dtype == torch.float16:
             got, wanted = got.clamp(-65504, 65504), wanted.clamp(-65504, 65504)
         floor = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
@@ -79,7 +90,7 @@ def tracked(args):
 
 def check(case, args, dtype, prepare_error=lambda err: err):
     """The results and the gradients are those of the reference, computed in float64 from the same inputs."""
-    exact = converted(args, "cpu", torch.float64)
+    exact = converted(args, torch.get_default_device(), torch.float64)
     inputs, exact_inputs = (tracked(args), tracked(exact)) if case.differentiable else ([], [])
     actual, expected = case(*args), case.reference(*exact)
     assert_near(actual, expected, dtype)
@@ -87,7 +98,7 @@ def check(case, args, dtype, prepare_error=lambda err: err):
         result, exact_result = tree_leaves(actual)[0], tree_leaves(expected)[0]
         err = prepare_error(torch.randn_like(result))
         grads = torch.autograd.grad(result, inputs, err)
-        assert_near(grads, torch.autograd.grad(exact_result, exact_inputs, err.cpu().double()), dtype)
+        assert_near(grads, torch.autograd.grad(exact_result, exact_inputs, err.to(exact_result)), dtype)
 
 
 def finish(device):
@@ -115,7 +126,8 @@ def test_many_rows_and_long_rows(case, device):
 def test_inputs_that_fill_the_gpu(case):
     for number, shape in enumerate(LARGE_ON_GPU + LARGE):
         dtype = torch.bfloat16 if number % 2 == 0 or shape in LARGE else torch.float32
-        check(case, make(case, "cuda", dtype, shape), dtype)
+        with torch.device("cuda"):  # the inputs and the reference too
+            check(case, make(case, "cuda", dtype, shape), dtype)
 
 
 @cases()

@@ -30,6 +30,7 @@ struct Cells {
   // Floats are rounded to nearest. One that is NaN or too large gives an index that no tensor has.
   NERV_HD int64_t index(int64_t row, int64_t col = 0) const {
     if (dtype == Dtype::kInt64) return as<int64_t>()[row * row_stride + col * col_stride];
+    if (dtype == Dtype::kInt32) return as<int32_t>()[row * row_stride + col * col_stride];
     const double value = ::rint(get<double>(row, col));
     return ::fabs(value) < 0x1p62 ? static_cast<int64_t>(value) : std::numeric_limits<int64_t>::min();
   }

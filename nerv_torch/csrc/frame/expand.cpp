@@ -27,7 +27,8 @@ struct Expand : GatherOp {
 // The adjoint. Frame q was block j of row q + context - j, so it sums along a diagonal of the error.
 // The first and last frames also stood in for those beyond them, and sum a triangle.
 template <class T>
-struct ExpandGrad : GatherOp {
+struct ExpandGrad : LaneGatherOp {
+  static constexpr bool kLongSums = true;
   View<const T> err;
   Offsets offsets;
   int64_t context, width;
@@ -48,21 +49,16 @@ struct ExpandGrad : GatherOp {
             q == own.end - 1 ? edge : 0, q};
   }
 
-  NERV_HD Acc<T> element(const Run& run, int64_t i) const {
-    if (!run.diagonal) return not_a_number<Acc<T>>();
-    Acc<T> sum = 0;
-    for (int k = 0; k < run.length; ++k) sum += static_cast<Acc<T>>(run.diagonal[k * (err.row_stride - width) + i]);
-    return run.before + run.after > 0 ? sum + triangles(run, i) : sum;
-  }
-
-  NERV_HD Acc<T> triangles(Run run, int64_t i) const {
-    Acc<T> sum = 0;
-    for (int k = 0; k < run.before; ++k) {
-      for (int64_t j = 0; j < context - k; ++j) sum += static_cast<Acc<T>>(err(run.row + k, j * width + i));
-    }
-    for (int k = 0; k < run.after; ++k) {
-      for (int64_t j = context + k + 1; j <= 2 * context; ++j)
-        sum += static_cast<Acc<T>>(err(run.row - k, j * width + i));
+  template <int N>
+  NERV_HD Lanes<Acc<T>, N> elements(const Run& run, int64_t i) const {
+    auto sum = all_lanes<N>(run.diagonal ? 0 : not_a_number<Acc<T>>());
+    const auto add = [&](int, int k, Acc<T> term) { sum.at[k] += term; };
+    fold<N>(run.diagonal + i, err.row_stride - width, run.length, add);
+    for (int edge = 0; edge < run.before + run.after; ++edge) {
+      const int k = edge < run.before ? edge : edge - run.before;
+      const T* const first =
+          edge < run.before ? &err(run.row + k, i) : &err(run.row - k, (context + k + 1) * width + i);
+      fold<N>(first, width, static_cast<int>(context - k), add);
     }
     return sum;
   }

@@ -2,6 +2,7 @@
 // groups of rows: there are no atomics, so every run gives the same bits, and nothing waits for the device.
 #include "common/aten.h"
 #include "loops/columns.h"
+#include "loops/gather.h"
 #include "loops/map.h"
 #include "update/rule.h"
 
@@ -22,22 +23,29 @@ struct SortKey {
 };
 
 struct Sorted {
-  const int64_t *keys, *order;
+  const void* keys;
+  bool short_keys;
+  const int64_t* order;
   int64_t count;
 
-  // The first position whose key is `key` or more.
-  NERV_HD int64_t start_of(int64_t key, int64_t low = 0) const {
-    return partition_point(low, count, [&](int64_t at) { return keys[at] < key; });
+  NERV_HD int64_t key(int64_t at) const {
+    return short_keys ? static_cast<const int32_t*>(keys)[at] : static_cast<const int64_t*>(keys)[at];
   }
-  NERV_HD int64_t operator()(FlatIndex key) const { return start_of(key.value); }
+
+  // The first position whose key is `least` or more.
+  NERV_HD int64_t start_of(int64_t least, int64_t low = 0) const {
+    return partition_point(low, count, [&](int64_t at) { return key(at) < least; });
+  }
+  NERV_HD int64_t operator()(FlatIndex row) const { return start_of(row.value); }
 };
 
 class SortedIndex {
  public:
   SortedIndex(const Tensor& idx, const Tensor& mask, int64_t count, int64_t height) {
-    const Tensor unsorted = idx.new_empty({count}, Dtype::kInt64);
-    map(SortKey{index_cells("idx", idx, count), mask_cells(mask, count), height, Fault("index")},
-        unsorted.view<int64_t>());
+    // Shorter keys halve the passes of a radix sort.
+    const Tensor unsorted = idx.new_empty({count}, height <= INT32_MAX ? Dtype::kInt32 : Dtype::kInt64);
+    const SortKey key{index_cells("idx", idx, count), mask_cells(mask, count), height, Fault("index")};
+    dispatch<int32_t, int64_t>(unsorted, [&](auto type) { map(key, unsorted.view<typename decltype(type)::type>()); });
     int32_t stable = 1;
     AtenTensorHandle keys = nullptr, order = nullptr;
     NERV_CHECK(NERV_ATEN(sort_stable)(unsorted.handle(), &stable, 0, 0, &keys, &order) == 0, "torch could not sort ",
@@ -45,7 +53,9 @@ class SortedIndex {
     keys_ = Tensor(keys), order_ = Tensor(order);
   }
 
-  Sorted view() const { return {keys_.data<int64_t>(), order_.data<int64_t>(), keys_.numel()}; }
+  Sorted view() const {
+    return {keys_.address(), keys_.dtype() == Dtype::kInt32, order_.data<int64_t>(), keys_.numel()};
+  }
 
  private:
   Tensor keys_, order_;
@@ -69,6 +79,36 @@ struct SumRows : SortedSum<A> {
   NERV_HD void finish(int64_t row, Range, int64_t col, A sum) const { out.set(row, col, sum); }
 };
 
+// The same where most rows of the output have one term or none, which is nearly a copy.
+template <class T>
+struct SumFewRows : LaneGatherOp {
+  View<const T> x;
+  const int64_t *order, *starts;
+
+  struct Run {
+    const T* first;  // null if there is no term
+    Range others;
+  };
+
+  NERV_HD Run run(int64_t row, int64_t) const {
+    const Range terms{starts[row], starts[row + 1]};
+    return {terms.size() > 0 ? x.row(order[terms.begin]) : nullptr, {terms.begin + 1, terms.end}};
+  }
+
+  template <int N>
+  NERV_HD Lanes<Acc<T>, N> elements(const Run& run, int64_t i) const {
+    auto sum = all_lanes<N>(Acc<T>{0});
+    const auto add = [&](const T* row) {
+      const auto terms = read<N>(row + i);
+      each_lane<N>([&](int k) { sum.at[k] += terms[k]; });
+    };
+    if (run.first) add(run.first);
+    NERV_ROLLED
+    for (int64_t at = run.others.begin; at < run.others.end; ++at) add(x.row(order[at]));
+    return sum;
+  }
+};
+
 // A group for each sorted position, empty unless it is the first of its key. The cost does not grow with the height.
 template <class A, class Update>
 struct UpdateRows : SortedSum<A> {
@@ -78,14 +118,14 @@ struct UpdateRows : SortedSum<A> {
 
   NERV_HD Range group(int64_t at) const {
     const Sorted& sorted = this->sorted;
-    const int64_t key = sorted.keys[at];
-    if (sorted.keys[0] < 0 || key == height || (at > 0 && sorted.keys[at - 1] == key)) return {at, at};
-    return {at, at + 1 < sorted.count && sorted.keys[at + 1] == key ? sorted.start_of(key + 1, at) : at + 1};
+    const int64_t key = sorted.key(at);
+    if (sorted.key(0) < 0 || key == height || (at > 0 && sorted.key(at - 1) == key)) return {at, at};
+    return {at, at + 1 < sorted.count && sorted.key(at + 1) == key ? sorted.start_of(key + 1, at) : at + 1};
   }
 
   NERV_HD void finish(int64_t at, Range positions, int64_t col, A sum) const {
     if (positions.size() == 0) return;
-    const int64_t row = this->sorted.keys[at];
+    const int64_t row = this->sorted.key(at);
     weight.set(row, col, update(weight.get<A>(row, col), sum));
   }
 };
@@ -120,7 +160,12 @@ void sum_rows_by_idx(const Tensor& x, const Tensor& idx, const Tensor& out) {
   map(index.view(), starts.view<int64_t>());
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
-    reduce_columns(SumRows<Acc<T>>{{{}, index.view()}, starts.data<int64_t>(), sums}, height, x.view<const T>());
+    const View<const T> terms = x.view<const T>();
+    if (shape.rows <= 2 * height && terms.col_stride == 1 && out.dtype() == x.dtype()) {
+      gather(SumFewRows<T>{{}, terms, index.view().order, starts.data<int64_t>()}, out.view<T>(), shape.cols);
+    } else {
+      reduce_columns(SumRows<Acc<T>>{{{}, index.view()}, starts.data<int64_t>(), sums}, height, terms);
+    }
   });
 }
 

@@ -35,6 +35,12 @@ struct ColumnSum : ColumnOp {
 
 namespace loops {
 
+// A dense matrix with `fold` rows side by side in each row. The rows that do not fill one are left out.
+template <class T>
+View<T> folded(const View<T>& m, int fold) {
+  return {m.data, m.rows / fold, m.cols * fold, m.row_stride * fold, m.col_stride};
+}
+
 // The positions that share number `share` of `shares` takes.
 NERV_HD Range share_of(Range all, int64_t share, int64_t shares) {
   if (shares == 1 || all.size() <= 0) return all;

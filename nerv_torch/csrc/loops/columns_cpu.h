@@ -1,5 +1,6 @@
 // The CPU side of columns.h. A task streams a share of one group's rows past one band of columns' states.
 // The shares depend on the shape alone, so the result does not depend on the number of threads.
+// A whole narrow matrix is folded into long rows, whose blocks of columns are merged as if they were more shares.
 #pragma once
 
 #include <vector>
@@ -14,25 +15,27 @@ constexpr int64_t kColumnTasks = 64;   // enough to keep a large machine busy
 constexpr int64_t kColumnBatch = 512;  // rows that are added in sequence, which bounds the rounding error
 
 template <class Op, class... In>
-__attribute__((flatten)) void add_rows(const Op op, Range positions, Piece band, typename Op::State* states,
-                                       Window<In, kColumnBand>&... in) {
-  for_lanes(band.count, [&](int i, int) { states[i] = op.none(); });
+__attribute__((flatten, noinline)) void add_rows(const Op op, Range positions, Piece band, typename Op::State* states,
+                                                 Window<In, kColumnBand>&... in) {
+  std::fill_n(states, band.count, op.none());
   for (int64_t position = positions.begin; position < positions.end; ++position) {
     const int64_t row = band.row = op.row(position);
     [&](const In*... values) {
-      for_lanes(band.count, [&](int i, int) { states[i] = op.add(states[i], row, values[i]...); });
+      simd_for<kSimdStep<In...>>(band.count,
+                                 [&](int i) { states[i] = op.add(states[i], row, value_of(values[i])...); });
     }(in.read(band)...);
   }
 }
 
+// The streams have `rows` rows of `cols` columns, then `left_over` elements; each row is `fold` rows of the op's.
 template <class Op, class... In>
-void run_columns(const Op& op, int64_t groups, int64_t rows, int64_t cols, const Stream<In>&... in) {
+void run_columns(const Op& op, int64_t groups, int64_t rows, int64_t cols, int fold, int left_over,
+                 const Stream<In>&... in) {
   using State = typename Op::State;
-  if (groups == 0 || cols == 0) return;
   const int64_t bands = ceil_div(cols, kColumnBand), width = ceil_div(cols, bands), length = rows / groups;
   const int64_t shares =
       std::max<int64_t>(1, std::min({kColumnTasks / (groups * bands), length / 32, length * width / kGrain}));
-  std::vector<State> partial(shares > 1 ? groups * shares * cols : 0);
+  std::vector<State> partial(shares * fold > 1 ? groups * shares * cols : 0);
   const auto merge = [](State* states, const State* more, int64_t count) {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) states[i] = Op::merge(states[i], more[i]);
@@ -48,23 +51,28 @@ void run_columns(const Op& op, int64_t groups, int64_t rows, int64_t cols, const
       for (int64_t task = begin; task < end; ++task) {
         const int64_t share = task / bands, group = share / shares, first = task % bands * width;
         const Piece band{0, first, static_cast<int>(std::min(width, cols - first))};
-        const Range all = op.group(group), own = share_of(all, share % shares, shares);
-        State *total = shares > 1 ? &partial[share * cols + first] : &scratch[0], *batch = total;
-        int64_t at = own.begin;
-        do {
-          add_rows<Op, In...>(op, {at, std::min(at + kColumnBatch, own.end)}, band, batch, windows...);
-          if (batch != total) merge(total, batch, band.count);
-          batch = &scratch[width];
-        } while ((at += kColumnBatch) < own.end);
-        if (shares == 1) finish(group, all, first, band.count, total);
+        const Range all = fold > 1 ? Range{0, rows} : op.group(group), own = share_of(all, share % shares, shares);
+        State *const total = partial.empty() ? &scratch[0] : &partial[share * cols + first], *const batch =
+                                                                                                 &scratch[width];
+        const auto add_batch = [&](Range positions, Piece piece) {
+          add_rows<Op, In...>(op, positions, piece, batch, windows...);
+          merge(total, batch, piece.count);
+        };
+        add_rows<Op, In...>(op, {own.begin, std::min(own.begin + kColumnBatch, own.end)}, band, total, windows...);
+        for (int64_t at = own.begin + kColumnBatch; at < own.end; at += kColumnBatch) {
+          add_batch({at, std::min(at + kColumnBatch, own.end)}, band);
+        }
+        if (task == 0 && left_over > 0) add_batch({rows, rows + 1}, {0, 0, left_over});
+        if (partial.empty()) finish(group, all, first, band.count, total);
       }
     }(Window<In, kColumnBand>(in)...);
   });
 
-  for (int64_t group = 0; shares > 1 && group < groups; ++group) {
-    State* total = &partial[group * shares * cols];
+  for (int64_t group = 0; !partial.empty() && group < groups; ++group) {
+    State* const total = &partial[group * shares * cols];
     for (int64_t share = 1; share < shares; ++share) merge(total, total + share * cols, cols);
-    finish(group, op.group(group), 0, cols, total);
+    for (int block = 1; block < fold; ++block) merge(total, total + block * (cols / fold), cols / fold);
+    finish(group, op.group(group), 0, cols / fold, total);
   }
 }
 
@@ -72,7 +80,14 @@ void run_columns(const Op& op, int64_t groups, int64_t rows, int64_t cols, const
 
 template <class Op, class First, class... In>
 void reduce_columns(const Op& op, int64_t groups, const View<First>& first, const View<In>&... in) {
-  loops::run_columns(op, groups, first.rows, first.cols, stream(first), stream(in)...);
+  using namespace loops;
+  if (groups == 0 || first.cols == 0) return;
+  constexpr int kFold = 32;  // whole SIMD steps, whatever the width
+  const bool dense = (is_dense(first) && ... && is_dense(in));
+  const int fold =
+      Op::kWholeColumns && dense && first.cols * kFold <= kColumnBand && first.rows >= 8 * kFold ? kFold : 1;
+  run_columns(op, groups, first.rows / fold, first.cols * fold, fold, static_cast<int>(first.rows % fold * first.cols),
+              stream(folded(first, fold)), stream(folded(in, fold))...);
 }
 
 }  // namespace nerv

@@ -117,15 +117,17 @@ __global__ void __launch_bounds__(kBlock)
   }
   merge_down<Op>(states, plan.depth);
 
-  NERV_UNROLL
-  for (int k = 0; k < N; ++k) {
-    if (level != 0 || k >= own.count) break;
+  // The states shift through slot 0, which keeps them in registers with one copy of `finish`.
+#pragma unroll 1
+  for (int k = 0; k < (level == 0 ? own.count : 0); ++k) {
     const int64_t col = own.first + k * own.step;
     if (plan.partial) {
-      plan.partial[(share * plan.groups + group) * plan.cols + col] = states[k];
+      plan.partial[(share * plan.groups + group) * plan.cols + col] = states[0];
     } else {
-      op.finish(group, all, col, states[k]);
+      op.finish(group, all, col, states[0]);
     }
+    NERV_UNROLL
+    for (int slot = 1; slot < N; ++slot) states[slot - 1] = states[slot];
   }
 }
 
@@ -151,11 +153,6 @@ __global__ void __launch_bounds__(kBlock)
   op.finish(group, op.group(group), result - group * cols, state[0]);
 }
 
-template <class T>
-View<T> folded(const View<T>& m, int fold) {
-  return {m.data, m.rows / fold, m.cols * fold, m.row_stride * fold, m.col_stride};
-}
-
 }  // namespace loops
 
 template <class Op, class First, class... In>
@@ -177,9 +174,9 @@ void reduce_columns(const Op& op, int64_t groups, const View<First>& first, cons
   while (2 * depth * width <= kBlock && depth * kRowsInFlight < length) depth *= 2;
   const int groups_per_block = static_cast<int>(std::min<int64_t>(kBlock / (width * depth), groups));
   const int64_t tiles = bands * ceil_div(groups, groups_per_block);
-  const int64_t shares = std::clamp<int64_t>(
-      std::min(16 * current_gpu().multiprocessors / tiles, ceil_div(length, depth * kRowsPerThread)), 1,
-      kMostShares / fold);
+  const int64_t resident = 4 * current_gpu().multiprocessors, wanted = tiles < resident ? 2 * resident / tiles : 1;
+  const int64_t shares =
+      std::clamp<int64_t>(std::min(wanted, ceil_div(length, depth * kRowsPerThread)), 1, kMostShares / fold);
 
   const Workspace<typename Op::State> partial(shares * fold > 1 ? shares * groups * cols : 0);
   const ColumnPlan<typename Op::State> plan{groups, cols, Divisor(bands), Divisor(shares), depth, fold, partial.data()};

@@ -30,6 +30,9 @@ struct Span {
 };
 
 struct GatherOp {
+  // Whether an element is a sum of so many that, at odd widths, a GPU thread should make just one at a time.
+  static constexpr bool kLongSums = false;
+
   NERV_HD int64_t row(int64_t r) const { return r; }
 
   template <class T>

@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kBlock) gather_kernel(const Op op, const Gathe
   __syncthreads();
 
   // Vectors are located in 32-bit arithmetic. Runs too long for that are left to the last loop.
-  const int width = static_cast<int>(plan.width.value()), vectors = plan.width.value() < 1 << 30 ? count / N : 0;
+  const int width = static_cast<int>(plan.width.value());
+  const int vectors = plan.width.value() < 1 << 30 && (!Op::kLongSums || width % N == 0) ? count / N : 0;
   const auto make = [&](int vector) {
     const int position = static_cast<int>(start.remainder) + vector * N, run = plan.width.small_quotient(position);
     return assemble<T, N>(op, runs + run, position - run * width, width);

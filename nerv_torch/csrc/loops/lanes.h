@@ -66,7 +66,7 @@ NERV_HD auto read(const T* from, int count = N) {
 template <int N, class T, class Use>
 NERV_HD void fold(const T* first, int64_t step, int count, const Use& use, int lane_count = N) {
 #ifdef __CUDACC__
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = N == 1 ? 12 : 4;
 #pragma unroll 1
   for (int j = 0; j < count; j += kInFlight) {
     decltype(read<N>(first)) terms[kInFlight];

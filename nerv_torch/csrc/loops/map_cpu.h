@@ -6,15 +6,15 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kMapPiece = 1024;
+constexpr int kMapPiece = 1024, kNarrow = 128;
 
 template <class F, class Outs, class... In>
 NERV_HD void map_arrays(const F f, int64_t first, int count, const Outs outs, const In*... in) {
   outs.apply([&](auto*... out) __attribute__((always_inline)) {
-    for_lanes(count, [&](int i, int) __attribute__((always_inline)) {
-      const auto results = evaluate(f, first + i, in[i]...);
+    simd_for<kSimdStep<decltype(*out)..., In...>>(count, [&](int i) __attribute__((always_inline)) {
+      const auto results = evaluate(f, first + i, value_of(in[i])...);
       int n = 0;
-      ((out[i] = nth(results, n++)), ...);
+      (assign(out[i], nth(results, n++)), ...);
     });
   });
 }
@@ -23,13 +23,18 @@ template <class... Out>
 struct MapInto {
   template <class F, class... In>
   static void run(const F& f, int64_t rows, int64_t cols, const Stream<Out>&... out, const Stream<In>&... in) {
-    const bool flat = cols < kMapPiece / 4 || ((out.dense() && ...) && (in.dense() && ...));
+    // Pieces start with a row where they can, so that a repeated row is put in its buffer only once.
+    const bool dense = (out.dense() && ...) && (in.dense() && ...);
+    const bool span_rows = cols < kNarrow || ((out.dense() && ...) && ((in.dense() || in.repeats()) && ...));
+    const int64_t stretch = dense                                       ? rows * cols
+                            : span_rows && 0 < cols && cols < kMapPiece ? kMapPiece / cols * cols
+                                                                        : cols;
     parallel_for(rows * cols, kGrain, [&](int64_t begin, int64_t end) {
       const F ready = prepared(f);
       [&](Window<Out, kMapPiece>&&... to, Window<In, kMapPiece>&&... from) {
         for (int64_t at = begin; at < end;) {
-          Piece piece{at / cols, at % cols, static_cast<int>(std::min<int64_t>(kMapPiece, end - at))};
-          if (!flat) piece.count = static_cast<int>(std::min<int64_t>(piece.count, cols - piece.col));
+          const int64_t row = at / cols, col = at % cols;
+          const Piece piece{row, col, static_cast<int>(std::min<int64_t>({kMapPiece, end - at, stretch - col}))};
           map_arrays(ready, at, piece.count, list(to.place(piece)...), from.read(piece)...);
           (to.flush(piece), ...);
           at += piece.count;
@@ -44,7 +49,7 @@ struct MapInto {
 template <class F, class Indices, class... Out, class... In>
 void map(const F& f, const Slots<Indices, View<Out>...>& outs, const View<In>&... in) {
   outs.apply([&](const auto&... out) {
-    loops::MapInto<Value<Out>...>::run(f, outs.first().rows, outs.first().cols, stream(out)..., stream(in)...);
+    loops::MapInto<Streamed<Out>...>::run(f, outs.first().rows, outs.first().cols, stream(out)..., stream(in)...);
   });
 }
 

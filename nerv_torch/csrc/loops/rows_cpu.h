@@ -14,39 +14,27 @@ constexpr int64_t kRowStretch = 32 * kRowPart;
 
 template <class... V>
 struct RowPart {
+  static constexpr int kStep = kSimdStep<V...>;
   int64_t origin;
   int count;
   List<const V*...> arrays;
 
-  template <class F, class R = std::invoke_result_t<F, V...>>
+  template <class F, class R = std::invoke_result_t<F, Value<V>...>>
   NERV_HD R sum(const F& f) const {
-    return fold(R{0}, [f](int, V... values) { return f(values...); }, [](R a, R b) { return a + b; });
+    return arrays.apply([&](const V*... in) {
+      const auto term = [=](int i) { return f(value_of(in[i])...); };
+      return simd_fold<kStep>(count, R{0}, term, [](auto a, auto b) { return a + b; });
+    });
   }
 
   NERV_HD auto maximum(bool locate) const {
-    using A = std::decay_t<decltype(*arrays.first())>;
-    Maximum<A> top{
-        fold(-kInfinity<A>, [](int, A x, auto...) { return x; }, [](A a, A b) { return max_or_nan(a, b); }), 0};
-    const auto where = [top](int i, A x, auto...) { return top.is(x) ? i : kRowPart; };
-    if (locate) top.col = origin + fold(kRowPart, where, [](int a, int b) { return a < b ? a : b; });
+    const auto x = [in = arrays.first()](int i) { return value_of(in[i]); };
+    using A = decltype(x(0));
+    Maximum<A> top{simd_fold<kStep>(count, -kInfinity<A>, x, [](auto a, auto b) { return max_or_nan(a, b); }), 0};
+    const auto where = [x, top](int i) { return top.is(x(i)) ? i : kRowPart; };
+    if (locate)
+      top.col = origin + simd_fold<kStep>(count, kRowPart, where, [](auto a, auto b) { return a < b ? a : b; });
     return top;
-  }
-
- private:
-  template <class R, class Term, class Merge>
-  NERV_HD R fold(R identity, const Term& term, const Merge& merge) const {
-    R lanes[kLanes];
-    for (R& lane : lanes) lane = identity;
-    arrays.apply([&](const V*... in) __attribute__((always_inline)) {
-      for_lanes(count, [&](int i, int lane)
-                           __attribute__((always_inline)) { lanes[lane] = merge(lanes[lane], term(i, in[i]...)); });
-    });
-    NERV_UNROLL
-    for (int half = kLanes / 2; half > 0; half /= 2) {
-#pragma omp simd
-      for (int lane = 0; lane < half; ++lane) lanes[lane] = merge(lanes[lane], lanes[lane + half]);
-    }
-    return lanes[0];
   }
 };
 
@@ -77,7 +65,8 @@ class RowPasses {
       const Piece piece{row, col, part_.count};
       Out* const out = out_.place(piece);
       part_.arrays.apply([&](const In*... in) {
-        for_lanes(piece.count, [&](int i, int) { out[i] = writer(Column{col, i}, in[i]...); });
+        simd_for<kSimdStep<Out, In...>>(piece.count,
+                                        [&](int i) { assign(out[i], writer(Column{col, i}, value_of(in[i])...)); });
       });
       out_.flush(piece);
     }

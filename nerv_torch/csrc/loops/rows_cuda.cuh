@@ -3,6 +3,7 @@
 // parts.
 #pragma once
 
+#include "loops/narrow_rows.cuh"
 #include "loops/row_part.cuh"
 
 namespace nerv {
@@ -94,16 +95,22 @@ __global__ void __launch_bounds__(kThreads)
   ins.apply([&](const auto&... in) { with_part(op, at.quotient, at.remainder, body, in...); });
 }
 
-// A warp for each row.
+// A block of whole warps for each row.
 template <class Op>
-__global__ void __launch_bounds__(kBlock) finish_rows_kernel(const Op op, const RowPlan<Op> plan, const int64_t rows) {
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, parts = plan.parts.value();
-  if (row >= rows) return;
-  const typename Op::State* const states = plan.states + row * parts;
-  typename Op::State state = states[threadIdx.x < parts ? threadIdx.x : 0];
-#pragma unroll 8
-  for (int64_t part = threadIdx.x + kWarp; part < parts; part += kWarp) state = Op::merge(state, states[part]);
-  state = merge_first_lanes(state, std::min<int64_t>(parts, kWarp), [](auto a, auto b) { return Op::merge(a, b); });
+__global__ void __launch_bounds__(kLargestTeam) finish_rows_kernel(const Op op, const RowPlan<Op> plan) {
+  using State = typename Op::State;
+  __shared__ State of_warps[kLargestTeam / kWarp];
+  const auto merge = [](State a, State b) { return Op::merge(a, b); };
+  const int64_t row = blockIdx.x, parts = plan.parts.value();
+  const State* const states = plan.states + row * parts;
+  State state = states[threadIdx.x < parts ? threadIdx.x : 0];
+#pragma unroll 4
+  for (int64_t part = threadIdx.x + blockDim.x; part < parts; part += blockDim.x) state = merge(state, states[part]);
+  state = merge_first_lanes(state, std::min<int64_t>(parts - threadIdx.x / kWarp * kWarp, kWarp), merge);
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = state;
+  __syncthreads();
+  const unsigned warps = blockDim.x / kWarp;
+  if (threadIdx.x < kWarp) state = merge_first_lanes(of_warps[threadIdx.x < warps ? threadIdx.x : 0], warps, merge);
   if (threadIdx.x != 0) return;
   if constexpr (RowPlan<Op>::kWrites) {
     plan.writers[row] = op.finish(op.at(row), state, true);
@@ -119,6 +126,7 @@ void rewrite_rows(const Op& op, const View<Out>& out, const View<const First>& f
   using namespace loops;
   using Ins = List<View<const First>, View<const In>...>;
   constexpr int N = kVectorWidth<First>, kLimit = kTeamLimit<First, In...>;
+  if (launch_narrow_rows(op, out, first, in...)) return;
   const Ins ins = list(first, in...);
   const int64_t rows = first.rows, span = first.cols + (has_aligned_rows<N>(first) ? 0 : N - 1);
   const int64_t threads = std::max<int64_t>(1, ceil_div(span, N * kPartVectors));
@@ -147,7 +155,7 @@ void rewrite_rows(const Op& op, const View<Out>& out, const View<const First>& f
   const Workspace<typename RowPlan<Op>::Writer> writers(RowPlan<Op>::kWrites ? rows : 0);
   const RowPlan<Op> plan{Divisor(parts), states.data(), writers.data()};
   launch(kernel, rows * parts, team_for(parts), 0, op, plan, RowPass::kSummarize, out, ins);
-  launch(finish_rows_kernel<Op>, ceil_div(rows, kBlock / kWarp), dim3(kWarp, kBlock / kWarp), 0, op, plan, rows);
+  launch(finish_rows_kernel<Op>, rows, std::min<int64_t>(round_up(parts, kWarp), kLargestTeam), 0, op, plan);
   if (out) launch(kernel, rows * parts, team_for(parts), 0, op, plan, RowPass::kWrite, out, ins);
 }
 

@@ -11,21 +11,14 @@ namespace {
 
 template <class From, class To>
 NERV_HD void convert(const From* from, int count, To* to) {
-  for_lanes(count, [=](int i, int) { to[i] = static_cast<To>(from[i]); });
+  for (int i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }
 
-NERV_HD void convert(const BFloat16* from, int count, float* to) {
-#pragma omp simd
-  for (int i = 0; i < count; ++i) to[i] = bit_cast<float>(uint32_t{from[i].x} << 16);
-}
-
-// To nearest, and a tie to even.
-NERV_HD void convert(const float* from, int count, BFloat16* to) {
-#pragma omp simd
-  for (int i = 0; i < count; ++i) {
-    const uint32_t bits = bit_cast<uint32_t>(from[i]);
-    to[i].x = (from[i] == from[i] ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
-  }
+template <class V>
+NERV_HD void repeat(V value, int count, V* to) {
+  using Bits = std::conditional_t<std::is_same_v<V, BFloat16>, uint16_t, V>;
+  simd_for<kSimdStep<V>>(
+      count, [bits = nerv::bit_cast<Bits>(value), out = reinterpret_cast<Bits*>(to)](int i) { out[i] = bits; });
 }
 
 #ifdef __F16C__
@@ -63,18 +56,18 @@ NERV_HD void for_stretches(const Untyped& m, Piece piece, const Body& body) {
 }  // namespace
 
 template <class T>
-void load_piece(const Untyped& m, Piece piece, Value<T>* values) {
-  if (!m.data) return void(std::fill_n(values, piece.count, 0));
+void load_piece(const Untyped& m, Piece piece, Streamed<T>* values) {
+  if (!m.data) return repeat(Streamed<T>{}, piece.count, values);
   for_stretches<const T>(m, piece, [&](const T* elements, int done, int count) {
-    Value<T>* const to = values + done;
+    Streamed<T>* const to = values + done;
     if (m.col_stride == 1) return convert(elements, count, to);
-    if (m.col_stride == 0) return for_lanes(count, [to, same = Value<T>(*elements)](int i, int) { to[i] = same; });
-    for (int i = 0; i < count; ++i) to[i] = static_cast<Value<T>>(elements[i * m.col_stride]);
+    if (m.col_stride == 0) return repeat(static_cast<Streamed<T>>(*elements), count, to);
+    for (int i = 0; i < count; ++i) to[i] = static_cast<Streamed<T>>(elements[i * m.col_stride]);
   });
 }
 
 template <class T>
-void store_piece(const Untyped& m, Piece piece, const Value<T>* values) {
+void store_piece(const Untyped& m, Piece piece, const Streamed<T>* values) {
   if (!m.data) return;
   for_stretches<T>(m, piece, [&](T* elements, int done, int count) {
     if (m.col_stride == 1) return convert(values + done, count, elements);
@@ -82,9 +75,9 @@ void store_piece(const Untyped& m, Piece piece, const Value<T>* values) {
   });
 }
 
-#define NERV_STREAM_OF(T)                                        \
-  template void load_piece<T>(const Untyped&, Piece, Value<T>*); \
-  template void store_piece<T>(const Untyped&, Piece, const Value<T>*)
+#define NERV_STREAM_OF(T)                                           \
+  template void load_piece<T>(const Untyped&, Piece, Streamed<T>*); \
+  template void store_piece<T>(const Untyped&, Piece, const Streamed<T>*)
 
 NERV_STREAM_OF(float);
 NERV_STREAM_OF(double);

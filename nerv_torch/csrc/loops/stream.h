@@ -1,12 +1,11 @@
-// How the CPU loops reach memory: in short pieces, each a plain array of the type that the functor computes in.
+// How the CPU loops reach memory: in short pieces, each a plain array.
 //
-// A piece that already is such an array is used where it lies. Any other (16-bit floats, strides, broadcasts) goes
-// through a buffer that stays in the L1 cache. So a functor is compiled once for float and once for double, however
-// its operands are stored, and its loop always has unit stride.
+// A piece that already is one is used where it lies. Any other (strides, broadcasts, float16) goes through a buffer
+// that stays in the L1 cache. So a functor's loop always has unit stride, and one loop serves every layout.
 #pragma once
 
 #include "common/device.h"
-#include "loops/values.h"
+#include "loops/simd.h"
 
 namespace nerv {
 
@@ -16,6 +15,10 @@ constexpr int64_t kGrain = 1 << 15;
 inline int64_t grain_for(int64_t elements_per_item) {
   return ceil_div(kGrain, std::max<int64_t>(elements_per_item, 1));
 }
+
+// The type in which a stream presents elements. Converting bfloat16 takes only shifts, so the loops do that themselves.
+template <class T>
+using Streamed = std::conditional_t<std::is_same_v<const T, const BFloat16>, BFloat16, Value<T>>;
 
 // A piece is `count` elements in row-major order from (row, col). It may run on into the rows below.
 struct Piece {
@@ -29,9 +32,9 @@ struct Untyped {
 };
 
 template <class T>
-void load_piece(const Untyped& matrix, Piece piece, Value<T>* values);
+void load_piece(const Untyped& matrix, Piece piece, Streamed<T>* values);
 template <class T>
-void store_piece(const Untyped& matrix, Piece piece, const Value<T>* values);
+void store_piece(const Untyped& matrix, Piece piece, const Streamed<T>* values);
 
 template <class V>
 class Stream {
@@ -40,13 +43,13 @@ class Stream {
   explicit Stream(const View<T>& m)
       : matrix_{const_cast<U*>(m.data), m.rows, m.cols, m.row_stride, m.col_stride},
         dense_(is_dense(m) || !m),
+        repeats_(m.row_stride == 0 || !m),
         native_(std::is_same_v<U, V> && m && m.col_stride == 1),
         load_(load_piece<U>),
         store_(store_piece<U>) {}
 
-  int64_t rows() const { return matrix_.rows; }
-  int64_t cols() const { return matrix_.cols; }
   bool dense() const { return dense_; }
+  bool repeats() const { return repeats_; }  // every row is the same
 
   // One thread's access to a stream, in pieces of at most kLength.
   template <int kLength>
@@ -56,8 +59,9 @@ class Stream {
 
     // An absent operand reads as zeros.
     NERV_HD const V* read(Piece piece) {
-      V* values = place(piece);
-      if (values == buffer_) stream_.load_(stream_.matrix_, piece, buffer_);
+      V* const values = place(piece);
+      const bool same_as_last = stream_.repeats_ && piece.col == held_.col && piece.count <= held_.count;
+      if (values == buffer_ && !same_as_last) stream_.load_(stream_.matrix_, held_ = piece, buffer_);
       return values;
     }
 
@@ -75,11 +79,12 @@ class Stream {
    private:
     alignas(64) V buffer_[kLength];
     const Stream& stream_;
+    Piece held_{};
   };
 
  private:
   Untyped matrix_;
-  bool dense_, native_;
+  bool dense_, repeats_, native_;
   void (*load_)(const Untyped&, Piece, V*);
   void (*store_)(const Untyped&, Piece, const V*);
 };
@@ -88,26 +93,8 @@ template <class V, int kLength>
 using Window = typename Stream<V>::template Window<kLength>;
 
 template <class T>
-Stream<Value<T>> stream(const View<T>& matrix) {
-  return Stream<Value<T>>(matrix);
-}
-
-// Values in one of the widest vectors.
-constexpr int kLanes = 16;
-
-// Calls `body(i, lane)` for i in [0, count), kLanes at a time. The last few are one masked vector, not a scalar loop.
-template <class Body>
-NERV_HD void for_lanes(int count, const Body& body) {
-  int first = 0;
-  for (; first + kLanes <= count; first += kLanes) {
-#pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane) body(first + lane, lane);
-  }
-  if (first == count) return;
-#pragma omp simd
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < count - first) body(first + lane, lane);
-  }
+Stream<Streamed<T>> stream(const View<T>& matrix) {
+  return Stream<Streamed<T>>(matrix);
 }
 
 }  // namespace nerv

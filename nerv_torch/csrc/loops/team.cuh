@@ -25,17 +25,21 @@ class Team {
   // All threads get the result.
   template <class R, class Merge>
   __device__ __forceinline__ R reduce(R value, R identity, const Merge& merge) {
-    if (blockDim.x <= kWarp) {
-#pragma unroll 1
-      for (unsigned step = blockDim.x / 2; step > 0; step /= 2) value = merge(value, exchange(value, step));
-      return value;
-    }
+    if (blockDim.x <= kWarp) return within_warp(value, merge);
     const unsigned warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
     R* const posted = reinterpret_cast<R*>(board(turn_ ^= 1)) + threadIdx.y * warps;
     value = over_warp(value, merge);
     if (lane == 0) posted[threadIdx.x / kWarp] = value;
     __syncthreads();
     return over_warp(lane < warps ? posted[lane] : identity, merge);
+  }
+
+  // The same, for a team that is known to be a warp at most.
+  template <class R, class Merge>
+  static __device__ __forceinline__ R within_warp(R value, const Merge& merge) {
+#pragma unroll 1
+    for (unsigned step = blockDim.x / 2; step > 0; step /= 2) value = merge(value, exchange(value, step));
+    return value;
   }
 
  private:

@@ -6,6 +6,13 @@
 
 #include "common/view.h"
 
+// Before a loop that is seldom long, and whose copies would only slow the compiler down.
+#ifdef __CUDACC__
+#define NERV_ROLLED _Pragma("unroll 1")
+#else
+#define NERV_ROLLED _Pragma("GCC unroll 1")
+#endif
+
 namespace nerv {
 
 // The type in which a functor sees an element: 16-bit floats and bools become float.
@@ -13,7 +20,8 @@ template <class T, class U = std::remove_const_t<T>>
 using Value = std::conditional_t<std::is_same_v<U, int64_t> || std::is_same_v<U, int32_t>, U, Acc<U>>;
 
 template <class T>
-NERV_HD Value<T> value_of(T element) {
+NERV_HD Value<T> value_of(const T& element) {
+  if constexpr (std::is_same_v<T, BFloat16>) return bit_cast<float>(uint32_t{element.x} << 16);
   return static_cast<Value<T>>(element);
 }
 

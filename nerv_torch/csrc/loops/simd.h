@@ -1,0 +1,95 @@
+// Loops over short arrays that g++ vectorises in full, with no scalar remainder.
+#pragma once
+
+#include "loops/values.h"
+
+namespace nerv {
+
+#if defined(__AVX512F__)
+constexpr int kSimdBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kSimdBytes = 32;
+#else
+constexpr int kSimdBytes = 16;
+#endif
+
+// The elements that a loop over arrays of these types takes at once: a register of the shortest.
+template <class... T>
+constexpr int kSimdStep = kSimdBytes / std::min({sizeof(float), sizeof(T)...});
+
+template <class T, class V>
+NERV_HD void assign(T& element, V value) {
+  element = static_cast<T>(value);
+}
+
+// To nearest, and a tie to even, with no branch.
+NERV_HD void assign(BFloat16& element, float value) {
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  element.x = (value == value ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
+}
+
+// Calls `body(i)` for i in [0, count). The last few are one masked step.
+template <int kStep, class Body>
+NERV_HD void simd_for(int count, const Body& body) {
+  int first = 0;
+  for (; first + kStep <= count; first += kStep) {
+#pragma omp simd
+    for (int lane = 0; lane < kStep; ++lane) body(first + lane);
+  }
+  const int rest = count - first;
+  if (rest == 0) return;
+#pragma omp simd
+  for (int lane = 0; lane < kStep; ++lane) {
+    if (lane < rest) body(first + lane);
+  }
+}
+
+template <class R, int kBytes>
+struct Simd {
+  typedef R Register __attribute__((vector_size(kBytes)));
+
+  // Merges the registers that lie one after another in `values`.
+  template <class Values, class Merge>
+  static NERV_HD Register merge_all(const Values& values, const Merge& merge) {
+    Register registers[sizeof values / kBytes];
+    memcpy(registers, &values, sizeof values);
+    if constexpr (sizeof values == kBytes) {
+      return registers[0];
+    } else {
+      static_assert(sizeof values == 2 * kBytes);
+      return merge(registers[0], registers[1]);
+    }
+  }
+
+  template <class Merge>
+  static NERV_HD R merge_lanes(Register all, const Merge& merge) {
+    if constexpr (kBytes == 2 * sizeof(R)) {
+      return merge(all[0], all[1]);
+    } else {
+      using Half = Simd<R, kBytes / 2>;
+      return Half::merge_lanes(Half::merge_all(all, merge), merge);
+    }
+  }
+};
+
+// Merges `term(i)` for i in [0, count). `merge` takes two values of type R, or two registers of them.
+template <int kStep, class R, class Term, class Merge>
+NERV_HD R simd_fold(int count, R identity, const Term& term, const Merge& merge) {
+  using Wide = Simd<R, kSimdBytes>;
+  const auto step = [&](const auto& f) {
+    R lanes[kStep];
+#pragma omp simd
+    for (int lane = 0; lane < kStep; ++lane) lanes[lane] = f(lane);
+    return Wide::merge_all(lanes, merge);
+  };
+  const auto terms = [&](int first) { return step([&](int lane) { return term(first + lane); }); };
+  const int whole = count & -kStep;
+  const int rest = count % kStep;
+  auto total = step([&](int lane) { return lane < rest ? term(whole + lane) : identity; });
+  int i = 0;
+  for (; i + 2 * kStep <= whole; i += 2 * kStep) total = merge(total, merge(terms(i), terms(i + kStep)));
+  if (i < whole) total = merge(total, terms(i));
+  return Wide::merge_lanes(total, merge);
+}
+
+}  // namespace nerv
