@@ -43,8 +43,9 @@ enum class Rule {
 struct Transfer {
   Grid to, from;
   Rule rule;
-  int lane_rows;        // how many consecutive rows neighbouring threads take
-  int64_t first_strip;  // counted over the batch
+  bool transposes;
+  uint32_t tiles_across;
+  int64_t first_tile;  // counted over the batch
 };
 
 // Transfers that are independent of each other.
@@ -59,7 +60,7 @@ struct Transfers {
   Fault bad_length{"length"};
   Transfer jobs[kCapacity];
   int count = 0;
-  int64_t strips = 0;
+  int64_t tiles = 0;
   bool wide = false;  // some job has float64
 };
 

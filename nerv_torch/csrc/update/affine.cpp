@@ -25,12 +25,11 @@ void affine_update(const Tensor& x, const Tensor& err, const Tensor& weight, con
   const auto in_one_pass = [&](auto type) {
     using T = typename decltype(type)::type;
     return x.dtype() == dtype_of<T>() && weight.dtype() == Dtype::kFloat32 &&
-           affine::try_update<T>(
-               {x.view<const T>(), err.view<const T>(), weight.view<float>(),
-                matrix<float>("velocity", velocity, shape), matrix<BFloat16>("copy", copy, shape),
-                matrix<float>("bias", bias, bias_shape), matrix<float>("bias_velocity", bias_velocity, bias_shape),
-                StoredRule(rule, guard), getenv("FETCH") ? atoi(getenv("FETCH")) : 0},
-               share);
+           affine::try_update<T>({x.view<const T>(), err.view<const T>(), weight.view<float>(),
+                                  matrix<float>("velocity", velocity, shape), matrix<BFloat16>("copy", copy, shape),
+                                  matrix<float>("bias", bias, bias_shape),
+                                  matrix<float>("bias_velocity", bias_velocity, bias_shape), StoredRule(rule, guard)},
+                                 share);
   };
   if (in_one_pass(Type<BFloat16>{}) || (tf32 && in_one_pass(Type<float>{}))) return;
 #endif

@@ -16,12 +16,14 @@
 
 namespace nerv::affine {
 
-constexpr int kTile = 128, kPitch = kTile + 8, kStages = 5;
+constexpr int kTile = 128, kPitch = kTile + 8, kStages = 4;
 constexpr int kThreads = 256;  // of each kind
 
 using Summed = Barrier<1, 2 * kThreads>;
 using Applied = Barrier<2, 2 * kThreads>;
 using SliceReady = Barrier<3, kThreads>;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <class T>
 struct Operands {
@@ -30,47 +32,31 @@ struct Operands {
   View<BFloat16> copy;
   View<float> bias, bias_velocity;
   StoredRule rule;
-  int ahead;
 };
 
 // Some rows of the batch, for one tile's columns of x or err.
 template <class T>
 struct Slice {
-  static constexpr int kRows = 64 / sizeof(T), kVector = 16 / sizeof(T);
+  static constexpr int kSteps = 4, kStepRows = 32 / sizeof(T), kRows = kSteps * kStepRows;
   T at[kRows][kPitch];
 
-  // What lies outside the matrix arrives as zeros.
-  __device__ __forceinline__ void start_loading(const View<const T>& from, int first_row, int first_col) {
-    constexpr int kAcross = kTile / kVector;
-    const int col = threadIdx.x % kAcross * kVector, room = clamp<int>(from.cols - first_col - col, 0, kVector);
-    NERV_UNROLL
-    for (int pass = 0; pass < kRows * kAcross / kThreads; ++pass) {
-      const int row = pass * (kThreads / kAcross) + threadIdx.x / kAcross;
-      const int bytes = first_row + row < from.rows ? room * sizeof(T) : 0;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&at[row][col])),
-                   "l"(bytes ? from.row(first_row + row) + first_col + col : from.data), "r"(bytes));
-    }
-  }
-
-  // Columns [col, col + 16) of half the rows, transposed: the `a` of one mma, or the `b` of two as (x, z) and (y, w).
-  __device__ __forceinline__ uint4 fragment(int half, int col) const {
-    const int lane = threadIdx.x % 32, row = half * kRows / 2;
+  // Columns [col, col + 16) of one step's rows, transposed: the `a` of one mma, or the `b` of two, one after the other.
+  template <bool kAsB>
+  __device__ __forceinline__ uint4 fragment(int step, int col) const {
+    const int lane = threadIdx.x % 32, row = step * kStepRows;
     if constexpr (sizeof(T) == 4) {
       const float* first = &at[row + lane % 4][col + lane / 4];
-      return {round_to_tf32(first[0]), round_to_tf32(first[8]), round_to_tf32(first[4 * kPitch]),
-              round_to_tf32(first[4 * kPitch + 8])};
+      constexpr int kRight = 8, kDown = 4 * kPitch;
+      return {round_to_tf32(first[0]), round_to_tf32(first[kAsB ? kDown : kRight]),
+              round_to_tf32(first[kAsB ? kRight : kDown]), round_to_tf32(first[kDown + kRight])};
     } else {
+      const int right = kAsB ? lane / 16 : lane / 8 % 2, down = kAsB ? lane / 8 % 2 : lane / 16;
       uint4 words;
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                    : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                   : "r"(shared_address(&at[row + lane / 16 * 8 + lane % 8][col + (lane & 8)]))
-                   : "memory");
+                   : "r"(shared_address(&at[down * 8 + lane % 8][col + right * 8]) + row * kPitch * int{sizeof(T)}));
       return words;
     }
-  }
-
-  static __device__ __forceinline__ uint32_t shared_address(const T* pointer) {
-    return __cvta_generic_to_shared(pointer);
   }
 };
 
@@ -82,6 +68,35 @@ struct Shared {
   } ring[kStages];
 };
 
+// One thread's part in copying a tile's columns of x or err, slice after slice. What lies outside arrives as zeros.
+template <class T>
+class Feed {
+  static constexpr int kVector = 16 / sizeof(T), kAcross = kTile / kVector, kDown = kThreads / kAcross;
+
+ public:
+  __device__ __forceinline__ Feed(const View<const T>& m, int first_col)
+      : stride_(kDown * static_cast<int>(m.row_stride)) {
+    const int row = threadIdx.x / kAcross, col = first_col + threadIdx.x % kAcross * kVector;
+    bytes_ = clamp(static_cast<int>(m.cols) - col, 0, kVector) * sizeof(T);
+    rows_left_ = bytes_ ? static_cast<int>(m.rows) - row : 0;
+    next_ = m.row(row) + col;
+  }
+
+  __device__ __forceinline__ void start(Slice<T>& slice) {
+    const uint32_t to = shared_address(&slice.at[threadIdx.x / kAcross][threadIdx.x % kAcross * kVector]);
+    NERV_UNROLL
+    for (int row = 0; row < Slice<T>::kRows; row += kDown, next_ += stride_) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * kPitch * int{sizeof(T)}),
+                   "l"(next_), "r"(row < rows_left_ ? bytes_ : 0));
+    }
+    rows_left_ -= Slice<T>::kRows;
+  }
+
+ private:
+  const T* next_;
+  int stride_, bytes_, rows_left_;
+};
+
 // Calls `body(first_row, first_col)` for this block's tiles.
 template <class Body>
 __device__ __forceinline__ void each_tile(const View<float>& weight, Body body) {
@@ -90,42 +105,44 @@ __device__ __forceinline__ void each_tile(const View<float>& weight, Body body) 
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) body(tile / across * kTile, tile % across * kTile);
 }
 
-// The first row of tiles also sums the columns of err, and updates the bias.
+// A warp has 64 x 32 of the tile. The bias is the weight of an input that is always 1, so it is one more product, which
+// the first row of tiles takes.
 template <class T>
 __device__ __forceinline__ void sum_tile(const Operands<T>& op, int first_row, int first_col, Shared<T>& shared) {
   const int slices = ceil_div(static_cast<int>(op.x.rows), Slice<T>::kRows);
+  Feed<T> x(op.x, first_row), err(op.err, first_col);
   const auto start_loading = [&](int slice) {
-    if (slice < slices) {
-      shared.ring[slice % kStages].x.start_loading(op.x, slice * Slice<T>::kRows, first_row);
-      shared.ring[slice % kStages].err.start_loading(op.err, slice * Slice<T>::kRows, first_col);
-    }
+    if (slice < slices) x.start(shared.ring[slice % kStages].x), err.start(shared.ring[slice % kStages].err);
     __pipeline_commit();
   };
   for (int slice = 0; slice < kStages - 1; ++slice) start_loading(slice);
 
-  const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 128 * 64, warp_col = threadIdx.x / 32 % 4 * 32;
-  const int bias_col = first_col + threadIdx.x;
-  const bool with_bias = op.bias && first_row == 0 && threadIdx.x < kTile && bias_col < op.weight.cols;
-  float sums[4][4][4] = {}, bias_sum = 0;
+  constexpr uint32_t kOnes = sizeof(T) == 4 ? 0x3f800000 : 0x3f803f80;
+  const int warp = warp_index(), lane = threadIdx.x % 32, warp_row = warp / 4 * 64, warp_col = warp % 4 * 32;
+  const bool with_bias = op.bias && first_row == 0;
+  float sums[4][4][4] = {}, bias_sums[2][4] = {};  // two warps share the bias of their 32 columns
   for (int slice = 0; slice < slices; ++slice) {
     __pipeline_wait_prior(kStages - 2);
     SliceReady::wait();
     start_loading(slice + kStages - 1);
     const auto& stage = shared.ring[slice % kStages];
     NERV_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint4 b[] = {stage.err.fragment(half, warp_col), stage.err.fragment(half, warp_col + 16)};
+    for (int step = 0; step < Slice<T>::kSteps; ++step) {
+      const uint4 b[] = {stage.err.template fragment<true>(step, warp_col),
+                         stage.err.template fragment<true>(step, warp_col + 16)};
       NERV_UNROLL
       for (int m = 0; m < 4; ++m) {
-        const uint4 a = stage.x.fragment(half, warp_row + 16 * m);
+        const uint4 a = stage.x.template fragment<false>(step, warp_row + 16 * m);
         NERV_UNROLL
-        for (int n = 0; n < 4; ++n)
-          mma<T>(sums[m][n], a, n % 2 ? b[n / 2].y : b[n / 2].x, n % 2 ? b[n / 2].w : b[n / 2].z);
+        for (int n = 0; n < 2; ++n)
+          mma<T>(sums[m][2 * n], a, b[n].x, b[n].y), mma<T>(sums[m][2 * n + 1], a, b[n].z, b[n].w);
       }
     }
-    if (with_bias) {
-      NERV_UNROLL
-      for (int row = 0; row < Slice<T>::kRows; ++row) bias_sum += static_cast<float>(stage.err.at[row][threadIdx.x]);
+    NERV_UNROLL
+    for (int step = 0; with_bias && step < Slice<T>::kSteps; ++step) {
+      const uint4 ones{kOnes, kOnes, kOnes, kOnes},
+          b = stage.err.template fragment<true>(step, warp_col + warp_row / 4);
+      mma<T>(bias_sums[0], ones, b.x, b.y), mma<T>(bias_sums[1], ones, b.z, b.w);
     }
   }
 
@@ -138,11 +155,16 @@ __device__ __forceinline__ void sum_tile(const Operands<T>& op, int first_row, i
   }
   Summed::signal();
 
-  if (Rule<float> rule; with_bias && (rule = op.rule.template fetch<float>()).active) {
-    rule.keep = 1;
-    const float velocity = op.bias_velocity(0, bias_col) = rule.velocity(op.bias_velocity(0, bias_col), bias_sum);
-    op.bias(0, bias_col) = rule.weight(op.bias(0, bias_col), velocity);
-  }
+  // Every row of that product is the same, so lanes 0 to 15 each pick one column from the row that they hold.
+  const int half = lane / 8, odd = lane / 4 % 2,
+            col = first_col + warp_col + warp_row / 4 + half * 8 + lane % 4 * 2 + odd;
+  if (!with_bias || lane >= 16 || col >= op.weight.cols) return;
+  const float gradient = half ? (odd ? bias_sums[1][1] : bias_sums[1][0]) : (odd ? bias_sums[0][1] : bias_sums[0][0]);
+  Rule<float> rule = op.rule.template fetch<float>();
+  rule.keep = 1;
+  if (rule.active)
+    op.bias(0, col) =
+        rule.weight(op.bias(0, col), op.bias_velocity(0, col) = rule.velocity(op.bias_velocity(0, col), gradient));
 }
 
 // With 32-bit factors this is one multiply-add, so the compiler has no reason to keep addresses in registers.
@@ -200,13 +222,6 @@ __device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<fl
   const bool whole = col + 4 <= op.weight.cols;
   Rows<4, 4> even, odd;
   even.load(op, row, whole ? col : 0), odd.load(op, row + 32, whole ? col : 0);
-  if (op.ahead && whole && threadIdx.x % op.ahead == 0) {
-#pragma unroll 1
-    for (int r = row + 64; r < min(first_row + 128, (int)op.weight.rows); r += 8) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(op.weight.row(r) + col));
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(op.velocity.row(r) + col));
-    }
-  }
   Summed::wait();
   if (rule.active && whole) {
     even.update(op, rule, row, col, shared), even.load(op, row + 64, col);
@@ -246,7 +261,7 @@ __global__ void __launch_bounds__(2 * kThreads, 1) update_kernel(const __grid_co
 template <class T>
 bool try_update(const Operands<T>& op, double share) {
   const auto aligned = [](const auto& m, int bytes) {
-    return m.col_stride == 1 && m.row_stride < INT32_MAX &&
+    return m.col_stride == 1 && m.row_stride < INT32_MAX / kThreads &&
            (reinterpret_cast<uintptr_t>(m.data) | m.row_stride * sizeof(*m.data)) % bytes == 0;
   };
   const Gpu& gpu = current_gpu();
@@ -256,7 +271,7 @@ bool try_update(const Operands<T>& op, double share) {
                      op.x.rows <= longest && op.weight.cols >= 4 && op.weight.rows + op.weight.cols < INT32_MAX &&
                      aligned(op.x, 16) && aligned(op.err, 16) && aligned(op.weight, 16) && aligned(op.velocity, 16) &&
                      aligned(op.copy, 8);
-  if (!suits || tiles == 0 || op.ahead < 0) return false;
+  if (!suits || tiles == 0) return false;
   if (getenv("SHARE") && share < 1) share = atof(getenv("SHARE"));
   const int64_t rounds = ceil_div(tiles, std::max(1, static_cast<int>(share * gpu.multiprocessors)));
   check_cuda(cudaFuncSetAttribute(update_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<T>)));
