@@ -23,17 +23,18 @@ struct Partials {
   Products at[kProductWarps][kTileRows][kPitch];
 };
 
-// A block's streams, as tiles of `rows` but for the last.
-struct Streams {
-  int first, end, rows;
+// A block's part in one stage: the units from `unit` on, for the streams [first, end) in tiles of `rows`.
+struct Share {
+  int unit, first, end, rows;
 
-  __device__ Streams(const Placement& at, int batch)
-      : first(blockIdx.y * at.tiles * at.rows), end(min(batch, first + at.tiles * at.rows)), rows(at.rows) {}
+  __device__ Share(const Placement& at, int index, int batch) {
+    const Placement::Stage& stage = at.stages[index];
+    const int group = blockIdx.y * at.streams, copy = blockIdx.x / stage.blocks;
+    unit = blockIdx.x % stage.blocks * at.units, rows = stage.rows, first = group + copy * stage.streams;
+    end = min(min(first + stage.streams, group + at.streams), batch);
+  }
+
+  __device__ bool empty() const { return first >= end; }
 };
-
-template <int kUnits, class T>
-__device__ bool takes_part(const Phase<T>& phase) {
-  return blockIdx.x * kUnits < phase.width;
-}
 
 }  // namespace nerv::recurrent

@@ -18,33 +18,33 @@ class CellThread {
  public:
   static constexpr int kStateBytes = kCellThreads * sizeof(State);  // of each tile
 
-  __device__ __forceinline__ CellThread(const Program<T>& program, const Streams& streams, char* states)
-      : program_(program), streams_(streams), states_(reinterpret_cast<State*>(states) + index_) {
+  // The stage that carries the output h may have another share than the one that carries the cell and the sums.
+  __device__ __forceinline__ CellThread(const Program<T>& program, const Share& of_h, const Share& of_c, char* states)
+      : program_(program), of_h_(of_h), of_c_(of_c), states_(reinterpret_cast<State*>(states) + index_) {
     NERV_UNROLL
     for (int d = 0; d < kDepth; ++d)
-      units_[d].set_constants([&](int k) { return program.constants[k * program.width + unit_ + d]; });
-    each_state([&](int b, int u, float2& state) { state = {program.carry(0, b, u), program.carry(1, b, u)}; });
+      units_[d].set_constants([&](int k) { return program.constants[k * program.width + first_unit(of_c) + d]; });
+    each_state([](float& here, float& in_memory) { here = in_memory; });
   }
 
   template <class S>
-  __device__ __forceinline__ void step(const Phase<T>& phase, int iteration, const char* shared) {
-    if (!takes_part<kUnits>(phase)) return;
+  __device__ __forceinline__ void step(const Phase<T>& phase, const Share& share, int iteration, const char* shared) {
     const Schedule& schedule = program_.schedule;
-    const int t = program_.time(iteration);
+    const int t = program_.time(iteration), u = first_unit(share);
     State* state = states_;
-    for (int tile = streams_.first; tile < streams_.end; tile += streams_.rows, state += kCellThreads) {
+    for (int tile = share.first; tile < share.end; tile += share.rows, state += kCellThreads) {
       // A thread with no stream shadows the tile's first, as a step that is not live, and stores nothing.
-      const bool seated = has(tile);
+      const bool seated = has(share, tile);
       const int stream = seated ? tile + slot_ : tile, row = t * schedule.batch + stream;
       Values reads[kMaxReads];
       NERV_UNROLL
-      for (int k = 0; k < S::kReads; ++k) reads[k] = *reinterpret_cast<const Values*>(phase.reads[k].at(row, unit_));
-      look_ahead<S>(phase, program_.time(min(iteration + kAhead, schedule.steps - 1)) * schedule.batch + stream);
+      for (int k = 0; k < S::kReads; ++k) reads[k] = *reinterpret_cast<const Values*>(phase.reads[k].at(row, u));
+      look_ahead<S>(phase, program_.time(min(iteration + kAhead, schedule.steps - 1)) * schedule.batch + stream, u);
       const Flags flags = schedule.flags(t, stream);
       start<S>(reads, *state, {seated && flags.live, flags.cut});
       T* published[S::kPublished];
       NERV_UNROLL
-      for (int k = 0; k < S::kPublished; ++k) pin(published[k] = phase.writes[k].at(row, unit_));
+      for (int k = 0; k < S::kPublished; ++k) pin(published[k] = phase.writes[k].at(row, u));
 
       Filled::wait();
       gather<S>(*reinterpret_cast<const Partials<kUnits, S>*>(shared));
@@ -54,31 +54,36 @@ class CellThread {
       for (int k = 0; k < S::kPublished; ++k) publish(published[k], output(k), seated);
       Drained::signal();
 
-      if (seated) store<S>(phase, row, *state);
+      if (seated) store<S>(phase, row, u, *state);
     }
   }
 
   // A thread's sums are over all its tiles, and go to the row of its first stream.
   template <int kSums>
   __device__ __forceinline__ void finish() {
-    each_state(
-        [&](int b, int u, float2& state) { program_.carry(0, b, u) = state.x, program_.carry(1, b, u) = state.y; });
-    if (!has(streams_.first)) return;
+    each_state([](float& here, float& in_memory) { in_memory = here; });
+    if (!has(of_c_, of_c_.first)) return;
     NERV_UNROLL
     for (int i = 0; i < kSums * kDepth; ++i) {
-      program_.carry(kStates + i / kDepth, streams_.first + slot_, unit_ + i % kDepth) =
+      program_.carry(kStates + i / kDepth, of_c_.first + slot_, first_unit(of_c_) + i % kDepth) =
           units_[i % kDepth].sum[i / kDepth];
     }
   }
 
  private:
-  __device__ bool has(int tile) const { return slot_ < streams_.rows && tile + slot_ < streams_.end; }
+  __device__ int first_unit(const Share& share) const { return share.unit + index_ % 16 * kDepth; }
+  __device__ bool has(const Share& share, int tile) const { return slot_ < share.rows && tile + slot_ < share.end; }
 
   template <class Body>
   __device__ __forceinline__ void each_state(Body body) {
-    State* state = states_;
-    for (int tile = streams_.first; tile < streams_.end; tile += streams_.rows, state += kCellThreads) {
-      for (int d = 0; d < kDepth && has(tile); ++d) body(tile + slot_, unit_ + d, state->at[d]);
+    NERV_UNROLL
+    for (int which = 0; which < kStates; ++which) {
+      const Share& share = which ? of_c_ : of_h_;
+      State* state = states_;
+      for (int tile = share.first; has(share, tile); tile += share.rows, state += kCellThreads) {
+        for (int d = 0; d < kDepth; ++d)
+          body(which ? state->at[d].y : state->at[d].x, program_.carry(which, tile + slot_, first_unit(share) + d));
+      }
     }
   }
 
@@ -88,17 +93,19 @@ class CellThread {
     for (int d = 0; d < kDepth; ++d) units_[d].flags = flags, units_[d].h = state.at[d].x, units_[d].c = state.at[d].y;
     NERV_UNROLL
     for (int i = 0; i < S::kReads * kDepth; ++i)
-      units_[i % kDepth].in[i / kDepth] = flags.live ? float(reads[i / kDepth].at[i % kDepth]) : 0;
+      pin(units_[i % kDepth].in[i / kDepth] = flags.live ? float(reads[i / kDepth].at[i % kDepth]) : 0);
   }
 
   template <class S>
   __device__ __forceinline__ void gather(const Partials<kUnits, S>& partials) {
     NERV_UNROLL
     for (int i = 0; i < kProductWarps * kDepth; ++i) {
-      const auto part = partials.at[i / kDepth][slot_][i % kDepth * 16 + index_ % 16];
-      float* sum = units_[i % kDepth].product;
+      const int d = i / kProductWarps, warp = i % kProductWarps;
+      if (i == kProductWarps && S::kProducts > 2) __syncwarp();  // all loads at once would not fit the registers
+      const auto part = partials.at[warp][slot_][d * 16 + index_ % 16];
+      float* sum = units_[d].product;
       NERV_UNROLL
-      for (int g = 0; g < S::kProducts; ++g) sum[g] = i < kDepth ? part.at[g] : sum[g] + part.at[g];
+      for (int g = 0; g < S::kProducts; ++g) sum[g] = warp == 0 ? part.at[g] : sum[g] + part.at[g];
     }
   }
 
@@ -110,7 +117,7 @@ class CellThread {
   }
 
   template <class S>
-  __device__ __forceinline__ void store(const Phase<T>& phase, int row, State& state) const {
+  __device__ __forceinline__ void store(const Phase<T>& phase, int row, int u, State& state) const {
     NERV_UNROLL
     for (int d = 0; d < kDepth; ++d) state.at[d] = {units_[d].h, units_[d].c};
     NERV_UNROLL
@@ -118,17 +125,17 @@ class CellThread {
       Values values;
       NERV_UNROLL
       for (int d = 0; d < kDepth; ++d) values.at[d] = units_[d].out[k];
-      store_if(phase.writes[k].data != nullptr, phase.writes[k].at(row, unit_), values);
+      store_if(phase.writes[k].data != nullptr, phase.writes[k].at(row, u), values);
     }
   }
 
   // Brings a later step's reads, and the words that it will publish, into L2, where a poll is cheap.
   template <class S>
-  __device__ __forceinline__ void look_ahead(const Phase<T>& phase, int row) const {
+  __device__ __forceinline__ void look_ahead(const Phase<T>& phase, int row, int u) const {
     NERV_UNROLL
-    for (int k = 0; k < S::kReads; ++k) prefetch(phase.reads[k].at(row, unit_));
+    for (int k = 0; k < S::kReads; ++k) prefetch(phase.reads[k].at(row, u));
     NERV_UNROLL
-    for (int k = 0; k < S::kPublished; ++k) prefetch(phase.writes[k].at(row, unit_));
+    for (int k = 0; k < S::kPublished; ++k) prefetch(phase.writes[k].at(row, u));
     if (program_.schedule.reset) prefetch(program_.schedule.reset + row);
   }
 
@@ -137,9 +144,8 @@ class CellThread {
   }
 
   const int index_ = threadIdx.x - kProductThreads, slot_ = index_ / 16;
-  const int unit_ = blockIdx.x * kUnits + index_ % 16 * kDepth;
   const Program<T>& program_;
-  const Streams& streams_;
+  const Share &of_h_, &of_c_;
   State* const states_;
   Unit<float> units_[kDepth] = {};
 };

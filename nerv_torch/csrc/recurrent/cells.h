@@ -107,6 +107,7 @@ struct Unit {
 template <int Products, int Reads, int Writes, int Published, int Sums = 0>
 struct Stage {
   static constexpr int kProducts = Products, kReads = Reads, kWrites = Writes, kPublished = Published, kSums = Sums;
+  static constexpr bool kWide = false;  // whether its product reads the gradients of several gates
 };
 
 // Reads x. Writes next, y, and the output to save.
@@ -148,6 +149,8 @@ struct LstmForward : Stage<4, 4, 7, 1> {
 // Reads dy (unless a projection took it), i, f, g, o and c'. Writes the gradients of the four gates' inputs.
 template <bool kProjected>
 struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
+  static constexpr bool kWide = !kProjected;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
     const F *peephole = u.constant + kPeephole, *saved = u.in + !kProjected;
@@ -179,6 +182,8 @@ struct ProjectionForward : Stage<1, 0, 2, 1> {
 
 // Reads dy. Writes the whole gradient of the projected output.
 struct ProjectionBackward : Stage<1, 1, 1, 1> {
+  static constexpr bool kWide = true;
+
   template <class O, class F>
   static NERV_HD void run(const O&, Unit<F>& u) {
     u.out[0] = u.receive();
@@ -211,6 +216,8 @@ struct GruForward : Stage<3, 3, 6, 1> {
 
 // Reads dy, r, z, k, k's recurrent term and h'. Writes the gradients of the recurrent terms, then of the input terms.
 struct GruBackward : Stage<1, 6, 6, 3, 6> {
+  static constexpr bool kWide = true;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
     const F r = u.in[1], recurrent = u.in[4], dh = u.receive();

@@ -44,11 +44,12 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, Value value) {
 #undef NERV_STORE
 }
 
-// Makes the compiler work an address out here, ahead of a wait, and not after it.
+// Makes the compiler work a value out here, ahead of a wait, and not after it.
 template <class T>
 __device__ __forceinline__ void pin(T*& address) {
   asm volatile("" : "+l"(address));
 }
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)); }
 
 __device__ __forceinline__ void poll(uint4& words, const void* from, bool wanted) {
   asm volatile(

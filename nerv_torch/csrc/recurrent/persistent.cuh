@@ -14,30 +14,39 @@
 namespace nerv::recurrent {
 
 // Every thread starts with 168 registers, and the cell warps give some of theirs to the weights.
-constexpr int kProductRegisters = 208, kCellRegisters = 88, kResidentFragments = 16;
+constexpr int kProductRegisters = 208, kCellRegisters = 88;
 
-template <class T, int kUnits, class S, int kStages>
-using ProductStageOf = ProductStage<T, kUnits, S, kResidentFragments / kStages>;
+// In tf32, a stage that reads the gradients of all gates has a second window in flight, whose registers the weights
+// give up. In 16 bits the vector is too short for that to pay.
+template <class T, int kUnits, class S, class... All>
+struct Budget {
+  static constexpr bool kDeep = sizeof(T) == 4 && S::kWide, kBesideDeep = sizeof(T) == 4 && (All::kWide || ...);
+  static constexpr int kResident = kDeep ? 16 - 4 * sizeof...(All) : kBesideDeep ? 4 : 16 / sizeof...(All);
+  using Stage = ProductStage<T, kUnits, S, kResident, 1 + kDeep>;
+};
 
 template <int kUnits, class T, class... S, size_t... kIndex>
 __device__ __forceinline__ void time_loop(const Program<T>& program, const Placement& at, Stages<S...>,
                                           std::index_sequence<kIndex...>) {
   extern __shared__ __align__(16) char shared[];
-  const Streams streams(at, program.schedule.batch);
+  const Share shares[] = {Share(at, kIndex, program.schedule.batch)...};
   if (warp_index() < kProductWarps) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kProductRegisters));
     [&](const auto&... stage) {
-      for (int i = 0; i < program.schedule.steps; ++i) {
-        (stage.step(program.time(i) * program.schedule.batch, streams, shared, at.pause), ...);
-      }
-    }(ProductStageOf<T, kUnits, S, sizeof...(S)>(program.phases[kIndex], shared + at.weights_at[kIndex])...);
+      for (int i = 0; i < program.schedule.steps; ++i)
+        (stage.step(program.time(i) * program.schedule.batch, at, shared), ...);
+    }(typename Budget<T, kUnits, S, S...>::Stage(program.phases[kIndex], shares[kIndex],
+                                                 shared + at.stages[kIndex].weights_at)...);
     Drained::wait();
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCellRegisters));
-    CellThread<T, kUnits> cell(program, streams, shared + at.states_at);
+    // A forward step ends with h and a backward one, which has sums, starts with it.
+    constexpr int kSums = std::max({S::kSums...}), kLast = sizeof...(S) - 1;
+    CellThread<T, kUnits> cell(program, shares[kSums ? 0 : kLast], shares[kSums ? kLast : 0], shared + at.states_at);
     Drained::signal();
-    for (int i = 0; i < program.schedule.steps; ++i) (cell.template step<S>(program.phases[kIndex], i, shared), ...);
-    cell.template finish<std::max({S::kSums...})>();
+    for (int i = 0; i < program.schedule.steps; ++i)
+      (cell.template step<S>(program.phases[kIndex], shares[kIndex], i, shared), ...);
+    cell.template finish<kSums>();
   }
 }
 

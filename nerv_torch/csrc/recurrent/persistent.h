@@ -7,16 +7,22 @@
 
 namespace nerv::recurrent {
 
-// Which loop runs. Users get kFastest; tests and benchmarks ask for the others. In the order of ops/recurrent.py.
+// Which loop runs. Users get kFastest; tests and benchmarks ask for the others. In the order of ops/recurrent_pass.py.
 enum class Path { kFastest, kStepped, kPersistent16, kPersistent32 };
 
-// How a program is spread over the chip. Each group of blocks holds all the weights and serves its own streams.
+// How a program is spread over the chip. Each group of blocks serves its own streams. A stage needs `width / units`
+// blocks to hold its weights once; a narrow one, such as a projection, fits in a group several times over, and those
+// copies share out the group's streams.
 struct Placement {
-  int units;                             // of each block
-  int blocks, groups;                    // blocks in a group, and groups
-  int tiles, rows;                       // a group takes its streams in `tiles` turns of `rows`, at most 8
-  int weights_at[2], states_at, shared;  // bytes of shared memory: offsets, and the total
-  int pause;
+  int units, blocks, groups, streams;  // units of a block, blocks of a group, groups, streams of a group
+  struct Stage {
+    int blocks, streams;  // of one copy
+    int rows;             // how many streams it takes at a time, at most 8
+    int weights_at;       // in shared memory
+  } stages[2];
+  int states_at, shared_bytes;
+  bool in_lockstep;  // a stage's first product has no other work to overlap
+  int pause;         // then, the cycles that the other blocks' words need to reach L2
 };
 
 // Nothing if the program does not fit, or if the stepped loop is expected to be faster.

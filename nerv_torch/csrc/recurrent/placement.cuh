@@ -1,8 +1,6 @@
 // Chooses how to spread a program over the chip, or not to, and launches it.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/device.h"
 #include "recurrent/persistent.cuh"
 
@@ -14,45 +12,60 @@ struct Estimate {
   double time = INFINITY;
 };
 
+// A stage costs two launches, and outside a graph the host takes at least 12 us over them.
 template <class T, class... S>
 Estimate estimate_stepped(const Program<T>& program, Stages<S...>) {
   double step = 0;
   for (size_t p = 0; p < sizeof...(S); ++p) {
-    const double bytes = sizeof(T) * program.phases[p].weight.rows * program.phases[p].weight.cols;
-    step += std::max(8.0, 5 + bytes / 4e6 + bytes * program.schedule.batch / 4e8);
+    const View<const T>& weight = program.phases[p].weight;
+    const double bytes = sizeof(T) * weight.rows * weight.cols, batch = program.schedule.batch;
+    step += std::max(12.0, 5.5 + bytes / 4e6 + batch * (bytes / 6e8 + weight.rows / 2e5));
   }
   return {std::nullopt, program.schedule.steps * step};
 }
 
 template <int kUnits, class T, class... S>
-Estimate estimate_persistent(const Program<T>& program, Stages<S...>) {
+Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups) {
   const Gpu& gpu = current_gpu();
-  const int batch = program.schedule.batch;
-  Placement at{kUnits, program.width / kUnits};
-  if (gpu.architecture != 90 || at.blocks > gpu.multiprocessors) return {};
-  const int most_groups = gpu.multiprocessors / at.blocks;
-  at.tiles = ceil_div(batch, most_groups * kTileRows);
-  at.rows = ceil_div(batch, most_groups * at.tiles);
-  at.groups = ceil_div(batch, at.tiles * at.rows);
-  at.pause = getenv("PAUSE") ? atoi(getenv("PAUSE")) : 0;
-
+  Placement at{kUnits};
+  at.streams = ceil_div(program.schedule.batch, groups);
+  at.groups = ceil_div(program.schedule.batch, at.streams);
   at.states_at = std::max({sizeof(Partials<kUnits, S>)...});
-  int64_t shared = at.states_at + int64_t{at.tiles} * CellThread<T, kUnits>::kStateBytes;
+  at.pause = std::min(250, 12 * program.width / kUnits);
+
+  int64_t shared = at.states_at + int64_t{ceil_div(at.streams, kTileRows)} * CellThread<T, kUnits>::kStateBytes;
   double setup = 5, step = 0;
-  int p = 0;
-  const auto add_phase = [&](int products, int shared_weights) {
-    const double vector = sizeof(T) * program.phases[p].depth(), weights = vector * products * kUnits;
-    at.weights_at[p++] = shared;
-    shared += shared_weights;
+  const int products[] = {S::kProducts...};
+  int (*const shared_bytes[])(int) = {Budget<T, kUnits, S, S...>::Stage::Product::shared_bytes...};
+  for (size_t p = 0; p < sizeof...(S); ++p) {
+    Placement::Stage& stage = at.stages[p];
+    stage.blocks = program.phases[p].width / kUnits;
+    stage.streams = ceil_div(at.streams, gpu.multiprocessors / at.groups / stage.blocks);
+    const int tiles = ceil_div(stage.streams, kTileRows);
+    stage.rows = ceil_div(stage.streams, tiles);
+    stage.weights_at = shared;
+    shared += shared_bytes[p](program.phases[p].depth());
+    at.blocks = std::max(at.blocks, stage.blocks * ceil_div(at.streams, stage.streams));
+    at.in_lockstep = at.in_lockstep || tiles == 1;
+
+    const double vector = sizeof(T) * program.phases[p].depth(), weights = vector * products[p] * kUnits;
     setup += weights / 3e4;
-    step += 0.45 + at.tiles * (0.35 + at.rows * vector / 5.5e4 + (weights + shared_weights) / 6e5);
-  };
-  (add_phase(S::kProducts,
-             ProductStageOf<T, kUnits, S, sizeof...(S)>::Product::shared_bytes(program.phases[p].depth())),
-   ...);
+    step += tiles * (0.55 + stage.rows * vector / 8.5e4 + weights / 3.4e5);
+  }
   if (shared > gpu.shared_bytes_per_block) return {};
-  at.shared = shared;
-  return {at, setup + program.schedule.steps * step};
+  at.shared_bytes = shared;
+  return {at, setup + program.schedule.steps * (step + 0.4 * at.in_lockstep * sizeof...(S))};
+}
+
+// More groups are better, unless one fewer leaves room for another copy of a narrow stage.
+template <int kUnits, class T, class Each>
+Estimate estimate_persistent(const Program<T>& program, Each stages) {
+  const int most = current_gpu().architecture == 90 ? current_gpu().multiprocessors / (program.width / kUnits) : 0;
+  Estimate best;
+  for (int groups = most; groups > 0 && groups > most - 3; --groups) {
+    if (const Estimate next = estimate_groups<kUnits>(program, stages, groups); next.time < best.time) best = next;
+  }
+  return best;
 }
 
 template <class T>
@@ -73,7 +86,7 @@ void launch(const Program<T>& program, const Placement& at, Stages<S...>) {
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, current_gpu().shared_bytes_per_block));
   const void* arguments[] = {&program, &at};
   check_cuda(cudaLaunchCooperativeKernel(kernel, dim3(at.blocks, at.groups), kThreads, const_cast<void**>(arguments),
-                                         at.shared, current_stream()));
+                                         at.shared_bytes, current_stream()));
 }
 
 template <class T>

@@ -17,13 +17,13 @@ namespace nerv::recurrent {
 constexpr int kProductWarps = 8, kChunkBytes = 64;
 
 // A fragment is one tile by one chunk: 1 KB, or 8 registers of a warp. A warp keeps its first kResident fragments in
-// registers and the others in shared memory.
-template <class T, int kTiles, int kResident>
+// registers and the others in shared memory. It has kWindows windows of chunks in flight, and refills each as soon as
+// it has been multiplied.
+template <class T, int kTiles, int kResident, int kWindows>
 class ResidentProduct {
   static constexpr int kChunk = kChunkBytes / sizeof(T);
-  static constexpr int kWindow = kTiles > 4 ? 4 : 8;           // chunks in flight
+  static constexpr int kWindow = kTiles > 4 ? 4 : 8, kRound = kWindows * kWindow;  // chunks
   static constexpr int kBundle = kTiles > 2 ? 1 : 4 / kTiles;  // chunks that give 4 independent sums
-  using Window = uint4[kWindow];
   using Sums = float[kBundle][kTiles][4];
 
   static NERV_HD int shared_fragments(int depth) {
@@ -64,17 +64,23 @@ class ResidentProduct {
   // Where in a stream's vector this lane starts to read.
   __device__ int column() const { return column_; }
 
-  // Waits for the vectors, of which lane l reads that of stream l / 4. Gives this warp's part of the product, in the
-  // layout of `mma`.
-  __device__ __forceinline__ void multiply(const T* from, float (&result)[kTiles][4]) const {
-    constexpr int kUnrolled = ceil_div(kResident, kWindow * kTiles) * kWindow;  // chunks with a resident fragment
-    Sums sums = {};
+  using InFlight = uint4[kRound];
+
+  // Starts reading the vectors at `from`, of which lane l has that of stream l / 4.
+  __device__ __forceinline__ void request(InFlight& words, const T* from) const {
     NERV_UNROLL
-    for (int first = 0; first < kUnrolled; first += kWindow) {
-      if (first == 0 || first < chunks_) consume<kResident>(from, first, sums);
-    }
+    for (int w = 0; w < kRound; w += kWindow) refill(words, w, from, chunks_);
+  }
+
+  // Finishes reading them, and gives this warp's part of the product in the layout of `mma`. Also requests `next`,
+  // unless that is null.
+  __device__ __forceinline__ void multiply(InFlight& words, const T* from, const T* next,
+                                           float (&result)[kTiles][4]) const {
+    static_assert(kResident <= kRound * kTiles);
+    Sums sums = {};
+    consume<kResident>(words, from, next, 0, sums);
 #pragma unroll 1
-    for (int first = kUnrolled; first < chunks_; first += kWindow) consume<0>(from, first, sums);
+    for (int first = kRound; first < chunks_; first += kRound) consume<0>(words, from, next, first, sums);
     NERV_UNROLL
     for (int i = 0; i < kTiles * 4; ++i) {
       result[i / 4][i % 4] = sums[0][i / 4][i % 4];
@@ -84,40 +90,53 @@ class ResidentProduct {
   }
 
  private:
-  // Each round asks again for all that is missing at once. A wait of many seconds can only be a bug, and aborts.
-  static __device__ __forceinline__ void await(const T* from, int chunks, Window& window) {
+  static __device__ __forceinline__ void refill(InFlight& words, int window, const T* from, int chunks) {
     NERV_UNROLL
-    for (int j = 0; j < kWindow; ++j) {
-      window[j] = {};
-      poll(window[j], from + j * kChunk, j < chunks);
+    for (int j = window; j < window + kWindow; ++j) {
+      words[j] = {};
+      poll(words[j], from + j * kChunk, j < chunks);
     }
-    for (int round = 0;; ++round) {
-      bool missing[kWindow], any = false;
+  }
+
+  // If a word of this window is missing, asks again for all that is missing from here on. A wait of many seconds can
+  // only be a bug, and aborts.
+  static __device__ __forceinline__ void await(InFlight& words, int window, const T* from) {
+    for (int tries = 0;; ++tries) {
+      bool any = false;
       NERV_UNROLL
-      for (int j = 0; j < kWindow; ++j) any |= missing[j] = is_missing(window[j]);
+      for (int j = window; j < window + kWindow; ++j) any |= is_missing(words[j]);
       if (!__any_sync(~0u, any)) return;
+      bool missing[kRound];
       NERV_UNROLL
-      for (int j = 0; j < kWindow; ++j) poll(window[j], from + j * kChunk, missing[j]);
-      if (round == 1 << 25) __trap();
+      for (int j = window; j < kRound; ++j) missing[j] = is_missing(words[j]);
+      NERV_UNROLL
+      for (int j = window; j < kRound; ++j) poll(words[j], from + j * kChunk, missing[j]);
+      if (tries == 1 << 25) __trap();
     }
   }
 
   template <int kInRegisters>
-  __device__ __forceinline__ void consume(const T* from, int first, Sums& sums) const {
-    Window window;
-    await(from + first * kChunk, chunks_ - first, window);
+  __device__ __forceinline__ void consume(InFlight& words, const T* from, const T* next, int first, Sums& sums) const {
+    const int later = chunks_ - first - kRound;
+    from += first * kChunk;
     NERV_UNROLL
-    for (int bundle = 0; bundle < kWindow; bundle += kBundle) {
-      if (first + bundle >= chunks_) break;
+    for (int window = 0; window < kRound; window += kWindow) {
+      if (window == 0 || first + window < chunks_) await(words, window, from);
       NERV_UNROLL
-      for (int i = 0; i < 2 * kBundle * kTiles; ++i) {
-        const int half = i / (kBundle * kTiles), chain = i / kTiles % kBundle, m = i % kTiles;
-        const int f = (first + bundle + chain) * kTiles + m;
-        const bool resident = kInRegisters > 0 && f < kInRegisters;
-        const uint4 a = resident ? resident_[resident ? f : 0][half] : shared_[f * 64 + half * 32],
-                    &b = window[bundle + chain];
-        mma<T>(sums[chain][m], a, half ? b.z : b.x, half ? b.w : b.y);
+      for (int bundle = window; bundle < window + kWindow; bundle += kBundle) {
+        if (first + bundle >= chunks_) break;
+        NERV_UNROLL
+        for (int i = 0; i < 2 * kBundle * kTiles; ++i) {
+          const int half = i / (kBundle * kTiles), chain = i / kTiles % kBundle, m = i % kTiles;
+          const int f = (bundle + chain) * kTiles + m;
+          const uint4 a = f < kInRegisters ? resident_[f < kInRegisters ? f : 0][half]
+                                           : shared_[(first * kTiles + f) * 64 + half * 32];
+          const uint4& b = words[bundle + chain];
+          mma<T>(sums[chain][m], a, half ? b.z : b.x, half ? b.w : b.y);
+        }
       }
+      if (later > 0 || next)
+        refill(words, window, later > 0 ? from + kRound * kChunk : next, later > 0 ? later : chunks_);
     }
   }
 

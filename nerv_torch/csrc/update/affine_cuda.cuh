@@ -6,10 +6,9 @@
 // read in any type and Hopper's warpgroup instructions cannot in tf32.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include <cstdlib>
 
+#include "product/boxes.cuh"
 #include "product/mma.cuh"
 #include "product/roles.cuh"
 #include "update/rule.h"
@@ -21,9 +20,7 @@ constexpr int kThreads = 256;  // of each kind
 
 using Summed = Barrier<1, 2 * kThreads>;
 using Applied = Barrier<2, 2 * kThreads>;
-using SliceReady = Barrier<3, kThreads>;
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+using SliceRead = Barrier<3, kThreads>;
 
 template <class T>
 struct Operands {
@@ -38,23 +35,33 @@ struct Operands {
 template <class T>
 struct Slice {
   static constexpr int kSteps = 4, kStepRows = 32 / sizeof(T), kRows = kSteps * kStepRows;
-  T at[kRows][kPitch];
+  using Part = Box<T, kRows>;
+  Part parts[kTile / Part::kCols];
+
+  __device__ __forceinline__ void start_loading(Arrival& arrival, const CUtensorMap& from, int row, int col) {
+    NERV_UNROLL
+    for (int part = 0; part < kTile / Part::kCols; ++part)
+      arrival.copy(&parts[part], from, row, col + part * Part::kCols);
+  }
 
   // Columns [col, col + 16) of one step's rows, transposed: the `a` of one mma, or the `b` of two, one after the other.
   template <bool kAsB>
-  __device__ __forceinline__ uint4 fragment(int step, int col) const {
-    const int lane = threadIdx.x % 32, row = step * kStepRows;
-    if constexpr (sizeof(T) == 4) {
-      const float* first = &at[row + lane % 4][col + lane / 4];
-      constexpr int kRight = 8, kDown = 4 * kPitch;
-      return {round_to_tf32(first[0]), round_to_tf32(first[kAsB ? kDown : kRight]),
-              round_to_tf32(first[kAsB ? kRight : kDown]), round_to_tf32(first[kDown + kRight])};
+  __device__ __forceinline__ uint4 fragment(int step, unsigned col) const {
+    const unsigned lane = threadIdx.x % 32;
+    const auto at = [&](unsigned down, unsigned right) {
+      return &parts[col / Part::kCols](down, col % Part::kCols + right) + step * kStepRows * Part::kCols;
+    };
+    if constexpr (sizeof(T) == 4) {  // a lane takes two adjacent rows, which keeps the lanes in different banks
+      const auto word = [&](int down, int right) {
+        return __float_as_uint(*at(lane % 4 * 2 + down, lane / 4 + 8 * right));
+      };
+      return {word(0, 0), word(kAsB, !kAsB), word(!kAsB, kAsB), word(1, 1)};
     } else {
-      const int right = kAsB ? lane / 16 : lane / 8 % 2, down = kAsB ? lane / 8 % 2 : lane / 16;
+      const unsigned right = kAsB ? lane / 16 : lane / 8 % 2, down = kAsB ? lane / 8 % 2 : lane / 16;
       uint4 words;
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                    : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                   : "r"(shared_address(&at[down * 8 + lane % 8][col + right * 8]) + row * kPitch * int{sizeof(T)}));
+                   : "r"(shared_address(at(down * 8 + lane % 8, right * 8))));
       return words;
     }
   }
@@ -62,69 +69,52 @@ struct Slice {
 
 template <class T>
 struct Shared {
-  float gradient[kTile][kPitch];
   struct Stage {
     Slice<T> x, err;
   } ring[kStages];
+  float gradient[kTile][kPitch];
+  Arrival arrivals[kStages];
 };
 
-// One thread's part in copying a tile's columns of x or err, slice after slice. What lies outside arrives as zeros.
+// The block's tiles, in the order in which it takes them.
+struct Tiles {
+  int across, count;
+
+  __device__ explicit Tiles(const View<float>& weight) : across(ceil_div(static_cast<int>(weight.cols), kTile)) {
+    count = ceil_div(ceil_div(static_cast<int>(weight.rows), kTile) * across - blockIdx.x, gridDim.x);
+  }
+  __device__ int row(int turn) const { return (blockIdx.x + turn * gridDim.x) / across * kTile; }
+  __device__ int col(int turn) const { return (blockIdx.x + turn * gridDim.x) % across * kTile; }
+};
+
+// The ring runs on from one tile's slices into the next's.
 template <class T>
-class Feed {
-  static constexpr int kVector = 16 / sizeof(T), kAcross = kTile / kVector, kDown = kThreads / kAcross;
+struct Feed {
+  const CUtensorMap &x, &err;
+  const Tiles& tiles;
+  int slices;  // of a tile
 
- public:
-  __device__ __forceinline__ Feed(const View<const T>& m, int first_col)
-      : stride_(kDown * static_cast<int>(m.row_stride)) {
-    const int row = threadIdx.x / kAcross, col = first_col + threadIdx.x % kAcross * kVector;
-    bytes_ = clamp(static_cast<int>(m.cols) - col, 0, kVector) * sizeof(T);
-    rows_left_ = bytes_ ? static_cast<int>(m.rows) - row : 0;
-    next_ = m.row(row) + col;
+  __device__ __forceinline__ void start_loading(Shared<T>& shared, int number) const {
+    const int turn = number / slices, row = number % slices * Slice<T>::kRows;
+    if (turn >= tiles.count) return;
+    Arrival& arrival = shared.arrivals[number % kStages];
+    arrival.expect(sizeof(typename Shared<T>::Stage));
+    shared.ring[number % kStages].x.start_loading(arrival, x, row, tiles.row(turn));
+    shared.ring[number % kStages].err.start_loading(arrival, err, row, tiles.col(turn));
   }
-
-  __device__ __forceinline__ void start(Slice<T>& slice) {
-    const uint32_t to = shared_address(&slice.at[threadIdx.x / kAcross][threadIdx.x % kAcross * kVector]);
-    NERV_UNROLL
-    for (int row = 0; row < Slice<T>::kRows; row += kDown, next_ += stride_) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * kPitch * int{sizeof(T)}),
-                   "l"(next_), "r"(row < rows_left_ ? bytes_ : 0));
-    }
-    rows_left_ -= Slice<T>::kRows;
-  }
-
- private:
-  const T* next_;
-  int stride_, bytes_, rows_left_;
 };
-
-// Calls `body(first_row, first_col)` for this block's tiles.
-template <class Body>
-__device__ __forceinline__ void each_tile(const View<float>& weight, Body body) {
-  const int across = ceil_div(static_cast<int>(weight.cols), kTile),
-            tiles = ceil_div(static_cast<int>(weight.rows), kTile) * across;
-  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) body(tile / across * kTile, tile % across * kTile);
-}
 
 // A warp has 64 x 32 of the tile. The bias is the weight of an input that is always 1, so it is one more product, which
 // the first row of tiles takes.
 template <class T>
-__device__ __forceinline__ void sum_tile(const Operands<T>& op, int first_row, int first_col, Shared<T>& shared) {
-  const int slices = ceil_div(static_cast<int>(op.x.rows), Slice<T>::kRows);
-  Feed<T> x(op.x, first_row), err(op.err, first_col);
-  const auto start_loading = [&](int slice) {
-    if (slice < slices) x.start(shared.ring[slice % kStages].x), err.start(shared.ring[slice % kStages].err);
-    __pipeline_commit();
-  };
-  for (int slice = 0; slice < kStages - 1; ++slice) start_loading(slice);
-
+__device__ __forceinline__ void sum_tile(const Operands<T>& op, const Feed<T>& feed, int turn, Shared<T>& shared) {
+  const int first_row = feed.tiles.row(turn), first_col = feed.tiles.col(turn);
   constexpr uint32_t kOnes = sizeof(T) == 4 ? 0x3f800000 : 0x3f803f80;
   const int warp = warp_index(), lane = threadIdx.x % 32, warp_row = warp / 4 * 64, warp_col = warp % 4 * 32;
   const bool with_bias = op.bias && first_row == 0;
   float sums[4][4][4] = {}, bias_sums[2][4] = {};  // two warps share the bias of their 32 columns
-  for (int slice = 0; slice < slices; ++slice) {
-    __pipeline_wait_prior(kStages - 2);
-    SliceReady::wait();
-    start_loading(slice + kStages - 1);
+  for (unsigned slice = turn * feed.slices; slice < (turn + 1) * feed.slices; ++slice) {
+    shared.arrivals[slice % kStages].wait(slice / kStages);
     const auto& stage = shared.ring[slice % kStages];
     NERV_UNROLL
     for (int step = 0; step < Slice<T>::kSteps; ++step) {
@@ -144,9 +134,11 @@ __device__ __forceinline__ void sum_tile(const Operands<T>& op, int first_row, i
           b = stage.err.template fragment<true>(step, warp_col + warp_row / 4);
       mma<T>(bias_sums[0], ones, b.x, b.y), mma<T>(bias_sums[1], ones, b.z, b.w);
     }
+    SliceRead::wait();
+    if (threadIdx.x == 0) feed.start_loading(shared, slice + kStages);
   }
 
-  Applied::wait();  // which also frees the ring for the next tile
+  Applied::wait();
   NERV_UNROLL
   for (int i = 0; i < 32; ++i) {
     const int m = i / 8, n = i / 2 % 4, lower = i % 2;
@@ -241,17 +233,23 @@ __device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<fl
 }
 
 template <class T>
-__global__ void __launch_bounds__(2 * kThreads, 1) update_kernel(const __grid_constant__ Operands<T> op) {
-#if __CUDA_ARCH__ >= 800
-  extern __shared__ __align__(16) char memory[];
+__global__ void __launch_bounds__(2 * kThreads, 1)
+    update_kernel(const __grid_constant__ Operands<T> op, const __grid_constant__ CUtensorMap x,
+                  const __grid_constant__ CUtensorMap err) {
+#if __CUDA_ARCH__ >= 900
+  extern __shared__ __align__(1024) char memory[];
   Shared<T>& shared = *reinterpret_cast<Shared<T>*>(memory);
+  const Tiles tiles(op.weight);
   if (warp_index() < kThreads / 32) {
-    each_tile(op.weight, [&](int row, int col) { sum_tile(op, row, col, shared); });
+    const Feed<T> feed{x, err, tiles, ceil_div(static_cast<int>(op.x.rows), Slice<T>::kRows)};
+    if (threadIdx.x < kStages) shared.arrivals[threadIdx.x].open(), feed.start_loading(shared, threadIdx.x);
+    SliceRead::wait();
+    for (int turn = 0; turn < tiles.count; ++turn) sum_tile(op, feed, turn, shared);
     Applied::wait();
   } else {
     Applied::signal();
     const Rule<float> rule = op.rule.template fetch<float>();
-    each_tile(op.weight, [&](int row, int col) { update_tile(op, rule, row, col, shared); });
+    for (int turn = 0; turn < tiles.count; ++turn) update_tile(op, rule, tiles.row(turn), tiles.col(turn), shared);
   }
 #endif
 }
@@ -261,13 +259,13 @@ __global__ void __launch_bounds__(2 * kThreads, 1) update_kernel(const __grid_co
 template <class T>
 bool try_update(const Operands<T>& op, double share) {
   const auto aligned = [](const auto& m, int bytes) {
-    return m.col_stride == 1 && m.row_stride < INT32_MAX / kThreads &&
+    return m.col_stride == 1 && m.row_stride >= m.cols && m.row_stride < INT32_MAX &&
            (reinterpret_cast<uintptr_t>(m.data) | m.row_stride * sizeof(*m.data)) % bytes == 0;
   };
   const Gpu& gpu = current_gpu();
   const int64_t tiles = ceil_div(op.weight.rows, kTile) * ceil_div(op.weight.cols, kTile);
   const int64_t longest = (tiles >= 64 ? 4096 : 1024) / sizeof(T);
-  const bool suits = gpu.architecture >= 80 && gpu.shared_bytes_per_block >= sizeof(Shared<T>) &&
+  const bool suits = gpu.architecture >= 90 && gpu.shared_bytes_per_block >= sizeof(Shared<T>) && op.x.rows > 0 &&
                      op.x.rows <= longest && op.weight.cols >= 4 && op.weight.rows + op.weight.cols < INT32_MAX &&
                      aligned(op.x, 16) && aligned(op.err, 16) && aligned(op.weight, 16) && aligned(op.velocity, 16) &&
                      aligned(op.copy, 8);
@@ -275,7 +273,8 @@ bool try_update(const Operands<T>& op, double share) {
   if (getenv("SHARE") && share < 1) share = atof(getenv("SHARE"));
   const int64_t rounds = ceil_div(tiles, std::max(1, static_cast<int>(share * gpu.multiprocessors)));
   check_cuda(cudaFuncSetAttribute(update_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<T>)));
-  update_kernel<T><<<ceil_div(tiles, rounds), 2 * kThreads, sizeof(Shared<T>), current_stream()>>>(op);
+  update_kernel<T><<<ceil_div(tiles, rounds), 2 * kThreads, sizeof(Shared<T>), current_stream()>>>(
+      op, Slice<T>::Part::describe(op.x), Slice<T>::Part::describe(op.err));
   return true;
 }
 
