@@ -14,6 +14,7 @@ from ._library import kernel, library
 Needs = Sequence[bool]
 
 _is_compiling = torch.compiler.is_compiling
+_is_dynamo = torch.compiler.is_dynamo_compiling
 _is_grad_enabled = torch.is_grad_enabled
 _requires_grad = torch._C._any_requires_grad
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -25,20 +26,20 @@ def mark_written(name: str, *tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.requires_grad and _is_grad_enabled():
             raise RuntimeError(f"{name}: cannot write into a tensor that requires grad; use torch.no_grad()")
-    if not _is_compiling():
+    if not _is_dynamo():
         _bump_versions(tensors)
 
 
 def beside(x: Tensor, other: Tensor) -> Tensor:
     """`other`, in a dtype that kernels take beside `x`. Only autocast, which mixes dtypes, ever needs a conversion."""
-    if other.dtype != x.dtype and other.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
+    if other.dtype is not x.dtype and other.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
         return other.float() if other.is_floating_point() else other
     return other
 
 
 def like(x: Tensor, *_: Any) -> Tensor:
     """The output of an op whose result has the shape and dtype of its first argument."""
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+    return torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
 
 
 class Op:
@@ -91,9 +92,11 @@ class Op:
     def __call__(self, *args: Any, out: Any = None) -> Any:
         if out is not None:
             outputs = (out,) if isinstance(out, Tensor) else out
-            if _is_grad_enabled() and self.differentiable and any(getattr(arg, "requires_grad", 0) for arg in args):
-                raise RuntimeError(f"{self.name}: out= records no gradient, but an argument requires grad")
-            mark_written(self.name, *outputs)
+            # Dynamo cannot trace torch's quick test, which spares most calls the checks one by one.
+            if _is_dynamo() or _requires_grad(*args, *outputs):
+                self._check_out(args, outputs)
+            else:
+                _bump_versions(outputs)
             self.write(*args, *outputs)
             return out
         if _is_compiling():
@@ -101,6 +104,11 @@ class Op:
         if self.differentiable and _is_grad_enabled() and _requires_grad(*args):
             return self._function.apply(self, self._run, *args)
         return self._run(*args)
+
+    def _check_out(self, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        if _is_grad_enabled() and self.differentiable and any(getattr(arg, "requires_grad", False) for arg in args):
+            raise RuntimeError(f"{self.name}: out= records no gradient, but an argument requires grad")
+        mark_written(self.name, *outputs)
 
     def _outputs(self, *args: Any) -> Any:
         try:

@@ -81,12 +81,12 @@ def _(needs: Needs, err: Tensor, shape: torch.Size, beta: float) -> tuple[Tensor
 
 @_scale_by_row.gradient(lambda x, row, out: (x if row.requires_grad else None, row))
 def _(needs: Needs, err: Tensor, x: Tensor, row: Tensor) -> tuple[Tensor | None, ...]:
-    return _scale_by_row(err, row) if needs[0] else None, coldot(err, x).view(row.shape) if needs[1] else None
+    return _scale_by_row(err, row) if needs[0] else None, coldot(x, err).view(row.shape) if needs[1] else None
 
 
 @_scale_by_col.gradient(lambda x, col, out: (x if col.requires_grad else None, col))
 def _(needs: Needs, err: Tensor, x: Tensor, col: Tensor) -> tuple[Tensor | None, ...]:
-    return _scale_by_col(err, col) if needs[0] else None, rowdot(err, x).view(col.shape) if needs[1] else None
+    return _scale_by_col(err, col) if needs[0] else None, rowdot(x, err).view(col.shape) if needs[1] else None
 
 
 @_log_elem.gradient(lambda x, out: (x,))

@@ -256,6 +256,16 @@ def test_opcheck(case, device):
     )
 
 
+@cases(lambda case: case.in_place)
+def test_out_under_compile(case, device):
+    args = make(case, device)
+    *others, expected = tree_leaves(case(*args))
+    torch._dynamo.reset()
+    compiled = torch.compile(getattr(nt.ops, case.name), fullgraph=True, backend="aot_eager")
+    compiled(*args, out=(*others, args[0]) if others else args[0])
+    assert_same_bits(args[0], expected)
+
+
 @cases()
 def test_compile_under_autocast(case, device):
     args = make(case, device)
@@ -265,7 +275,7 @@ def test_compile_under_autocast(case, device):
     for call in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
         with torch.autocast(device, torch.bfloat16):
             results = tree_leaves(call(*args))
-        runs.append([results, torch.autograd.grad(results[0].sum(), inputs) if inputs else []])
+        runs.append([results, torch.autograd.grad(results[0], inputs, results[0].detach()) if inputs else []])
     assert_same_bits(*runs)
 
 

@@ -36,6 +36,11 @@ class Divisor {
     return static_cast<int>((static_cast<uint32_t>(uint64_t{n} * small_magic_ >> 32) + n) >> shift_);
   }
 
+  NERV_HD Result divide_small(int n) const {
+    const int quotient = small_quotient(n);
+    return {quotient, n - quotient * static_cast<int>(divisor_)};
+  }
+
  private:
   int64_t divisor_;
   uint64_t magic_;

@@ -8,20 +8,21 @@ namespace {
 template <class T>
 struct Rearrange : GatherOp {
   View<const T> x;
-  int64_t frame_stride;
+  int features;
 
-  NERV_HD const T* run(int64_t row, int64_t feature) const { return &x(row, feature); }
-  NERV_HD T element(const T* first, int64_t frame) const { return first[frame * frame_stride]; }
+  NERV_HD const T* run(int64_t row, int64_t feature) const { return x.row(row) + feature; }
+  NERV_HD T element(const T* first, int64_t frame) const { return first[frame * features]; }
 };
 
 void rearrange_frm(const Tensor& x, int64_t step, const Tensor& out) {
   const Shape shape = matrix_shape("x", x);
   NERV_CHECK(step > 0 && shape.cols % step == 0, "step ", step, " does not divide the columns of ", x);
+  NERV_CHECK(shape.cols / step <= INT32_MAX, "a frame can have at most 2^31 - 1 features, got ", shape.cols / step);
   check_apart(out, {&x});
+  const PackedRows rows(x);
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
-    const View<const T> in = x.view<const T>();
-    gather(Rearrange<T>{{}, in, shape.cols / step * in.col_stride}, matrix<T>("out", out, shape), step);
+    gather(Rearrange<T>{{}, rows.view<T>(), static_cast<int>(shape.cols / step)}, matrix<T>("out", out, shape), step);
   });
 }
 

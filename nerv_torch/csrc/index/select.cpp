@@ -25,15 +25,18 @@ struct OneHot : GatherOp {
 
   struct Run {
     int64_t col;
+    int short_col;  // or -1, for positions that come as an int
     T hot, cold;
   };
 
   NERV_HD Run run(int64_t row, int64_t) const {
     const int64_t label = labels.index(row);
-    if (!fault.within(label, classes)) return {-1, not_a_number<T>(), not_a_number<T>()};
-    return {label, static_cast<T>(values ? values.get<Value<T>>(row) : 1), T(0)};
+    if (!fault.within(label, classes)) return {-1, -1, not_a_number<T>(), not_a_number<T>()};
+    return {label, label <= INT32_MAX ? static_cast<int>(label) : -1,
+            static_cast<T>(values ? values.get<Value<T>>(row) : 1), T(0)};
   }
   NERV_HD T element(const Run& run, int64_t col) const { return col == run.col ? run.hot : run.cold; }
+  NERV_HD T element(const Run& run, int col) const { return col == run.short_col ? run.hot : run.cold; }
 };
 
 template <class T, class S>

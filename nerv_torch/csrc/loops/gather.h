@@ -48,8 +48,8 @@ namespace loops {
 template <class Op>
 constexpr bool kInLanes = std::is_base_of_v<LaneGatherOp, Op>;
 
-template <class Op, class Run>
-NERV_HD auto element_of(const Op& op, const Run& run, int64_t i) {
+template <class Op, class Run, class Index>
+NERV_HD auto element_of(const Op& op, const Run& run, Index i) {
   if constexpr (kInLanes<Op>) {
     return op.template elements<1>(run, i)[0];
   } else {

@@ -9,7 +9,7 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kGatherTileVectors = 8 * kBlock, kGatherSharedBytes = 24 << 10;
+constexpr int kGatherTileVectors = 4 * kBlock, kGatherSharedBytes = 24 << 10;
 constexpr int kLongRun = 256;  // from here on, most warps meet no end of a run
 
 template <class T, int N>
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kBlock) gather_kernel(const Op op, const Gathe
     if (!plan.out.needs_place()) return values.store(plan.elements.data + number * N);
     plan.out.store(plan.sweep.at(number, true), values);
   };
-  constexpr int kInFlight = std::is_same_v<RunOf<Op>, Span<T>> ? 2 : 1;
+  constexpr int kInFlight = kInLanes<Op> ? 1 : 2;
 #pragma unroll 1
   for (int vector = threadIdx.x; vector < vectors; vector += kInFlight * kBlock) {
     const Vector<T, N> first = make(vector);

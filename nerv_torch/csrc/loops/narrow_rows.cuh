@@ -43,9 +43,8 @@ struct StagedRow {
     } else {
       each([&](int, A x, auto...) { own = max_or_nan(own, x); });
     }
-    Maximum<A> top{team.within_warp(own, [](A a, A b) { return max_or_nan(a, b); }), 0};
-    if (locate)
-      top.col = team.within_warp(top.is(own) ? own_col : INT32_MAX, [](int a, int b) { return a < b ? a : b; });
+    Maximum<A> top{team.within_warp(own, Largest{}), 0};
+    if (locate) top.col = team.within_warp(top.is(own) ? own_col : INT32_MAX, Least{});
     return top;
   }
 };
@@ -115,8 +114,10 @@ __global__ void __launch_bounds__(kBlock)
   } else {
     const auto writer = finish();
     if (!out) return;
-    row.each([&](int col, auto... values) {
-      row.inputs.first()[col] = static_cast<First>(writer(Column{0, col}, values...));
+    First* const results = row.inputs.first();
+    row.each([&](int col, auto... values) { results[col] = static_cast<First>(writer(values...)); });
+    with_exception(writer, 0, row.cols, [&](int col, auto value) {
+      if ((col & (blockDim.x - 1)) == threadIdx.x) results[col] = static_cast<First>(value);
     });
     unstage(reinterpret_cast<const First*>(shared), rows * cols, out + first_row * cols);
   }

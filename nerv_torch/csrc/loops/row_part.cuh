@@ -112,23 +112,27 @@ struct RowPart {
 
   __device__ __forceinline__ auto maximum(bool locate) {
     using A = Value<First>;
-    const auto value = [&](int i) { return inputs.first()[i / N][i % N]; };
-    A own = value(0);
+    const PartVectors<First, N>& vectors = inputs.first();
+    A largest[kPartVectors], own = -kInfinity<A>;
     NERV_UNROLL
-    for (int i = 1; i < kPartVectors * N; ++i) own = max_or_nan(own, value(i));
-    Maximum<A> top{team.reduce(own, -kInfinity<A>, [](A a, A b) { return max_or_nan(a, b); }), 0};
+    for (int v = 0; v < kPartVectors; ++v) own = max_or_nan(own, largest[v] = vectors[v].largest());
+    Maximum<A> top{team.reduce(own, -kInfinity<A>, Largest{}), 0};
     if (!locate) return top;
 
     int offset = INT32_MAX;
     if (top.is(own)) {
-      int hit = 0;
+      Vector<First, N> holder = vectors[kPartVectors - 1];
+      int number = kPartVectors - 1, hit = N - 1;
       NERV_UNROLL
-      for (int i = kPartVectors * N - 1; i >= 0; --i) hit = top.is(value(i)) ? i : hit;
-      offset = place.offset(hit / N) + hit % N;
+      for (int v = kPartVectors - 2; v >= 0; --v) {
+        if (top.is(largest[v])) holder = vectors[v], number = v;
+      }
+      NERV_UNROLL
+      for (int k = N - 2; k >= 0; --k) hit = top.is(holder[k]) ? k : hit;
+      offset = place.offset(number) + hit;
     }
     // Padding is the maximum only of a row that is all minus infinity, whose first column it then stands for.
-    top.col = place.origin +
-              std::max(place.begin, team.reduce(offset, INT32_MAX, [](int a, int b) { return a < b ? a : b; }));
+    top.col = place.origin + std::max(place.begin, team.reduce(offset, INT32_MAX, Least{}));
     return top;
   }
 };

@@ -10,7 +10,7 @@
 //     Row at(int64_t row) const;                     optional: reads what `finish` needs, before the row is rewritten
 //     Writer finish(Row, State, bool record) const;  stores the row's results if `record`; void for reduce_rows
 //   };
-//   out(row, col) = writer(Column{col}, in(row, col)...)
+//   out(row, col) = writer(in(row, col)...), except in the one column that a writer's optional member `exception` names
 //
 // A part has two reductions: sum(f), of a function of the inputs' Values, and maximum(locate), of the first input.
 // `out` may be an input, or absent.
@@ -38,17 +38,29 @@ struct Maximum {
   }
 };
 
-// A column, split so that each element's test is a 32-bit comparison.
-struct Column {
-  int64_t origin;
-  int offset;
-
-  NERV_HD bool is(int64_t col) const {
-    return offset == (static_cast<uint64_t>(col - origin) < INT32_MAX ? static_cast<int>(col - origin) : -1);
-  }
+// One element of a row that is written apart, which spares the others a comparison. A column of -1 means none.
+template <class A>
+struct Exception {
+  int64_t col;
+  A value;
 };
 
 namespace loops {
+
+template <class Writer, class = void>
+constexpr bool kHasException = false;
+template <class Writer>
+constexpr bool kHasException<Writer, std::void_t<decltype(Writer::exception)>> = true;
+
+// Calls `write(offset, value)` if the writer's exception is one of `count` columns from `origin`.
+template <class Writer, class Write>
+NERV_HD void with_exception(const Writer& writer, int64_t origin, int count, const Write& write) {
+  if constexpr (kHasException<Writer>) {
+    const int64_t col = writer.exception.col;
+    if (col >= 0 && col >= origin && col < origin + count)
+      write(static_cast<int>(col - origin), writer.exception.value);
+  }
+}
 
 template <class Op>
 using WriterOf =

@@ -65,9 +65,9 @@ class RowPasses {
       const Piece piece{row, col, part_.count};
       Out* const out = out_.place(piece);
       part_.arrays.apply([&](const In*... in) {
-        simd_for<kSimdStep<Out, In...>>(piece.count,
-                                        [&](int i) { assign(out[i], writer(Column{col, i}, value_of(in[i])...)); });
+        simd_for<kSimdStep<Out, In...>>(piece.count, [&](int i) { assign(out[i], writer(value_of(in[i])...)); });
       });
+      with_exception(writer, col, piece.count, [out](int i, auto value) { assign(out[i], value); });
       out_.flush(piece);
     }
   }

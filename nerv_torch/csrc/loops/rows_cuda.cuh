@@ -1,5 +1,5 @@
 // The GPU side of rows.h. A row is read once, into the registers of as few threads as will hold it: part of a warp, a
-// block, or a cluster of up to 16 blocks. A longer row takes three launches: summarize the parts, merge, write the
+// block, or a cluster of up to 8 blocks. A longer row takes three launches: summarize the parts, merge, write the
 // parts.
 #pragma once
 
@@ -20,6 +20,9 @@ struct RowPlan {
   typename Op::State* states;
   Writer* writers;
 };
+
+// Clusters of larger blocks overlap too little on a multiprocessor, and lose to reading the row twice.
+constexpr int kLargestClusterTeam = 384;
 
 // Two inputs need twice the registers.
 template <class... In>
@@ -48,12 +51,15 @@ __device__ __forceinline__ void write_part(const Writer& writer, const View<Out>
   for (int v = 0; v < kPartVectors; ++v) {
     if (place.offset(v) >= place.end) break;
     Vector<Out, N> vector;
-    vector.generate([&](int k) {
-      return part.call([&](auto... values) { return writer(Column{place.origin + place.offset(v), k}, values...); }, v,
-                       k);
-    });
+    vector.generate([&](int k) { return part.call(writer, v, k); });
     place.store(out, aligned, v, vector);
   }
+  // By the thread that has just written the column, so that the two stores stay in order.
+  with_exception(writer, place.origin, place.end, [&](int offset, auto value) {
+    for (int v = 0; v < kPartVectors; ++v) {
+      if (offset / N * N == place.offset(v)) out(place.row, place.origin + offset) = static_cast<Out>(value);
+    }
+  });
 }
 
 // A team for each row. The last block's spare teams repeat the last row, to take part in shuffles and barriers.
@@ -143,11 +149,10 @@ void rewrite_rows(const Op& op, const View<Out>& out, const View<const First>& f
   }
 
   const auto kernel = row_parts_kernel<Op, Out, Ins, kLimit>;
-  if (out && threads <= kLargestCluster * kLimit) {
-    const int most = threads <= kPortableCluster * kLimit / 2 ? kPortableCluster : kLargestCluster;
-    const int parts = std::min(next_power_of_two(ceil_div(threads, kBlock)), most);
+  if (out && current_gpu().architecture >= 90 && threads <= kLargestCluster * std::min(kLargestClusterTeam, kLimit)) {
+    const int parts = std::min(next_power_of_two(ceil_div(threads, kBlock)), kLargestCluster);
     const RowPlan<Op> plan{Divisor(parts), nullptr, nullptr};
-    if (launch_clusters(kernel, rows, parts, team_for(parts), op, plan, RowPass::kCluster, out, ins)) return;
+    return launch_clusters(kernel, rows, parts, team_for(parts), op, plan, RowPass::kCluster, out, ins);
   }
 
   const int64_t parts = ceil_div(threads, kBlock);

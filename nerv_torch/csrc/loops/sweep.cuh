@@ -31,7 +31,8 @@ struct Sweep {
   __device__ __forceinline__ Spot at(int64_t vector, bool placed) const {
     Spot spot{vector * N, 0, 0, N, N};
     if (flat && !placed && vector + 1 < vectors) return spot;
-    const auto place = per_row.divide(flat ? spot.index : vector);
+    const auto place = elements <= INT32_MAX ? per_row.divide_small(static_cast<int>(flat ? spot.index : vector))
+                                             : per_row.divide(flat ? spot.index : vector);
     spot.row = place.quotient, spot.col = flat ? place.remainder : place.remainder * N;
     spot.in_row = static_cast<int>(std::min<int64_t>(cols - spot.col, N));
     if (!flat) spot.index = spot.row * cols + spot.col, spot.count = spot.in_row;

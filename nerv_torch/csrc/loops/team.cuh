@@ -6,7 +6,7 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kLargestTeam = 1024, kPortableCluster = 8, kLargestCluster = 16;
+constexpr int kLargestTeam = 1024, kLargestCluster = 8;
 
 // Merges the values of a warp's first `count` lanes. Lane 0 gets the result.
 template <class S, class Merge>
@@ -19,16 +19,47 @@ __device__ __forceinline__ S merge_first_lanes(S value, int count, const Merge& 
   return value;
 }
 
+struct Least {
+  __device__ __forceinline__ int operator()(int a, int b) const { return a < b ? a : b; }
+};
+
+struct Largest {
+  template <class A>
+  __device__ __forceinline__ A operator()(A a, A b) const {
+    return max_or_nan(a, b);
+  }
+};
+
+// All lanes get the result. From Ampere on, one instruction takes the extreme of a warp's integers.
+template <class R, class Merge>
+__device__ __forceinline__ R over_warp(R value, const Merge& merge) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<Merge, Least>) {
+    return __reduce_min_sync(0xffffffff, value);
+  } else if constexpr (std::is_same_v<Merge, Largest> && std::is_same_v<R, float>) {
+    // Flipping the negative ones puts floats in integer order, and the NaN that max_or_nan gives last.
+    const auto flip = [](int bits) { return bits ^ (bits >> 31 & INT32_MAX); };
+    return __int_as_float(flip(__reduce_max_sync(0xffffffff, flip(__float_as_int(value)))));
+  } else
+#endif
+  {
+    NERV_UNROLL
+    for (int step = kWarp / 2; step > 0; step /= 2) value = merge(value, exchange(value, step));
+    return value;
+  }
+}
+
 // The threads of one threadIdx.y. There is a power of two of them up to a warp, and whole warps beyond.
 class Team {
  public:
   // All threads get the result.
   template <class R, class Merge>
   __device__ __forceinline__ R reduce(R value, R identity, const Merge& merge) {
-    if (blockDim.x <= kWarp) return within_warp(value, merge);
+    if (blockDim.x < kWarp) return within_warp(value, merge);
+    value = over_warp(value, merge);
+    if (blockDim.x == kWarp) return value;
     const unsigned warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
     R* const posted = reinterpret_cast<R*>(board(turn_ ^= 1)) + threadIdx.y * warps;
-    value = over_warp(value, merge);
     if (lane == 0) posted[threadIdx.x / kWarp] = value;
     __syncthreads();
     return over_warp(lane < warps ? posted[lane] : identity, merge);
@@ -43,13 +74,6 @@ class Team {
   }
 
  private:
-  template <class R, class Merge>
-  static __device__ __forceinline__ R over_warp(R value, const Merge& merge) {
-    NERV_UNROLL
-    for (int step = kWarp / 2; step > 0; step /= 2) value = merge(value, exchange(value, step));
-    return value;
-  }
-
   // With two boards used in turn, one barrier a reduction is enough.
   static __device__ __forceinline__ void* board(int turn) {
     __shared__ double boards[2][kLargestTeam / kWarp];
@@ -85,22 +109,12 @@ struct Cluster {
   }
 };
 
-// Launches in clusters of `size` blocks, or returns false if the GPU cannot hold such a cluster.
 template <class... Parameters, class... Arguments>
-bool launch_clusters(void (*kernel)(Parameters...), int64_t clusters, int size, int threads, const Arguments&... args) {
-  if (current_gpu().architecture < 90 || clusters * size > INT32_MAX) return false;
+void launch_clusters(void (*kernel)(Parameters...), int64_t clusters, int size, int threads, const Arguments&... args) {
   cudaLaunchAttribute shape{cudaLaunchAttributeClusterDimension};
   shape.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
   const cudaLaunchConfig_t config{dim3(clusters * size), dim3(threads), 0, current_stream(), &shape, 1};
-  if (size > kPortableCluster) {
-    int fitting = 0;
-    if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) != cudaSuccess ||
-        cudaOccupancyMaxActiveClusters(&fitting, kernel, &config) != cudaSuccess || fitting == 0) {
-      return cudaGetLastError(), false;
-    }
-  }
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
-  return true;
 }
 
 }  // namespace loops

@@ -53,6 +53,23 @@ class Vector {
     }
   }
 
+  // NaN if any element is. Paired elements are compared two at a time.
+  __device__ __forceinline__ Value<T> largest() const {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (kPaired) {
+      using Two = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+      Two two = bit_cast<Two>(words_.at[0]);
+      NERV_UNROLL
+      for (int i = 1; i < N / 2; ++i) two = __hmax2_nan(two, bit_cast<Two>(words_.at[i]));
+      return max_or_nan(__low2float(two), __high2float(two));
+    }
+#endif
+    Value<T> top = (*this)[0];
+    NERV_UNROLL
+    for (int k = 1; k < N; ++k) top = max_or_nan(top, (*this)[k]);
+    return top;
+  }
+
   // Sets element k to `f(k)`, which is a T or is rounded to one, for each k in rising order.
   template <class F>
   __device__ __forceinline__ void generate(F&& f) {

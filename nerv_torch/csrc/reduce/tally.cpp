@@ -1,55 +1,75 @@
 // A mini-batch's loss, hits and frames, added to totals that stay on the device.
-#include "loops/columns.h"
+// The weight updates wait for this, so it is one short tile: every thread counts some rows, and two rounds add up.
+#include "common/operands.h"
+#include "loops/tiles.h"
 
 namespace nerv {
 namespace {
 
+constexpr int kFanIn = 16, kCounters = kFanIn * kFanIn;
+
 struct Counts {
   double loss;
-  int64_t correct, frames, bad_labels;
+  int correct, frames, bad_labels;
 
-  NERV_HD Counts operator+(Counts more) const {
-    return {loss + more.loss, correct + more.correct, frames + more.frames, bad_labels + more.bad_labels};
+  NERV_HD void operator+=(Counts more) {
+    loss += more.loss, correct += more.correct, frames += more.frames, bad_labels += more.bad_labels;
   }
 };
 
-struct Tally : ColumnSum<Counts> {
-  int64_t rows;
-  Cells argmax, labels, mask, totals, step_loss;
+template <class A>
+struct Tally {
+  View<const A> loss;
+  View<const int64_t> argmax, labels;
+  View<const bool> mask;
+  double *totals, *step_loss;
 
-  NERV_HD Range group(int64_t) const { return {0, rows}; }
-
-  NERV_HD Counts add(Counts sum, int64_t row, double loss) const {
-    if (mask && !mask.get<int>(row)) return sum;
-    const int64_t best = argmax ? argmax.index(row) : 0;
-    return sum + Counts{loss, argmax && best == labels.index(row), 1, best < 0};
+  NERV_HD Counts of_row(int64_t row) const {
+    const int64_t best = argmax ? argmax(row, 0) : 0, label = argmax ? labels(row, 0) : -1;
+    const Counts counts{loss(row, 0), best == label, 1, best < 0};
+    return !mask || mask(row, 0) ? counts : Counts{};
   }
 
-  NERV_HD void finish(int64_t, Range, int64_t, Counts sum) const {
-    step_loss.set(0, 0, sum.loss);
-    if (sum.bad_labels > 0) return;
-    totals.set(0, 0, totals.get<double>(0) + sum.loss);
-    totals.set(1, 0, totals.get<double>(1) + sum.correct);
-    totals.set(2, 0, totals.get<double>(2) + sum.frames);
+  template <class Scratch>
+  NERV_HD void operator()(int64_t, Scratch* scratch) const {
+    Counts* const counters = reinterpret_cast<Counts*>(scratch);
+    const auto sum = [counters](int first, int step) {
+      Counts total{};
+      for (int k = 0; k < kFanIn; ++k) total += counters[first + k * step];
+      return total;
+    };
+    share(kCounters, [&](int counter) {
+      Counts total{};
+      for (int64_t row = counter; row < loss.rows; row += kCounters) total += of_row(row);
+      counters[counter] = total;
+    });
+    share(kFanIn, [&](int counter) { counters[counter] = sum(counter, kFanIn); });
+    share(3, [&](int which) {
+      const Counts total = sum(0, 1);
+      if (which == 0) *step_loss = total.loss;
+      if (total.bad_labels == 0) totals[which] += which == 0 ? total.loss : which == 1 ? total.correct : total.frames;
+    });
   }
 };
 
+// An argmax of -1 marks a bad label. Such a step is left out of the totals.
 void tally(const Tensor& loss, const OptionalTensor& argmax, const OptionalTensor& labels, const OptionalTensor& mask,
            const Tensor& totals, const Tensor& step_loss) {
-  const int64_t rows = loss.numel();
+  const Shape column{loss.numel(), 1};
+  NERV_CHECK(column.rows <= INT32_MAX, "a step can have at most 2^31 - 1 rows, got ", loss);
   NERV_CHECK(bool(argmax) == bool(labels), "argmax and labels go together, got ", argmax, " and ", labels);
-  NERV_CHECK(totals.dtype() == Dtype::kFloat64 && step_loss.dtype() == Dtype::kFloat64,
-             "totals and step_loss must be float64, got ", totals, " and ", step_loss);
-  check_apart(totals, {&loss, &argmax, &labels, &step_loss});
-  const Tally op{{},
-                 rows,
-                 index_cells("argmax", argmax, rows),
-                 index_cells("labels", labels, rows),
-                 mask_cells(mask, rows),
-                 column_cells("totals", totals, 3),
-                 column_cells("step_loss", step_loss, 1)};
+  NERV_CHECK(totals.has_shape({3}) && totals.is_contiguous() && step_loss.numel() == 1,
+             "expected 3 contiguous totals and one step loss, got ", totals, " and ", step_loss);
+  check_apart(totals, {&loss, &step_loss});
   dispatch<float, double>(loss, [&](auto type) {
-    reduce_columns(op, 1, every_col<typename decltype(type)::type>("loss", loss, {rows, 1}));
+    using A = typename decltype(type)::type;
+    const Tally<A> op{every_col<A>("loss", loss, column),
+                      every_col<int64_t>("argmax", argmax, column),
+                      every_col<int64_t>("labels", labels, column),
+                      every_col<bool>("mask", mask, column),
+                      totals.data<double>(),
+                      step_loss.data<double>()};
+    for_tiles(op, 1, kCounters * sizeof(Counts));
   });
 }
 

@@ -45,12 +45,11 @@ struct HardLabels {
 
   struct Writer {
     Probability<A> probability;
-    int64_t label;
-    A scale;
+    Exception<A> exception;
     bool live;
 
-    NERV_HD A operator()(Column col, A x) const {
-      const A grad = probability(col, x) - (col.is(label) ? scale : 0);
+    NERV_HD A operator()(A x) const {
+      const A grad = probability(x);
       return live ? grad : 0;
     }
   };
@@ -74,7 +73,8 @@ struct HardLabels {
   NERV_HD Writer finish(const Row& row, State state, bool record) const {
     if (record)
       vectors.record<A>(row, state.top.value - row.logit + log(state.sum), row.label < 0 ? -1 : state.top.col);
-    return {Probability<A>::of(state, row.scale), row.label, row.scale, row.live};
+    const auto probability = Probability<A>::of(state, row.scale);
+    return {probability, {row.label, probability(row.logit) - row.scale}, row.live};
   }
 };
 
@@ -97,8 +97,8 @@ struct SoftLabels {
     A scale;
     bool live;
 
-    NERV_HD A operator()(Column col, A x, A y) const {
-      const A grad = probability(col, x) - scale * y;
+    NERV_HD A operator()(A x, A y) const {
+      const A grad = probability(x) - scale * y;
       return live ? grad : 0;
     }
   };

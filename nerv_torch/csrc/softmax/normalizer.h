@@ -47,7 +47,7 @@ struct Probability {
   A shift, factor;
 
   static NERV_HD Probability of(Normalizer<A> row, A scale) { return {row.shift(), scale / row.sum}; }
-  NERV_HD A operator()(Column, A x) const { return falloff(x - shift) * factor; }
+  NERV_HD A operator()(A x) const { return falloff(x - shift) * factor; }
 };
 
 }  // namespace nerv

@@ -30,7 +30,7 @@ struct SoftmaxGrad : RowOp {
 
   struct Writer {
     A mean;
-    NERV_HD A operator()(Column, A y, A err) const { return y * (err - mean); }
+    NERV_HD A operator()(A y, A err) const { return y * (err - mean); }
   };
 
   template <class Part>
