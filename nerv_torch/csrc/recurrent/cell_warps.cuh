@@ -12,18 +12,24 @@ template <class T, int kUnits>
 class CellThread {
   static constexpr int kDepth = kUnits / 16;
   static constexpr int kAhead = 3;  // steps between a prefetch and its use
+  static constexpr int kConstantBytes = kUnits * sizeof(Constants<float>);
   using Values = Pack<T, kDepth>;
   using State = Pack<float2, kDepth>;
 
  public:
-  static constexpr int kStateBytes = kCellThreads * sizeof(State);  // of each tile
+  static int64_t shared_bytes(int64_t tiles) { return kConstantBytes + tiles * kCellThreads * sizeof(State); }
 
   // The stage that carries the output h may have another share than the one that carries the cell and the sums.
-  __device__ __forceinline__ CellThread(const Program<T>& program, const Share& of_h, const Share& of_c, char* states)
-      : program_(program), of_h_(of_h), of_c_(of_c), states_(reinterpret_cast<State*>(states) + index_) {
-    NERV_UNROLL
-    for (int d = 0; d < kDepth; ++d)
-      units_[d].set_constants([&](int k) { return program.constants[k * program.width + first_unit(of_c) + d]; });
+  __device__ __forceinline__ CellThread(const Program<T>& program, const Share& of_h, const Share& of_c, char* memory)
+      : program_(program),
+        of_h_(of_h),
+        of_c_(of_c),
+        constants_(reinterpret_cast<Constants<float>*>(memory) + index_ % 16),
+        states_(reinterpret_cast<State*>(memory + kConstantBytes) + index_) {
+    if (slot_ < kDepth) {  // the first wait for a product makes these visible
+      constants_[16 * slot_] = Constants<float>::from(
+          [&](int k) { return program.constants[k * program.width + first_unit(of_c) + slot_]; });
+    }
     each_state([](float& here, float& in_memory) { here = in_memory; });
   }
 
@@ -49,7 +55,7 @@ class CellThread {
       Filled::wait();
       gather<S>(*reinterpret_cast<const Partials<kUnits, S>*>(shared));
       NERV_UNROLL
-      for (Unit<float>& unit : units_) S::run(quick(program_.options), unit);
+      for (int d = 0; d < kDepth; ++d) units_[d].fixed = constants_[16 * d], S::run(quick(program_.options), units_[d]);
       NERV_UNROLL
       for (int k = 0; k < S::kPublished; ++k) publish(published[k], output(k), seated);
       Drained::signal();
@@ -100,8 +106,7 @@ class CellThread {
   __device__ __forceinline__ void gather(const Partials<kUnits, S>& partials) {
     NERV_UNROLL
     for (int i = 0; i < kProductWarps * kDepth; ++i) {
-      const int d = i / kProductWarps, warp = i % kProductWarps;
-      if (i == kProductWarps && S::kProducts > 2) __syncwarp();  // all loads at once would not fit the registers
+      const int d = i % kDepth, warp = i / kDepth;
       const auto part = partials.at[warp][slot_][d * 16 + index_ % 16];
       float* sum = units_[d].product;
       NERV_UNROLL
@@ -146,6 +151,7 @@ class CellThread {
   const int index_ = threadIdx.x - kProductThreads, slot_ = index_ / 16;
   const Program<T>& program_;
   const Share &of_h_, &of_c_;
+  Constants<float>* const constants_;
   State* const states_;
   Unit<float> units_[kDepth] = {};
 };

@@ -56,27 +56,36 @@ constexpr int kStates = 2, kMaxSums = 7, kMaxReads = 6, kMaxWrites = 7;
 constexpr int kInputBias = 0, kStateBias = 4, kPeephole = 8, kConstants = 11;  // rows of the table of constants
 constexpr int kPeepholeSum = 4;
 
+// A unit's small parameters. What a stage does not use is compiled away.
+template <class F>
+struct Constants {
+  F bias[4];                 // the sum of each gate's two
+  F input_bias, state_bias;  // of gate 2, which a GRU keeps apart
+  F peephole[3];
+
+  // `read(k)` gives row k of the table of constants.
+  template <class Read>
+  static NERV_HD Constants from(Read read) {
+    const auto both = [&](int g) { return read(kInputBias + g) + read(kStateBias + g); };
+    return {{both(0), both(1), both(2), both(3)},
+            read(kInputBias + 2),
+            read(kStateBias + 2),
+            {read(kPeephole), read(kPeephole + 1), read(kPeephole + 2)}};
+  }
+};
+
 template <class F>
 struct Unit {
   Flags flags;
-  F product[4], in[kMaxReads], constant[kConstants];
-  F bias[4];        // the sum of each gate's two
+  Constants<F> fixed;
+  F product[4], in[kMaxReads];
   F h, c;           // carried from step to step: the output and the cell, or their gradients
   F sum[kMaxSums];  // gradients of biases and peepholes, added up over the steps
   F out[kMaxWrites];
 
   NERV_HD F when_live(F value) const { return flags.live ? value : F(0); }
 
-  // `read(k)` gives row k of the table of constants. What a stage does not use is compiled away.
-  template <class Read>
-  NERV_HD void set_constants(Read read) {
-    NERV_UNROLL
-    for (int k = 0; k < kConstants; ++k) constant[k] = read(k);
-    NERV_UNROLL
-    for (int g = 0; g < 4; ++g) bias[g] = constant[kInputBias + g] + constant[kStateBias + g];
-  }
-
-  NERV_HD F total(int g) const { return in[g] + bias[g] + product[g]; }
+  NERV_HD F total(int g) const { return in[g] + fixed.bias[g] + product[g]; }
 
   NERV_HD void advance(F& state, F value) const {
     const F held = flags.live ? value : state;
@@ -131,7 +140,7 @@ template <bool kProjected>
 struct LstmForward : Stage<4, 4, 7, 1> {
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
-    const F* peephole = u.constant + kPeephole;
+    const F* peephole = u.fixed.peephole;
     const F i = options.gate(u.total(0) + peephole[0] * u.c), f = options.gate(u.total(1) + peephole[1] * u.c);
     const F g = options.candidate(u.total(2));
     const F c = clamp(f * u.c + i * g, -options.cell_clip, options.cell_clip);
@@ -153,7 +162,7 @@ struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
 
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
-    const F *peephole = u.constant + kPeephole, *saved = u.in + !kProjected;
+    const F *peephole = u.fixed.peephole, *saved = u.in + !kProjected;
     const F i = saved[0], f = saved[1], g = saved[2], o = saved[3], c_before = saved[4];
     const F unclipped = f * c_before + i * g, c = clamp(unclipped, -options.cell_clip, options.cell_clip);
     const F squashed = options.cell(c);
@@ -207,8 +216,8 @@ struct GruForward : Stage<3, 3, 6, 1> {
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
     const F r = options.gate(u.total(0)), z = options.gate(u.total(1));
-    const F recurrent = u.product[2] + u.constant[kStateBias + 2];
-    const F k = options.candidate(u.in[2] + u.constant[kInputBias + 2] + r * recurrent);
+    const F recurrent = u.product[2] + u.fixed.state_bias;
+    const F k = options.candidate(u.in[2] + u.fixed.input_bias + r * recurrent);
     u.out[2] = r, u.out[3] = z, u.out[4] = k, u.out[5] = recurrent;
     u.emit(Blend<O, F>{options, z, k, u.h}.value());
   }
@@ -247,7 +256,7 @@ struct GruGatesForward : Stage<2, 2, 3, 1> {
 struct GruCandidateForward : Stage<1, 1, 3, 1> {
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
-    u.out[2] = options.candidate(u.in[0] + u.bias[2] + u.product[0]);
+    u.out[2] = options.candidate(u.in[0] + u.fixed.bias[2] + u.product[0]);
     u.emit(Blend<O, F>{options, u.c, u.out[2], u.h}.value());
   }
 };

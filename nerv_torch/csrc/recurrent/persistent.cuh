@@ -42,7 +42,7 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Place
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCellRegisters));
     // A forward step ends with h and a backward one, which has sums, starts with it.
     constexpr int kSums = std::max({S::kSums...}), kLast = sizeof...(S) - 1;
-    CellThread<T, kUnits> cell(program, shares[kSums ? 0 : kLast], shares[kSums ? kLast : 0], shared + at.states_at);
+    CellThread<T, kUnits> cell(program, shares[kSums ? 0 : kLast], shares[kSums ? kLast : 0], shared + at.cells_at);
     Drained::signal();
     for (int i = 0; i < program.schedule.steps; ++i)
       (cell.template step<S>(program.phases[kIndex], shares[kIndex], i, shared), ...);

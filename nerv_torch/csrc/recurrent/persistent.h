@@ -20,7 +20,7 @@ struct Placement {
     int rows;             // how many streams it takes at a time, at most 8
     int weights_at;       // in shared memory
   } stages[2];
-  int states_at, shared_bytes;
+  int cells_at, shared_bytes;
   bool in_lockstep;  // a stage's first product has no other work to overlap
   int pause;         // then, the cycles that the other blocks' words need to reach L2
 };

@@ -30,10 +30,10 @@ Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups) {
   Placement at{kUnits};
   at.streams = ceil_div(program.schedule.batch, groups);
   at.groups = ceil_div(program.schedule.batch, at.streams);
-  at.states_at = std::max({sizeof(Partials<kUnits, S>)...});
+  at.cells_at = std::max({sizeof(Partials<kUnits, S>)...});
   at.pause = std::min(250, 12 * program.width / kUnits);
 
-  int64_t shared = at.states_at + int64_t{ceil_div(at.streams, kTileRows)} * CellThread<T, kUnits>::kStateBytes;
+  int64_t shared = at.cells_at + CellThread<T, kUnits>::shared_bytes(ceil_div(at.streams, kTileRows));
   double setup = 5, step = 0;
   const int products[] = {S::kProducts...};
   int (*const shared_bytes[])(int) = {Budget<T, kUnits, S, S...>::Stage::Product::shared_bytes...};

@@ -62,7 +62,7 @@ NERV_HD void run_unit(const Program<T>& program, const Phase<T>& phase, Flags fl
   NERV_UNROLL
   for (int k = 0; k < S::kReads; ++k)
     unit.in[k] = unit.when_live(F(*phase.reads[k].at(t * program.schedule.batch + b, u)));
-  unit.set_constants([&](int k) { return program.constants[k * program.width + u]; });
+  unit.fixed = Constants<F>::from([&](int k) { return program.constants[k * program.width + u]; });
   NERV_UNROLL
   for (int k = 0; k < S::kSums; ++k) unit.sum[k] = program.carry(kStates + k, b, u);
 
