@@ -16,7 +16,10 @@ constexpr int kStripChannels = 64;
 template <class A>
 NERV_HD A power(A base, A exponent) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<A, float>) return __powf(base, exponent);
+  if constexpr (std::is_same_v<A, float>) {
+    asm("lg2.approx.ftz.f32 %0, %0; mul.f32 %0, %0, %1; ex2.approx.ftz.f32 %0, %0;" : "+f"(base) : "f"(exponent));
+    return base;
+  }
 #endif
   return exp(exponent * log(base));
 }
@@ -30,15 +33,16 @@ struct Strip {
 
   NERV_HD int col(int item) const { return (item & ((1 << bits) - 1)) * N; }
   NERV_HD int count(int item) const { return band - col(item); }
+  NERV_HD int64_t offset(int item) const { return (item >> bits) * pixels + col(item); }
   template <class T>
-  NERV_HD T* at(const View<T>& m, int item) const {
-    return m.row(sample) + corner + (item >> bits) * pixels + col(item);
+  NERV_HD T* in(const View<T>& m) const {
+    return m.row(sample) + corner;
   }
 
   // Sums `term(value)` from `before` channels above an item to `after` below it.
   template <class A, class Term>
   NERV_HD Lanes<A, N> window(const Lanes<A, N>* values, int item, int before, int after, const Term& term) const {
-    Lanes<A, N> sum{};
+    Lanes<A, N> sum = all_lanes<N>(A(0));
     const int last = std::min(item + (after << bits), items - 1);
     for (int i = item - (std::min(before, item >> bits) << bits); i <= last; i += 1 << bits) {
       const Lanes<A, N> value = values[i];
@@ -99,23 +103,29 @@ struct CrossMapNorm {
   }
 
   NERV_HD void forward(const Strip<N>& s, Item* xs) const {
+    const T* const from = s.in(x);
+    T* const to = s.in(out);
     share<4>(
-        s.items, [&](int item) { return read<N>(s.at(x, item), s.count(item)); },
+        s.items, [&](int item) { return read<N>(from + s.offset(item), s.count(item)); },
         [&](int item, const auto& value) { xs[item] = lanes<N>([&](int k) { return value[k]; }); });
     share(s.own_items, [&](int number) {
       const int item = s.own_first + number;
       const Item value = xs[item], sum = base(s, xs, item);
-      write(s.at(out, item), lanes<N>([&](int k) { return value[k] * power(sum[k], -beta); }), s.count(item));
+      write(to + s.offset(item), lanes<N>([&](int k) { return value[k] * power(sum[k], -beta); }), s.count(item));
     });
   }
 
   // dx = direct - 2 alpha beta x (the sum of `shared` over the channels whose windows hold this one),
   // where direct = err s^-beta and shared = direct x / s.
   NERV_HD void backward(const Strip<N>& s, Item* xs) const {
+    const T *const from = s.in(x), *const errors = s.in(err);
+    T* const to = s.in(out);
     Item *const direct = xs + s.items, *const shared = direct + s.items;
     share<2>(
         s.items,
-        [&](int item) { return list(read<N>(s.at(x, item), s.count(item)), read<N>(s.at(err, item), s.count(item))); },
+        [&](int item) {
+          return list(read<N>(from + s.offset(item), s.count(item)), read<N>(errors + s.offset(item), s.count(item)));
+        },
         [&](int item, const auto& loaded) {
           loaded.apply([&](const auto& value, const auto& error) {
             xs[item] = lanes<N>([&](int k) { return value[k]; });
@@ -133,7 +143,7 @@ struct CrossMapNorm {
       const Item value = xs[item], scaled = direct[item];
       const Item sum = s.window(shared, item, after, before, [](A term) { return term; });
       const Item grad = lanes<N>([&](int k) { return scaled[k] - 2 * alpha * beta * value[k] * sum[k]; });
-      write(s.at(out, item), grad, s.count(item));
+      write(to + s.offset(item), grad, s.count(item));
     });
   }
 };

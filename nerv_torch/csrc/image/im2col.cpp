@@ -1,7 +1,7 @@
 // im2col and vol2col, and their adjoints, for a whole batch.
 //
 // The layout "cfo" is [channels * taps, positions] for each sample. Its lines run the way the image's do, so both
-// directions are a gather of lines. "ocf" is its transpose, and goes through a tile that is filled along one axis and
+// directions go line by line. "ocf" is its transpose, and goes through a tile that is filled along one axis and
 // stored along the other.
 #include "common/samples.h"
 #include "image/window.h"
@@ -42,24 +42,28 @@ struct ToColumns : LaneGatherOp {
   }
 };
 
+// An item is some pixels of one line. Its traffic is nearly all reads, so lines need not be cut into aligned vectors.
 template <class T>
-struct FromColumns : LaneGatherOp {
+struct FromColumns {
+  static constexpr int N = kItemLanes<float>;
   View<const T> columns;
+  View<T> image;
   SlidingWindow window;
+  Divisor by_channels{window.channels};
+  ItemGrid<N, 1> grid{image.rows * window.channels * window.z.pixels * window.y.pixels, window.x.pixels};
 
-  struct Run {
-    const T* channel;
-    int z, y;
-  };
+  void launch() const { for_tiles(*this, grid.tiles()); }
 
-  NERV_HD Run run(int64_t sample, int64_t line) const {
-    const Voxel at = window.split_line<&Axis::by_pixels>(line);
-    return {columns.row(sample) + at.outer * window.taps() * window.positions(), at.z, at.y};
-  }
-
-  template <int N>
-  NERV_HD auto elements(const Run& run, int64_t i) const {
-    return window.collect<N>(run.channel, window.positions(), 1, {0, run.z, run.y, static_cast<int>(i)});
+  NERV_HD void operator()(int64_t tile, void*) const {
+    share(grid.items(tile), [&](int number) {
+      const auto item = grid.item(tile, number);
+      Voxel at = window.split_line<&Axis::by_pixels>(item.row);
+      const auto sample = by_channels.divide(at.outer);
+      at.outer = sample.remainder, at.x = static_cast<int>(item.col);
+      const T* const channel = columns.row(sample.quotient) + at.outer * window.taps() * window.positions();
+      write(image.row(sample.quotient) + window.offset(at), window.collect<N>(channel, window.positions(), 1, at),
+            item.count);
+    });
   }
 };
 
@@ -208,7 +212,7 @@ void col2im(const Tensor& x, const Ints& kernel, const Ints& stride, const Ints&
     const View<const T> from = columns.view<const T>();
     const Shape shape{window.channels, window.pixels()};
     if (by_rows) return Transposing<T, FromRows<T>>{{window}, from, image.view<T>(), shape}.launch();
-    gather(FromColumns<T>{{}, from, window}, image.view<T>(), window.x.pixels);
+    FromColumns<T>{from, image.view<T>(), window}.launch();
   });
   image.commit();
 }

@@ -6,6 +6,13 @@
 namespace nerv {
 namespace {
 
+// By masking bits: a CPU would branch on a plain choice, and mispredict half the time.
+template <class A>
+NERV_HD A only_if(bool condition, A value) {
+  using Bits = std::conditional_t<sizeof(A) == 4, int32_t, int64_t>;
+  return bit_cast<A>(bit_cast<Bits>(value) & -static_cast<Bits>(condition));
+}
+
 // With an error, `out` is the gradient; without, the maxima.
 template <class T, int N, class A = Acc<T>>
 struct Maxout {
@@ -21,19 +28,20 @@ struct Maxout {
       const auto item = grid.item(tile, number);
       const auto run = runs.divide(item.row);
       const int64_t pooled = run.remainder * pixels + item.col, first = run.remainder * groups * pixels + item.col;
-      const auto error = read<N>(err.row(run.quotient) + pooled, err ? item.count : 0);
+      const T* const channels = x.row(run.quotient) + first;
+      const auto error = read<N>(err ? err.row(run.quotient) + pooled : channels, err ? item.count : 0);
 
       Lanes<A, N> top = all_lanes<N>(-kInfinity<A>);
-      Lanes<int, N> winner{};
+      Lanes<int, N> winner = all_lanes<N>(0);
       const auto compare = [&](int j, int k, A value) {
         const bool better = !(value <= top[k]) & (top[k] == top[k]);  // NaN wins, and a tie goes to the first
         top.at[k] = better ? value : top[k], winner.at[k] = better ? j : winner[k];
       };
-      fold<N>(x.row(run.quotient) + first, pixels, groups, compare, item.count);
+      fold<N>(channels, pixels, groups, compare, item.count);
 
       if (!err) return write(out.row(run.quotient) + pooled, top, item.count);
       for (int j = 0; j < groups; ++j) {
-        const auto grad = lanes<N>([&](int k) { return winner[k] == j ? error[k] : 0; });
+        const auto grad = lanes<N>([&](int k) { return only_if(winner[k] == j, error[k]); });
         write(out.row(run.quotient) + first + j * pixels, grad, item.count);
       }
     });

@@ -19,9 +19,7 @@ struct Axis {
 
   // The position at which `tap` lies on `pixel`, if has_position says that there is one.
   NERV_HD int position(int pixel, int tap) const {
-    const int moved = pixel + pad - tap * dilation;
-    if (stride == 1 || moved < 0) return moved;
-    const int position = by_stride.small_quotient(moved);
+    const int moved = pixel + pad - tap * dilation, position = by_stride.small_quotient(std::max(moved, 0));
     return position * stride == moved ? position : -1;
   }
 };
@@ -60,7 +58,7 @@ struct SlidingWindow {
   // them. Gathering it needs no atomics.
   template <int N, class T>
   NERV_HD Lanes<Acc<T>, N> collect(const T* columns, int64_t tap_stride, int64_t position_stride, Voxel at) const {
-    Lanes<Acc<T>, N> sum{};
+    Lanes<Acc<T>, N> sum = all_lanes<N>(Acc<T>(0));
     for (int dz = 0; dz < z.taps; ++dz) {
       const int pz = z.position(at.z, dz);
       if (!z.has_position(pz)) continue;
@@ -71,7 +69,7 @@ struct SlidingWindow {
                               (int64_t{pz} * y.positions + py) * x.positions * position_stride;
         if (x.stride == 1) {
           add_line(sum, line, tap_stride, position_stride,
-                   [&](int k, int dx) { return at.x + x.pad - dx * x.dilation + k; });
+                   [&](int k, int dx) { return int64_t{at.x + x.pad - dx * x.dilation} + k; });
         } else {
           add_line(sum, line, tap_stride, position_stride, [&](int k, int dx) { return x.position(at.x + k, dx); });
         }
@@ -81,17 +79,28 @@ struct SlidingWindow {
   }
 
  private:
+#ifdef __CUDACC__
+  static constexpr int kTapsInFlight = 3;
+#else
+  static constexpr int kTapsInFlight = 1;
+#endif
+
   template <class A, int N, class T, class Position>
   NERV_HD void add_line(Lanes<A, N>& sum, const T* line, int64_t tap_stride, int64_t position_stride,
                         const Position& position) const {
-#ifdef __CUDACC__
-#pragma unroll 3
-#endif
-    for (int dx = 0; dx < x.taps; ++dx, line += tap_stride) {
-      each_lane<N>([&](int k) {
-        const int px = position(k, dx);
-        sum.at[k] += static_cast<A>(x.has_position(px) ? line[px * position_stride] : T{});
+    const auto tap = [&](int dx) {
+      const T* const from = line + dx * tap_stride;
+      return lanes<N>([&](int k) {
+        const int64_t px = position(k, dx);
+        return (dx < x.taps) & x.has_position(static_cast<int>(px)) ? from[px * position_stride] : T{};
       });
+    };
+    for (int dx = 0; dx < x.taps; dx += kTapsInFlight) {
+      Lanes<T, N> terms[kTapsInFlight];
+      NERV_UNROLL
+      for (int n = 0; n < kTapsInFlight; ++n) terms[n] = tap(dx + n);
+      NERV_UNROLL
+      for (int n = 0; n < kTapsInFlight; ++n) each_lane<N>([&](int k) { sum.at[k] += static_cast<A>(terms[n][k]); });
     }
   }
 };

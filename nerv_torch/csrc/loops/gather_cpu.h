@@ -9,7 +9,7 @@ namespace loops {
 // Writes elements [begin, end) of a run, whose element 0 belongs at `out`.
 template <class Op, class Run, class T>
 NERV_HD void write_run(const Op& op, const Run run, int64_t begin, int64_t end, T* out, int64_t stride) {
-  constexpr int N = 8;
+  constexpr int N = sizeof(T) == 2 ? 16 : 8;
   if (stride != 1 || (kInLanes<Op> && end - begin < N)) {
     for (int64_t i = begin; i < end; ++i) out[i * stride] = static_cast<T>(element_of(op, run, i));
   } else if constexpr (kInLanes<Op>) {

@@ -8,14 +8,11 @@
 
 #ifdef __CUDACC__
 #include "loops/vector.cuh"
+#else
+#include "loops/simd.h"
 #endif
 
 namespace nerv {
-
-template <class V, int N>
-struct Lanes : Pack<V, N> {
-  NERV_HD V operator[](int k) const { return this->at[k]; }
-};
 
 // Calls `body(k)` for each lane.
 template <int N, class Body>
@@ -27,6 +24,20 @@ NERV_HD void each_lane(const Body& body) {
 #endif
   for (int k = 0; k < N; ++k) body(k);
 }
+
+template <class V, int N>
+struct Lanes : Pack<V, N> {
+  NERV_HD V operator[](int k) const { return this->at[k]; }
+
+#ifndef __CUDACC__
+  // g++ would copy in halves of a register, and the next whole load would stall on those two stores.
+  Lanes() = default;
+  NERV_HD Lanes(const Lanes& other) { *this = other; }
+  NERV_HD void operator=(const Lanes& other) {
+    each_lane<N>([&](int k) { this->at[k] = other.at[k]; });
+  }
+#endif
+};
 
 template <int N, class F>
 NERV_HD auto lanes(const F& f) {
@@ -56,9 +67,7 @@ NERV_HD auto read(const T* from, int count = N) {
 #endif
   {
     if (count >= N) return lanes<N>([from](int k) { return static_cast<Value<T>>(from[k]); });
-    Lanes<Value<T>, N> values{};
-    for (int k = 0; k < count; ++k) values.at[k] = static_cast<Value<T>>(from[k]);
-    return values;
+    return lanes<N>([=](int k) { return k < count ? static_cast<Value<T>>(from[k]) : 0; });
   }
 }
 
@@ -94,7 +103,7 @@ NERV_HD void write(T* to, const Lanes<V, N>& values, int count = N) {
     if (count >= N && vector.fits(to)) return vector.store(to);
   }
 #else
-  if (count >= N) return each_lane<N>([&](int k) { to[k] = static_cast<T>(values[k]); });
+  if (count >= N) return each_lane<N>([&](int k) { assign(to[k], values[k]); });
 #endif
   each_lane<N>([&](int k) {
     if (k < count) to[k] = static_cast<T>(values[k]);

@@ -45,7 +45,7 @@ constexpr int kTileBytes = 192 << 10;
 constexpr int kTileItems = 256;
 
 template <class T>
-constexpr int kItemLanes = 8;
+constexpr int kItemLanes = kSimdStep<float>;
 
 template <class Op>
 void for_tiles(const Op& shared_op, int64_t count, size_t scratch_bytes = 0) {

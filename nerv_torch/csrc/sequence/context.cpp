@@ -43,6 +43,7 @@ struct Project : GatherOp {
 // The adjoint. Frame q, inside its sequence or beyond it, was block q - start - t of each row t near it: a diagonal.
 template <class T, class A = Acc<T>>
 struct DiagonalSums : LaneGatherOp {
+  static constexpr bool kLongSums = true;
   View<const T> err;
   Offsets offsets;
   Context context;
