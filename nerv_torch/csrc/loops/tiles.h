@@ -27,7 +27,7 @@ constexpr int kItemLanes = kVectorWidth<T>;
 namespace loops {
 
 template <class Op>
-__global__ void __launch_bounds__(kBlock) tiles_kernel(const Op op) {
+__global__ void __launch_bounds__(kBlock, 4) tiles_kernel(const Op op) {
   extern __shared__ __align__(16) unsigned char shared[];
   op(int64_t{blockIdx.x}, shared);
 }
