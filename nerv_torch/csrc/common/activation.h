@@ -81,17 +81,19 @@ struct FixedActivation {
 };
 
 // Calls `body` with something that converts to the Activation numbered `code`. A CPU loop vectorises only without the
-// switch. On the GPU the rare activations share one kernel that keeps it.
-template <int kCode = 0, class Body>
+// switch. On the GPU, and in float64, which has no vector functions, the rare activations share one loop that keeps it.
+template <class T, int kCode = 0, class Body>
 void dispatch_activation(int64_t code, const Body& body) {
-  NERV_CHECK(0 <= code && code < static_cast<int>(Activation::kCount), "there is no activation number ", code);
 #ifdef __CUDACC__
-  if constexpr (kCode > static_cast<int>(Activation::kRelu)) {
-    body(static_cast<Activation>(code));
-  } else
+  constexpr Activation kLastFixed = Activation::kRelu;
+#else
+  constexpr Activation kLastFixed = std::is_same_v<T, double> ? Activation::kRelu : Activation::kLog;
 #endif
-      if constexpr (kCode < static_cast<int>(Activation::kCount)) {
-    code == kCode ? body(FixedActivation<kCode>{}) : dispatch_activation<kCode + 1>(code, body);
+  if constexpr (kCode <= static_cast<int>(kLastFixed)) {
+    code == kCode ? body(FixedActivation<kCode>{}) : dispatch_activation<T, kCode + 1>(code, body);
+  } else {
+    NERV_CHECK(kCode <= code && code < static_cast<int>(Activation::kCount), "there is no activation number ", code);
+    if constexpr (kCode < static_cast<int>(Activation::kCount)) body(static_cast<Activation>(code));
   }
 }
 

@@ -34,7 +34,7 @@ void bias_act(const Tensor& x, const OptionalTensor& bias, int64_t act, const Te
   dispatch_mixed(x, bias, [&](auto type, auto bias_type) {
     using T = typename decltype(type)::type;
     const auto biases = every_row<typename decltype(bias_type)::type>("bias", bias, shape);
-    dispatch_activation(act, [&](auto kind) {
+    dispatch_activation<T>(act, [&](auto kind) {
       map(Activate<decltype(kind)>{kind}, matrix<T>("out", out, shape), x.view<const T>(), biases);
     });
   });
@@ -46,7 +46,7 @@ void act_grad(const Tensor& err, const Tensor& y, int64_t act, const Tensor& out
   dispatch_floating(y, [&](auto type) {
     using T = typename decltype(type)::type;
     const auto errors = matrix<const T>("err", err, shape);
-    dispatch_activation(act, [&](auto kind) {
+    dispatch_activation<T>(act, [&](auto kind) {
       map(ActivationGrad<decltype(kind)>{kind}, matrix<T>("out", out, shape), errors, y.view<const T>());
     });
   });

@@ -22,7 +22,7 @@ __attribute__((flatten, noinline)) void add_rows(const Op op, Range positions, P
     const int64_t row = band.row = op.row(position);
     [&](const In*... values) {
       simd_for<kSimdStep<In...>>(band.count,
-                                 [&](int i) { states[i] = op.add(states[i], row, value_of(values[i])...); });
+                                 [&](auto i) { states[i] = op.add(states[i], row, value_of(values[i])...); });
     }(in.read(band)...);
   }
 }

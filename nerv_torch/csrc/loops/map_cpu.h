@@ -11,7 +11,7 @@ constexpr int kMapPiece = 1024, kNarrow = 128;
 template <class F, class Outs, class... In>
 NERV_HD void map_arrays(const F f, int64_t first, int count, const Outs outs, const In*... in) {
   outs.apply([&](auto*... out) __attribute__((always_inline)) {
-    simd_for<kSimdStep<decltype(*out)..., In...>>(count, [&](int i) __attribute__((always_inline)) {
+    simd_for<kSimdStep<decltype(*out)..., In...>>(count, [&](auto i) __attribute__((always_inline)) {
       const auto results = evaluate(f, first + i, value_of(in[i])...);
       int n = 0;
       (assign(out[i], nth(results, n++)), ...);
@@ -22,7 +22,8 @@ NERV_HD void map_arrays(const F f, int64_t first, int count, const Outs outs, co
 template <class... Out>
 struct MapInto {
   template <class F, class... In>
-  static void run(const F& f, int64_t rows, int64_t cols, const Stream<Out>&... out, const Stream<In>&... in) {
+  __attribute__((noinline)) static void run(const F& f, int64_t rows, int64_t cols, const Stream<Out>&... out,
+                                            const Stream<In>&... in) {
     // Pieces start with a row where they can, so that a repeated row is put in its buffer only once.
     const bool dense = (out.dense() && ...) && (in.dense() && ...);
     const bool span_rows = cols < kNarrow || ((out.dense() && ...) && ((in.dense() || in.repeats()) && ...));

@@ -22,16 +22,16 @@ struct RowPart {
   template <class F, class R = std::invoke_result_t<F, Value<V>...>>
   NERV_HD R sum(const F& f) const {
     return arrays.apply([&](const V*... in) {
-      const auto term = [=](int i) { return f(value_of(in[i])...); };
+      const auto term = [=](auto i) { return f(value_of(in[i])...); };
       return simd_fold<kStep>(count, R{0}, term, [](auto a, auto b) { return a + b; });
     });
   }
 
   NERV_HD auto maximum(bool locate) const {
-    const auto x = [in = arrays.first()](int i) { return value_of(in[i]); };
+    const auto x = [in = arrays.first()](auto i) { return value_of(in[i]); };
     using A = decltype(x(0));
     Maximum<A> top{simd_fold<kStep>(count, -kInfinity<A>, x, [](auto a, auto b) { return max_or_nan(a, b); }), 0};
-    const auto where = [x, top](int i) { return top.is(x(i)) ? i : kRowPart; };
+    const auto where = [x, top](auto i) { return top.is(x(i)) ? static_cast<int>(i) : kRowPart; };
     if (locate)
       top.col = origin + simd_fold<kStep>(count, kRowPart, where, [](auto a, auto b) { return a < b ? a : b; });
     return top;
@@ -65,7 +65,7 @@ class RowPasses {
       const Piece piece{row, col, part_.count};
       Out* const out = out_.place(piece);
       part_.arrays.apply([&](const In*... in) {
-        simd_for<kSimdStep<Out, In...>>(piece.count, [&](int i) { assign(out[i], writer(value_of(in[i])...)); });
+        simd_for<kSimdStep<Out, In...>>(piece.count, [&](auto i) { assign(out[i], writer(value_of(in[i])...)); });
       });
       with_exception(writer, col, piece.count, [out](int i, auto value) { assign(out[i], value); });
       out_.flush(piece);

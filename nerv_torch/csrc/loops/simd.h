@@ -28,7 +28,14 @@ NERV_HD void assign(BFloat16& element, float value) {
   element.x = (value == value ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
 }
 
-// Calls `body(i)` for i in [0, count). The last few are one masked step.
+// `lane < count`, for both up to 32, as a load that g++ turns into a mask. It would split the loop at the plain test.
+NERV_HD bool among_first(int count, int lane) {
+  static constexpr int kOnesThenZeros[64] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
+                                             1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+  return (kOnesThenZeros + 32 - count)[lane] != 0;
+}
+
+// Calls `body(i)` for i in [0, count). The last few are one masked step, for which g++ needs a 64-bit `i`.
 template <int kStep, class Body>
 NERV_HD void simd_for(int count, const Body& body) {
   int first = 0;
@@ -40,7 +47,7 @@ NERV_HD void simd_for(int count, const Body& body) {
   if (rest == 0) return;
 #pragma omp simd
   for (int lane = 0; lane < kStep; ++lane) {
-    if (lane < rest) body(first + lane);
+    if (among_first(rest, lane)) body(int64_t{first} + lane);
   }
 }
 
@@ -85,7 +92,7 @@ NERV_HD R simd_fold(int count, R identity, const Term& term, const Merge& merge)
   const auto terms = [&](int first) { return step([&](int lane) { return term(first + lane); }); };
   const int whole = count & -kStep;
   const int rest = count % kStep;
-  auto total = step([&](int lane) { return lane < rest ? term(whole + lane) : identity; });
+  auto total = step([&](int lane) { return lane < rest ? term(int64_t{whole} + lane) : identity; });
   int i = 0;
   for (; i + 2 * kStep <= whole; i += 2 * kStep) total = merge(total, merge(terms(i), terms(i + kStep)));
   if (i < whole) total = merge(total, terms(i));

@@ -18,7 +18,7 @@ template <class V>
 NERV_HD void repeat(V value, int count, V* to) {
   using Bits = std::conditional_t<std::is_same_v<V, BFloat16>, uint16_t, V>;
   simd_for<kSimdStep<V>>(
-      count, [bits = nerv::bit_cast<Bits>(value), out = reinterpret_cast<Bits*>(to)](int i) { out[i] = bits; });
+      count, [bits = nerv::bit_cast<Bits>(value), out = reinterpret_cast<Bits*>(to)](auto i) { out[i] = bits; });
 }
 
 #ifdef __F16C__

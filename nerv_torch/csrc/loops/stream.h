@@ -40,7 +40,7 @@ template <class V>
 class Stream {
  public:
   template <class T, class U = std::remove_const_t<T>>
-  explicit Stream(const View<T>& m)
+  __attribute__((noinline)) explicit Stream(const View<T>& m)
       : matrix_{const_cast<U*>(m.data), m.rows, m.cols, m.row_stride, m.col_stride},
         dense_(is_dense(m) || !m),
         repeats_(m.row_stride == 0 || !m),
