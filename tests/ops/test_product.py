@@ -57,14 +57,15 @@ def test_gemm_has_its_own_precision_whatever_torch_is_set_to(flag, monkeypatch):
     assert (error(a @ b, want) > 1e-5) == flag
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (16, 13, 7), (77, 429, 131), (256, 128, 258), (600, 40, 50)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (16, 13, 7), (77, 429, 131), (200, 300, 770), (600, 40, 50)], ids=str)
 @pytest.mark.parametrize("clip", [math.inf, 3.0])
 @pytest.mark.parametrize(
     ("dtype", "tf32", "tolerance"),
     [(torch.float32, False, 1e-6), (torch.float32, True, 2e-3), (torch.bfloat16, False, 1e-5)],
     ids=["fp32", "tf32", "bf16"],
 )
-def test_affine_update(shape, clip, dtype, tf32, tolerance, device):
+@pytest.mark.parametrize("share", [1.0, 0.02])
+def test_affine_update(shape, clip, share, dtype, tf32, tolerance, device):
     batch, rows, cols = shape
     x, err = matrix(batch, rows, device, dtype), matrix(batch, cols, device, dtype)
     state = [matrix(height, cols, device) for height in (rows, rows, 1, 1)]
@@ -74,7 +75,7 @@ def test_affine_update(shape, clip, dtype, tf32, tolerance, device):
 
     def update(loss):
         guard = torch.tensor([1.0, loss], dtype=torch.float64, device=device)
-        bare.affine_update(x, err, *state[:2], copy, *state[2:], rule, tf32, guard)
+        bare.affine_update(x, err, *state[:2], copy, *state[2:], rule, tf32, guard, share)
 
     update(math.nan)
     assert_close([tensor.double() for tensor in state], before, rtol=0, atol=0)
@@ -85,3 +86,11 @@ def test_affine_update(shape, clip, dtype, tf32, tolerance, device):
     assert max(map(error, state, want)) < tolerance
     assert torch.equal(copy, state[0].bfloat16())
     assert all(tensor._base[:, cols:].isnan().all() for tensor in [*state, copy])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_a_small_deep_tf32_product(layout):
+    a, b, out = matrix(250, 3008, "cuda"), matrix(3008, 2001, "cuda", layout=layout), matrix(250, 2001, "cuda")
+    bare.gemm(a, b, out, 2.0, 0.0, True)
+    assert error(out, 2 * a.double() @ b.double()) < 1e-3

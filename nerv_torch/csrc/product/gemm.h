@@ -29,6 +29,9 @@ struct Operand {
   }
 };
 
+// A contiguous copy of a matrix.
+Tensor converted(const Tensor& source, Dtype dtype);
+
 // out = alpha a @ b + beta out, summed in float32 or better.
 void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32);
 

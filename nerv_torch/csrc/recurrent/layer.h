@@ -132,12 +132,12 @@ class Layer {
     }
     choose_loop({all_gates(d_state), d_output.view(rows_, outputs_)});
 
-    space_.before.add(Grid::of(outermost(history, !in_.schedule.reverse).view(batch_, history.stride)), {});
+    space_.before.fill(outermost(history, !in_.schedule.reverse).view(batch_, history.stride), Rule::kZeros);
     space_.before.add(carried(0), Grid::of(dh_n), Rule::kFinalState);
     space_.before.add(carried(1), Grid::of(dc_n), Rule::kFinalState);
-    space_.before.add(
-        Grid::of(View<F>{&program_.carry(kStates, 0, 0), kMaxSums * int64_t{batch_}, program_.width, program_.width}),
-        {});
+    space_.before.fill(
+        View<F>{&program_.carry(kStates, 0, 0), kMaxSums * int64_t{batch_}, program_.width, program_.width},
+        Rule::kZeros);
     // The padding's gradient is zero, but zero times a NaN in x is not.
     const Rule masked = in_.schedule.lengths ? Rule::kLiveSteps : Rule::kCopy;
     const View<T> inputs = d.w_ih ? space_.input(Grid::of(in_.x), batch_, inputs_, masked) : View<T>{};
@@ -215,7 +215,7 @@ class Layer {
     NERV_CHECK(placement_ || in_.path <= Path::kStepped, "the persistent kernel cannot run x ", in_.x, " with w_hh ",
                in_.w_hh);
     for (const View<T>& history : published) {
-      if (placement_ && history) space_.before.add(Grid::of(history), {}, Rule::kUnwritten);
+      if (placement_ && history) space_.before.fill(history, Rule::kUnwritten);
     }
   }
 

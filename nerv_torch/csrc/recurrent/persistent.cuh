@@ -31,7 +31,7 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Place
   extern __shared__ __align__(16) char shared[];
   const Share shares[] = {Share(at, kIndex, program.schedule.batch)...};
   if (warp_index() < kProductWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kProductRegisters));
+    grow_registers<kProductRegisters>();
     [&](const auto&... stage) {
       for (int i = 0; i < program.schedule.steps; ++i)
         (stage.step(program.time(i) * program.schedule.batch, at, shared), ...);
@@ -39,7 +39,7 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Place
                                                  shared + at.stages[kIndex].weights_at)...);
     Drained::wait();
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCellRegisters));
+    shrink_registers<kCellRegisters>();
     // A forward step ends with h and a backward one, which has sums, starts with it.
     constexpr int kSums = std::max({S::kSums...}), kLast = sizeof...(S) - 1;
     CellThread<T, kUnits> cell(program, shares[kSums ? 0 : kLast], shares[kSums ? kLast : 0], shared + at.cells_at);

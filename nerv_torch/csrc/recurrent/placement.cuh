@@ -6,7 +6,7 @@
 
 namespace nerv::recurrent {
 
-// Microseconds for a whole pass. The constants are fitted to an H100, and only have to rank the choices.
+// Microseconds for a whole pass. The constants are fitted to an H200, and only have to rank the choices.
 struct Estimate {
   std::optional<Placement> placement;
   double time = INFINITY;
@@ -25,7 +25,7 @@ Estimate estimate_stepped(const Program<T>& program, Stages<S...>) {
 }
 
 template <int kUnits, class T, class... S>
-Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups) {
+Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups, bool with_copies) {
   const Gpu& gpu = current_gpu();
   Placement at{kUnits};
   at.streams = ceil_div(program.schedule.batch, groups);
@@ -34,13 +34,13 @@ Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups) {
   at.pause = std::min(250, 12 * program.width / kUnits);
 
   int64_t shared = at.cells_at + CellThread<T, kUnits>::shared_bytes(ceil_div(at.streams, kTileRows));
-  double setup = 5, step = 0;
+  double setup = 5, waiting = 0, overlapped = 0, one_tile = 0;
   const int products[] = {S::kProducts...};
   int (*const shared_bytes[])(int) = {Budget<T, kUnits, S, S...>::Stage::Product::shared_bytes...};
   for (size_t p = 0; p < sizeof...(S); ++p) {
     Placement::Stage& stage = at.stages[p];
     stage.blocks = program.phases[p].width / kUnits;
-    stage.streams = ceil_div(at.streams, gpu.multiprocessors / at.groups / stage.blocks);
+    stage.streams = ceil_div(at.streams, with_copies ? gpu.multiprocessors / at.groups / stage.blocks : 1);
     const int tiles = ceil_div(stage.streams, kTileRows);
     stage.rows = ceil_div(stage.streams, tiles);
     stage.weights_at = shared;
@@ -50,11 +50,14 @@ Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups) {
 
     const double vector = sizeof(T) * program.phases[p].depth(), weights = vector * products[p] * kUnits;
     setup += weights / 3e4;
-    step += tiles * (0.55 + stage.rows * vector / 8.5e4 + weights / 3.4e5);
+    const double work = 0.35 + weights / 3e5 + 0.002 * products[p] * kUnits, reading = stage.rows * vector / 6e4;
+    waiting += 0.4 + tiles * (work + reading);
+    overlapped += tiles * (work + std::max(0.0, reading - 0.4));
+    one_tile += 0.4 + work + reading;
   }
   if (shared > gpu.shared_bytes_per_block) return {};
   at.shared_bytes = shared;
-  return {at, setup + program.schedule.steps * (step + 0.4 * at.in_lockstep * sizeof...(S))};
+  return {at, setup + program.schedule.steps * (at.in_lockstep ? waiting : std::max(overlapped, one_tile))};
 }
 
 // More groups are better, unless one fewer leaves room for another copy of a narrow stage.
@@ -63,7 +66,10 @@ Estimate estimate_persistent(const Program<T>& program, Each stages) {
   const int most = current_gpu().architecture == 90 ? current_gpu().multiprocessors / (program.width / kUnits) : 0;
   Estimate best;
   for (int groups = most; groups > 0 && groups > most - 3; --groups) {
-    if (const Estimate next = estimate_groups<kUnits>(program, stages, groups); next.time < best.time) best = next;
+    for (const bool with_copies : {false, true}) {
+      const Estimate next = estimate_groups<kUnits>(program, stages, groups, with_copies);
+      if (next.time < best.time) best = next;
+    }
   }
   return best;
 }

@@ -1,4 +1,4 @@
-// A block moves a tile of 64 rows by 128 columns of a target whose slabs are stacked. A thread has a strip of 8 columns
+// A block moves a tile of 64 rows by 128 columns of one slab. A thread has a strip of 8 columns
 // in each of 4 rows, and moves them with 16-byte accesses where they are aligned. When the source is transposed,
 // neighbouring threads take neighbouring rows, which makes its reads coalesce.
 #include "recurrent/transfer.h"
@@ -11,10 +11,7 @@ namespace {
 constexpr int kStrip = 8, kTurns = 4, kSide = 16, kThreads = kSide * kSide;
 constexpr int kTileRows = kSide * kTurns, kTileCols = kSide * kStrip;
 
-struct Place {
-  int slab, row;
-  bool present;
-};
+constexpr int kFillBytes = 8 * 16 * kThreads;  // of a tile
 
 template <class Body>
 NERV_HD void with_type(const Grid& grid, Body body) {
@@ -30,145 +27,158 @@ NERV_HD void with_type(const Grid& grid, Body body) {
   }
 }
 
-NERV_HD int64_t offset(const Grid& grid, Place at, int col) {
-  return at.slab * grid.stride[0] + at.row * grid.stride[1] + col * grid.stride[2];
-}
-
-NERV_HD bool is_whole(const Grid& grid, const void* first, int col) {
-  return grid.stride[2] == 1 && col + kStrip <= grid.size[2] && reinterpret_cast<uintptr_t>(first) % 16 == 0;
-}
-
 template <class T>
-NERV_HD Pack<T, kStrip> load(const T* base, const Grid& from, Place at, int col) {
-  const T* first = base + offset(from, at, col);
-  if (at.present && is_whole(from, first, col)) return *reinterpret_cast<const Pack<T, kStrip>*>(first);
-  const int count = at.present ? static_cast<int>(from.size[2]) - col : 0;
-  Pack<T, kStrip> strip{};
+NERV_HD T* at(T* base, const Grid& grid, int slab, int row, int col) {
+  return base + (slab * grid.stride[0] + row * grid.stride[1] + col * grid.stride[2]);
+}
+
+NERV_HD void fill(const Transfer& job, uint32_t tile, int thread) {
+  const int64_t bytes = job.to.size[2] * (job.to.dtype == Dtype::kFloat64   ? 8
+                                          : job.to.dtype == Dtype::kFloat32 ? 4
+                                                                            : 2);
+  const uint64_t bits = job.rule == Rule::kUnwritten ? ~uint64_t{0} : 0;
   NERV_UNROLL
-  for (int j = 0; j < kStrip; ++j, first += from.stride[2]) {
-    if (j < count) strip.at[j] = *first;
-  }
-  return strip;
-}
-
-template <class T>
-NERV_HD void store(T* base, const Grid& to, Place at, int col, const Pack<T, kStrip>& strip) {
-  if (at.slab >= to.size[0]) return;
-  T* first = base + offset(to, at, col);
-  if (is_whole(to, first, col)) {
-    *reinterpret_cast<Pack<T, kStrip>*>(first) = strip;
-    return;
-  }
-  NERV_UNROLL
-  for (int j = 0; j < kStrip; ++j, first += to.stride[2]) {
-    if (col + j < to.size[2]) *first = strip.at[j];
+  for (int i = 0; i < kFillBytes; i += 16 * kThreads) {
+    const int64_t byte = int64_t{tile} * kFillBytes + i + 16 * thread;
+    if (byte < bytes) *reinterpret_cast<Pack<uint64_t, 2>*>(static_cast<char*>(job.to.data) + byte) = {bits, bits};
   }
 }
 
-// The source is one of the loops' own buffers, so it has type F and whole strips.
+// A thread takes one column. The source is one of the loops' own buffers, so it has type F.
 template <class F>
-NERV_HD void sum_rows(const Grid& from, Place at, int col, F (&sums)[kStrip]) {
-  const F* first = static_cast<const F*>(from.data) + offset(from, at, col);
-#ifdef __CUDA_ARCH__
-#pragma unroll 8
-#endif
-  for (int row = 0; row < static_cast<int>(from.size[1]); ++row) {
-    const auto strip = *reinterpret_cast<const Pack<F, kStrip>*>(first + row * from.stride[1]);
-    NERV_UNROLL
-    for (int j = 0; j < kStrip; ++j) sums[j] += strip.at[j];
-  }
-}
-
-template <class F>
-NERV_HD void move(const Transfers& all, const Transfer& job, int64_t tile, int thread) {
-  const Schedule& schedule = all.schedule;
-  const uint32_t number = tile - job.first_tile, rows = job.to.size[1];
-  const int down = job.transposes ? thread % kSide : thread / kSide,
-            across = job.transposes ? thread / kSide : thread % kSide;
-  const int col = number % job.tiles_across * kTileCols + across * kStrip;
+NERV_HD void sum_rows(const Transfer& job, int slab, int col) {
+  constexpr int kAtOnce = 32;
   if (col >= job.to.size[2]) return;
-  Place places[kTurns];
-  NERV_UNROLL
-  for (int i = 0; i < kTurns; ++i) {
-    const uint32_t stacked = number / job.tiles_across * kTileRows + i * kSide + down;
-    const int slab = stacked / rows, row = stacked % rows;
-    bool present = slab < job.from.size[0] && slab < job.to.size[0] && row < job.from.size[1] && col < job.from.size[2];
-    if (job.rule == Rule::kLiveSteps) present = present && schedule.flags(slab, row).live;
-    if (job.rule == Rule::kInitialState) present = present && !schedule.starts_afresh(row);
-    places[i] = {slab, row, present};
+  const F* column = at(static_cast<const F*>(job.from.data), job.from, slab, 0, col);
+  const int stride = job.from.stride[1];
+  F sum = 0;
+  for (int left = job.from.size[1]; left > 0; left -= kAtOnce, column += int64_t{kAtOnce} * stride) {
+    F terms[kAtOnce];
+    NERV_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) terms[i] = i < left ? column[int64_t{i} * stride] : 0;
+    NERV_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) sum += terms[i];
   }
-  if (places[0].slab >= job.to.size[0]) return;
+  with_type(job.to, [&](auto* base) { *at(base, job.to, slab, 0, col) = sum; });
+}
 
-  if (job.rule == Rule::kUnwritten) {
-    return with_type(job.to, [&](auto* base) {
-      Pack<std::remove_pointer_t<decltype(base)>, kStrip> ones;
-      memset(static_cast<void*>(&ones), 0xff, sizeof ones);
-      NERV_UNROLL
-      for (int i = 0; i < kTurns; ++i) store(base, job.to, places[i], col, ones);
-    });
-  }
-
-  F values[kTurns][kStrip] = {};
-  if (job.rule == Rule::kSumOfRows) {  // its target has a row for each gate, so all are in the first turn
-    if (places[0].present) sum_rows(job.from, places[0], col, values[0]);
-  } else {
-    with_type(job.from, [&](auto* base) {
-      decltype(load(base, job.from, places[0], col)) strips[kTurns];
-      NERV_UNROLL
-      for (int i = 0; i < kTurns; ++i) strips[i] = load(base, job.from, places[i], col);
-      // An addition on the GPU makes every NaN the canonical one, so no copied value can look unwritten.
-      NERV_UNROLL
-      for (int i = 0; i < kTurns * kStrip; ++i)
-        values[i / kStrip][i % kStrip] += static_cast<F>(strips[i / kStrip].at[i % kStrip]);
-    });
-  }
-
-  const bool checks_lengths = schedule.lengths && (job.rule == Rule::kInitialState || job.rule == Rule::kFinalState);
-  NERV_UNROLL
-  for (int i = 0; checks_lengths && i < kTurns; ++i) {
-    if (all.bad_length.within(schedule.lengths[places[i].row], schedule.steps + 1)) continue;
-    for (F& value : values[i]) value = NAN;
-  }
-  with_type(job.to, [&](auto* base) {
-    using T = std::remove_pointer_t<decltype(base)>;
+// Reads the strips whose bit is set in `present`. The additions make every NaN the GPU's canonical one, so no copied
+// value can look unwritten.
+template <class T, class F>
+NERV_HD void load(const T* first, const Transfer& job, int col, int present, F (&values)[kTurns][kStrip]) {
+  const int count = static_cast<int>(job.from.size[2]) - col;
+  const int64_t down = kSide * job.from.stride[1];
+  Pack<T, kStrip> strips[kTurns] = {};
+  if (job.aligned_from && count >= kStrip) {
     NERV_UNROLL
     for (int i = 0; i < kTurns; ++i) {
-      Pack<T, kStrip> strip;
-      NERV_UNROLL
-      for (int j = 0; j < kStrip; ++j) strip.at[j] = static_cast<T>(values[i][j]);
-      store(base, job.to, places[i], col, strip);
+      if (present >> i & 1) strips[i] = *reinterpret_cast<const Pack<T, kStrip>*>(first + i * down);
     }
-  });
+  } else {
+    NERV_UNROLL
+    for (int j = 0; j < kStrip; ++j, first += job.from.stride[2]) {
+      NERV_UNROLL
+      for (int i = 0; i < kTurns; ++i) {
+        if (j < count && present >> i & 1) strips[i].at[j] = first[i * down];
+      }
+    }
+  }
+  NERV_UNROLL
+  for (int i = 0; i < kTurns * kStrip; ++i)
+    values[i / kStrip][i % kStrip] += static_cast<F>(strips[i / kStrip].at[i % kStrip]);
 }
 
-NERV_HD const Transfer& job_of(const Transfers& all, int64_t tile) {
-  int index = 0;
+template <class T, class F>
+NERV_HD void store(T* first, const Transfer& job, int col, int turns, const F (&values)[kTurns][kStrip]) {
+  const int count = static_cast<int>(job.to.size[2]) - col;
   NERV_UNROLL
-  for (int i = 1; i < Transfers::kCapacity; ++i) index += i < all.count && all.jobs[i].first_tile <= tile;
-  return all.jobs[index];
+  for (int i = 0; i < kTurns; ++i, first += kSide * job.to.stride[1]) {
+    if (i >= turns) break;
+    Pack<T, kStrip> strip;
+    NERV_UNROLL
+    for (int j = 0; j < kStrip; ++j) strip.at[j] = static_cast<T>(values[i][j]);
+    if (job.aligned_to && count >= kStrip) {
+      *reinterpret_cast<Pack<T, kStrip>*>(first) = strip;
+      continue;
+    }
+    NERV_UNROLL
+    for (int j = 0; j < kStrip; ++j) {
+      if (j < count) first[j * job.to.stride[2]] = strip.at[j];
+    }
+  }
+}
+
+template <class F>
+NERV_HD void copy(const Transfers& all, const Transfer& job, int slab, int row, int col) {
+  const Schedule& schedule = all.schedule;
+  const int turns = ceil_div(static_cast<int>(job.to.size[1]) - row, kSide);
+  if (turns <= 0 || col >= job.to.size[2]) return;
+  const int readable = slab < job.from.size[0] ? ceil_div(static_cast<int>(job.from.size[1]) - row, kSide) : 0;
+  int present = (1 << clamp(readable < turns ? readable : turns, 0, kTurns)) - 1, spoilt = 0;
+  for (int i = 0; job.rule != Rule::kCopy && (schedule.lengths || schedule.reset) && i < turns && i < kTurns; ++i) {
+    const int stream = row + i * kSide;
+    if (job.rule == Rule::kLiveSteps) {
+      present &= ~(!schedule.flags(slab, stream).live << i);
+    } else {
+      present &= ~((job.rule == Rule::kInitialState && schedule.starts_afresh(stream)) << i);
+      spoilt |= (schedule.lengths && !all.bad_length.within(schedule.lengths[stream], schedule.steps + 1)) << i;
+    }
+  }
+
+  F values[kTurns][kStrip];
+  NERV_UNROLL
+  for (int i = 0; i < kTurns * kStrip; ++i) values[i / kStrip][i % kStrip] = spoilt >> i / kStrip & 1 ? F(NAN) : F(0);
+  if (present)
+    with_type(job.from, [&](auto* base) { load(at(base, job.from, slab, row, col), job, col, present, values); });
+  with_type(job.to, [&](auto* base) { store(at(base, job.to, slab, row, col), job, col, turns, values); });
+}
+
+// Runs the threads [thread, end) of one tile.
+template <class F>
+NERV_HD void move(const Transfers& all, uint32_t tile, int thread, int end) {
+  uint32_t index = 0, first = 0;
+  NERV_UNROLL
+  for (int i = 0; i < Transfers::kCapacity; ++i) {
+    if (i < all.count && all.ends[i] <= tile) index = i + 1, first = all.ends[i];
+  }
+  const Transfer& job = all.jobs[index];
+  tile -= first;
+  if (job.rule == Rule::kZeros || job.rule == Rule::kUnwritten) {
+    for (; thread < end; ++thread) fill(job, tile, thread);
+    return;
+  }
+  const uint32_t band = tile / job.tiles_across, slab = band / job.tiles_down;
+  const int across = tile % job.tiles_across, top = band % job.tiles_down * kTileRows;
+  for (; thread < end; ++thread) {
+    const int minor = thread % kSide, major = thread / kSide;
+    if (job.rule == Rule::kSumOfRows) {
+      sum_rows<F>(job, slab, across * kThreads + thread);
+    } else {
+      copy<F>(all, job, slab, top + (job.transposes ? minor : major),
+              across * kTileCols + (job.transposes ? major : minor) * kStrip);
+    }
+  }
 }
 
 #ifdef __CUDACC__
 
 template <class F>
-__global__ void __launch_bounds__(kThreads, 3) transfer_kernel(const __grid_constant__ Transfers all) {
-  move<F>(all, job_of(all, blockIdx.x), blockIdx.x, threadIdx.x);
+__global__ void __launch_bounds__(kThreads, 2) transfer_kernel(const __grid_constant__ Transfers all) {
+  const int thread = threadIdx.x;
+  move<F>(all, blockIdx.x, thread, thread + 1);
 }
 
 template <class F>
 void launch(const Transfers& all) {
-  transfer_kernel<F><<<all.tiles, kThreads, 0, current_stream()>>>(all);
+  transfer_kernel<F><<<all.ends[all.count - 1], kThreads, 0, current_stream()>>>(all);
 }
 
 #else
 
 template <class F>
 void launch(const Transfers& all) {
-  parallel_for(all.tiles, 32, [&](int64_t tile, int64_t end) {
-    for (; tile < end; ++tile) {
-      const Transfer& job = job_of(all, tile);
-      for (int thread = 0; thread < kThreads; ++thread) move<F>(all, job, tile, thread);
-    }
+  parallel_for(all.ends[all.count - 1], 32, [&](int64_t tile, int64_t end) {
+    for (; tile < end; ++tile) move<F>(all, tile, 0, kThreads);
   });
 }
 
@@ -188,13 +198,27 @@ Grid Grid::of(const Tensor& t, int64_t slabs) {
 void Transfers::add(Grid to, Grid from, Rule rule) {
   if (to.size[0] * to.size[1] * to.size[2] == 0) return;
   NERV_CHECK(count < kCapacity, "too many transfers");
+  if (rule == Rule::kCopy && to.size[0] == from.size[0] && to.size[1] == from.size[1] && to.stacks() && from.stacks()) {
+    for (Grid* grid : {&to, &from}) {  // as one slab, so that a small batch still fills the tiles
+      const View<char> m = grid->stacked();
+      grid->size = {1, m.rows, m.cols}, grid->stride[1] = m.row_stride;
+    }
+  }
   if (rule == Rule::kCopy && to.stride[1] == 1 && to.stride[2] != 1) {
     for (Grid* grid : {&to, &from})
       std::swap(grid->size[1], grid->size[2]), std::swap(grid->stride[1], grid->stride[2]);
   }
-  const uint32_t across = ceil_div(to.size[2], kTileCols);
-  jobs[count++] = {to, from, rule, from.stride[1] == 1 && from.stride[2] > 1, across, tiles};
-  tiles += ceil_div(to.size[0] * to.size[1], kTileRows) * across;
+  const auto aligned = [](const Grid& grid) {
+    const int64_t steps = (grid.size[0] > 1) * grid.stride[0] | (grid.size[1] > 1) * grid.stride[1];
+    return grid.stride[2] == 1 && (reinterpret_cast<uintptr_t>(grid.data) | steps * size_of(grid.dtype)) % 16 == 0;
+  };
+  const int64_t tile_cols = rule == Rule::kSumOfRows ? kThreads
+                            : rule >= Rule::kZeros   ? kFillBytes / size_of(to.dtype)
+                                                     : kTileCols;
+  const uint32_t across = ceil_div(to.size[2], tile_cols), down = ceil_div(to.size[1], kTileRows);
+  jobs[count] = {to, from, rule, from.stride[1] == 1 && from.stride[2] > 1, aligned(to), aligned(from), across, down};
+  ends[count] = (count ? ends[count - 1] : 0) + to.size[0] * down * across;
+  ++count;
   wide = wide || to.dtype == Dtype::kFloat64;
 }
 

@@ -37,15 +37,15 @@ enum class Rule {
   kInitialState,  // also zero for a stream that starts afresh
   kFinalState,    // a plain copy, but like kInitialState it makes a stream with a bad length NaN
   kSumOfRows,     // the target's one row is the sum of the source's
-  kUnwritten,     // every bit set: what the persistent kernel takes for "not yet published"
+  kZeros,         // for `Transfers::fill`
+  kUnwritten,     // the same with every bit set, which the persistent kernel takes for "not yet published"
 };
 
 struct Transfer {
   Grid to, from;
   Rule rule;
-  bool transposes;
-  uint32_t tiles_across;
-  int64_t first_tile;  // counted over the batch
+  bool transposes, aligned_to, aligned_from;  // aligned: every row is contiguous and starts on 16 bytes
+  uint32_t tiles_across, tiles_down;          // of a slab
 };
 
 // Transfers that are independent of each other.
@@ -54,14 +54,19 @@ struct Transfers {
 
   explicit Transfers(const Schedule& schedule) : schedule(schedule) {}
   void add(Grid to, Grid from, Rule rule = Rule::kCopy);
+  // For a whole buffer of the loops' own.
+  template <class T>
+  void fill(const View<T>& buffer, Rule rule) {
+    add({buffer.data, dtype_of<T>(), {1, 1, buffer.rows * buffer.cols}, {0, 0, 1}}, {}, rule);
+  }
   void run() const;
 
+  uint32_t ends[kCapacity] = {};  // the number of tiles up to and including each job
+  int count = 0;
+  bool wide = false;  // some job has float64
   Schedule schedule;
   Fault bad_length{"length"};
   Transfer jobs[kCapacity];
-  int count = 0;
-  int64_t tiles = 0;
-  bool wide = false;  // some job has float64
 };
 
 }  // namespace nerv::recurrent

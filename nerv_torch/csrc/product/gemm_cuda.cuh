@@ -1,0 +1,142 @@
+// gemm.cpp on the GPU: cuBLAS.
+#pragma once
+
+#include <dlfcn.h>
+#include <library_types.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "loops/map.h"
+#include "product/gemm.h"
+
+namespace nerv {
+namespace {
+
+// The handle is torch's, so the functions must come from the very cuBLAS that torch loaded. Looking them up beside
+// torch's own symbol guarantees that, and the build needs no cuBLAS headers. The constants are from cublas_api.h.
+struct Cublas {
+  static constexpr int kCompute32F = 68, kCompute64F = 70, kCompute32FFastTf32 = 77;
+  static constexpr int kNoReducedPrecisionReduction = 16;
+
+  int (*gemm)(void* handle, int transpose_a, int transpose_b, int m, int n, int k, const void* alpha, const void* a,
+              cudaDataType, int lda, const void* b, cudaDataType, int ldb, const void* beta, void* c, cudaDataType,
+              int ldc, int compute_type, int algorithm);
+  int (*batched_gemm)(void* handle, int transpose_a, int transpose_b, int m, int n, int k, const void* alpha,
+                      const void* a, cudaDataType, int lda, long long step_a, const void* b, cudaDataType, int ldb,
+                      long long step_b, const void* beta, void* c, cudaDataType, int ldc, long long step_c, int count,
+                      int compute_type, int algorithm);
+  int (*get_math_mode)(void* handle, int* mode);
+  int (*set_math_mode)(void* handle, int mode);
+
+  Cublas() {
+    Dl_info torch_cuda{};
+    dladdr(reinterpret_cast<void*>(torch_get_current_cuda_blas_handle), &torch_cuda);
+    void* library = dlopen(torch_cuda.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+    const auto find = [&](auto& function, const char* name) {
+      function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name));
+      NERV_CHECK(function, name, " was not found in torch's cuBLAS");
+    };
+    find(gemm, "cublasGemmEx"), find(batched_gemm, "cublasGemmStridedBatchedEx");
+    find(get_math_mode, "cublasGetMathMode"), find(set_math_mode, "cublasSetMathMode");
+  }
+};
+
+cudaDataType cuda_type(Dtype dtype) {
+  return dtype == Dtype::kFloat32   ? CUDA_R_32F
+         : dtype == Dtype::kFloat64 ? CUDA_R_64F
+         : dtype == Dtype::kFloat16 ? CUDA_R_16F
+                                    : CUDA_R_16BF;
+}
+
+bool by_rows(const Operand& m) { return (m.col_stride == 1 || m.cols == 1) && (m.row_stride >= m.cols || m.rows == 1); }
+
+Operand transposed(Operand m) {
+  std::swap(m.rows, m.cols);
+  std::swap(m.row_stride, m.col_stride);
+  return m;
+}
+
+int leading(const Operand& m) {
+  const int64_t stride = by_rows(m) ? std::max(m.row_stride, m.cols) : std::max(m.col_stride, m.rows);
+  NERV_CHECK(std::max({stride, m.rows, m.cols}) <= INT_MAX, "cuBLAS takes sizes and strides below 2^31");
+  return static_cast<int>(stride);
+}
+
+Operand operand(const Tensor& t) {
+  return {View<char>{static_cast<char*>(t.address()), t.size(0), t.size(1), t.stride(0), t.stride(1)}, t.dtype()};
+}
+
+bool fits_blas(const Tensor& t) { return by_rows(operand(t)) || by_rows(transposed(operand(t))); }
+
+// With several `parts`, each takes an equal run of the summed axis, and their results follow one another in `out`.
+void call_cublas(const Operand& a, const Operand& b, const Operand& out, double alpha, double beta, bool tf32,
+                 int parts = 1) {
+  static const Cublas cublas;
+  void* handle = nullptr;
+  NERV_CHECK(torch_get_current_cuda_blas_handle(&handle) == 0, "torch could not make a cuBLAS handle");
+
+  const bool wide = a.dtype == Dtype::kFloat64;
+  const float narrow[] = {static_cast<float>(alpha), static_cast<float>(beta)};
+  const void *scale = wide ? static_cast<const void*>(&alpha) : narrow,
+             *keep = wide ? static_cast<const void*>(&beta) : narrow + 1;
+  const int compute = wide                                 ? Cublas::kCompute64F
+                      : tf32 && a.dtype == Dtype::kFloat32 ? Cublas::kCompute32FFastTf32
+                                                           : Cublas::kCompute32F;
+  const int depth = a.cols / parts, lead_a = std::max(leading(a), 1), lead_b = std::max(leading(b), 1);
+  const cudaDataType type = cuda_type(a.dtype), out_type = cuda_type(out.dtype);
+  int mode = 0;
+  cublas.get_math_mode(handle, &mode);
+  cublas.set_math_mode(handle, Cublas::kNoReducedPrecisionReduction);
+  // cuBLAS is column-major: it computes out^T = b^T a^T.
+  const int status =
+      parts == 1 ? cublas.gemm(handle, !by_rows(b), !by_rows(a), out.cols, out.rows, depth, scale, b.data, type, lead_b,
+                               a.data, type, lead_a, keep, out.data, out_type, leading(out), compute, -1)
+                 : cublas.batched_gemm(handle, !by_rows(b), !by_rows(a), out.cols, out.rows, depth, scale, b.data, type,
+                                       lead_b, depth * b.row_stride, a.data, type, lead_a, depth * a.col_stride, keep,
+                                       out.data, out_type, leading(out), out.rows * out.row_stride, parts, compute, -1);
+  cublas.set_math_mode(handle, mode);
+  NERV_CHECK(status == 0, "cuBLAS failed with status ", status);
+}
+
+struct SumOfParts {
+  NERV_HD float operator()(float a, float b, float c, float d) const { return (a + b) + (c + d); }
+};
+
+// To fill the chip with a small tf32 result, cuBLAS takes tiles so small that L2 is the limit. Splitting the summed
+// axis lets it take large ones, which read half as much.
+bool multiply_in_parts(const Tensor& a, const Tensor& b, const Tensor& out, double alpha) {
+  const int kParts = getenv("SPLIT") ? atoi(getenv("SPLIT")) : 0;
+  const int64_t rows = out.size(0), cols = out.size(1), blocks = 4 * ceil_div(rows, 128) * ceil_div(cols, 128);
+  const int multiprocessors = current_gpu().multiprocessors;
+  if (!kParts || a.size(1) < 1536 || a.size(1) % (8 * kParts) || rows < 128 || blocks > multiprocessors ||
+      blocks < multiprocessors * 3 / 4)
+    return false;
+  const Tensor parts = out.new_empty({kParts * rows, cols}, Dtype::kFloat32);
+  const auto part = [&](int i) {
+    return i < kParts ? parts.view<const float>().block(i * rows, 0, rows, cols) : View<const float>{};
+  };
+  call_cublas(operand(a), operand(b), part(0), alpha, 0, true, kParts);
+  map(SumOfParts{}, out.view<float>(), part(0), part(1), part(2), part(3));
+  return true;
+}
+
+void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32) {
+  if (!fits_blas(a)) return multiply(converted(a, a.dtype()), b, out, alpha, beta, tf32);
+  if (!fits_blas(b)) return multiply(a, converted(b, b.dtype()), out, alpha, beta, tf32);
+  if (tf32 && a.dtype() == Dtype::kFloat32 && beta == 0 && multiply_in_parts(a, b, out, alpha)) return;
+  if (fits_blas(out)) return product(operand(a), operand(b), operand(out), alpha, beta, tf32);
+  const Tensor dense = converted(out, out.dtype());
+  multiply(a, b, dense, alpha, beta, tf32);
+  aoti_torch_copy_(out.handle(), dense.handle(), 0);
+}
+
+}  // namespace
+
+void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32) {
+  if (out.rows == 0 || out.cols == 0) return;
+  if (by_rows(out)) return call_cublas(a, b, out, alpha, beta, tf32);
+  call_cublas(transposed(b), transposed(a), transposed(out), alpha, beta, tf32);
+}
+
+}  // namespace nerv
