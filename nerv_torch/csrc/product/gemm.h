@@ -6,15 +6,15 @@
 namespace nerv {
 
 // A matrix whose type is known at run time. One of its strides is 1.
-struct Operand {
+struct AnyView {
   void* data;
   Dtype dtype;
   int64_t rows, cols, row_stride, col_stride;
 
   template <class T>
-  Operand(const View<T>& view) : Operand(view, dtype_of<T>()) {}
+  AnyView(const View<T>& view) : AnyView(view, dtype_of<T>()) {}
   template <class T>
-  Operand(const View<T>& view, Dtype dtype)
+  AnyView(const View<T>& view, Dtype dtype)
       : data(const_cast<std::remove_const_t<T>*>(view.data)),
         dtype(dtype),
         rows(view.rows),
@@ -22,8 +22,8 @@ struct Operand {
         row_stride(view.row_stride),
         col_stride(view.col_stride) {}
 
-  Operand some_rows(int64_t first, int64_t count) const {
-    Operand part = *this;
+  AnyView some_rows(int64_t first, int64_t count) const {
+    AnyView part = *this;
     part.data = static_cast<char*>(data) + first * row_stride * size_of(dtype), part.rows = count;
     return part;
   }
@@ -33,7 +33,7 @@ struct Operand {
 Tensor converted(const Tensor& source, Dtype dtype);
 
 // out = alpha a @ b + beta out, summed in float32 or better.
-void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32);
+void product(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32);
 
 // The same for tensors with any strides, checked.
 void gemm(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32);

@@ -29,7 +29,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha,
              "ATen's product failed for ", a, " @ ", b);
 }
 
-Tensor borrowed(const Operand& m) {
+Tensor borrowed(const AnyView& m) {
   const int64_t sizes[] = {m.rows, m.cols}, strides[] = {m.row_stride, m.col_stride};
   AtenTensorHandle made = nullptr;
   aoti_torch_create_tensor_from_blob(m.data, 2, sizes, strides, 0, torch_code_of(m.dtype), aoti_torch_device_type_cpu(),
@@ -40,7 +40,7 @@ Tensor borrowed(const Operand& m) {
 
 }  // namespace
 
-void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32) {
+void product(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32) {
   multiply(borrowed(a), borrowed(b), borrowed(out), alpha, beta, tf32);
 }
 

@@ -49,28 +49,28 @@ cudaDataType cuda_type(Dtype dtype) {
                                     : CUDA_R_16BF;
 }
 
-bool by_rows(const Operand& m) { return (m.col_stride == 1 || m.cols == 1) && (m.row_stride >= m.cols || m.rows == 1); }
+bool by_rows(const AnyView& m) { return (m.col_stride == 1 || m.cols == 1) && (m.row_stride >= m.cols || m.rows == 1); }
 
-Operand transposed(Operand m) {
+AnyView transposed(AnyView m) {
   std::swap(m.rows, m.cols);
   std::swap(m.row_stride, m.col_stride);
   return m;
 }
 
-int leading(const Operand& m) {
+int leading(const AnyView& m) {
   const int64_t stride = by_rows(m) ? std::max(m.row_stride, m.cols) : std::max(m.col_stride, m.rows);
   NERV_CHECK(std::max({stride, m.rows, m.cols}) <= INT_MAX, "cuBLAS takes sizes and strides below 2^31");
   return static_cast<int>(stride);
 }
 
-Operand operand(const Tensor& t) {
+AnyView view_of(const Tensor& t) {
   return {View<char>{static_cast<char*>(t.address()), t.size(0), t.size(1), t.stride(0), t.stride(1)}, t.dtype()};
 }
 
-bool fits_blas(const Tensor& t) { return by_rows(operand(t)) || by_rows(transposed(operand(t))); }
+bool fits_blas(const Tensor& t) { return by_rows(view_of(t)) || by_rows(transposed(view_of(t))); }
 
 // With several `parts`, each takes an equal run of the summed axis, and their results follow one another in `out`.
-void call_cublas(const Operand& a, const Operand& b, const Operand& out, double alpha, double beta, bool tf32,
+void call_cublas(const AnyView& a, const AnyView& b, const AnyView& out, double alpha, double beta, bool tf32,
                  int parts = 1) {
   static const Cublas cublas;
   void* handle = nullptr;
@@ -116,7 +116,7 @@ bool multiply_in_parts(const Tensor& a, const Tensor& b, const Tensor& out, doub
   const auto part = [&](int i) {
     return i < kParts ? parts.view<const float>().block(i * rows, 0, rows, cols) : View<const float>{};
   };
-  call_cublas(operand(a), operand(b), part(0), alpha, 0, true, kParts);
+  call_cublas(view_of(a), view_of(b), part(0), alpha, 0, true, kParts);
   map(SumOfParts{}, out.view<float>(), part(0), part(1), part(2), part(3));
   return true;
 }
@@ -125,7 +125,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha,
   if (!fits_blas(a)) return multiply(converted(a, a.dtype()), b, out, alpha, beta, tf32);
   if (!fits_blas(b)) return multiply(a, converted(b, b.dtype()), out, alpha, beta, tf32);
   if (tf32 && a.dtype() == Dtype::kFloat32 && beta == 0 && multiply_in_parts(a, b, out, alpha)) return;
-  if (fits_blas(out)) return product(operand(a), operand(b), operand(out), alpha, beta, tf32);
+  if (fits_blas(out)) return product(view_of(a), view_of(b), view_of(out), alpha, beta, tf32);
   const Tensor dense = converted(out, out.dtype());
   multiply(a, b, dense, alpha, beta, tf32);
   aoti_torch_copy_(out.handle(), dense.handle(), 0);
@@ -133,7 +133,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha,
 
 }  // namespace
 
-void product(Operand a, Operand b, Operand out, double alpha, double beta, bool tf32) {
+void product(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32) {
   if (out.rows == 0 || out.cols == 0) return;
   if (by_rows(out)) return call_cublas(a, b, out, alpha, beta, tf32);
   call_cublas(transposed(b), transposed(a), transposed(out), alpha, beta, tf32);

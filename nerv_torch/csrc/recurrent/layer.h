@@ -162,7 +162,7 @@ class Layer {
       multiply(d_output.view(rows_, outputs_).transposed(), middle_.view(rows_, hidden_),
                space_.output(Grid::of(d.w_proj), outputs_, hidden_));
     if (d.w_hh) {
-      const Operand d_w_hh = space_.output(Grid::of(d.w_hh, in_.gates), hidden_, outputs_);
+      const AnyView d_w_hh = space_.output(Grid::of(d.w_hh, in_.gates), hidden_, outputs_);
       const int from_state = program_.phases[0].depth();  // the rows that multiply the previous output
       multiply(d_state.view(rows_, from_state).transposed(), previous.view(rows_, outputs_),
                d_w_hh.some_rows(0, from_state));
@@ -227,7 +227,7 @@ class Layer {
       with_stages(in_.cell, program_.backward, [&](auto stages) { run_stepped(program_, stages, in_.x, in_.tf32); });
   }
 
-  void multiply(const Operand& a, const Operand& b, const Operand& out, double beta = 0) const {
+  void multiply(const AnyView& a, const AnyView& b, const AnyView& out, double beta = 0) const {
     product(a, b, out, 1, beta, in_.tf32);
   }
 

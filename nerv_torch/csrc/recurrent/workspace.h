@@ -47,10 +47,10 @@ class Workspace {
   }
 
   // The same, for a library product to write, which can also widen to float32.
-  Operand output(const Grid& to, int64_t rows, int64_t cols) {
+  AnyView output(const Grid& to, int64_t rows, int64_t cols) {
     const bool writable = to.dtype == dtype_of<T>() || to.dtype == dtype_of<Acc<T>>();
     if (writable && suits_product(to, rows, cols)) return {to.stacked(), to.dtype};
-    return to.dtype == dtype_of<T>() ? Operand(staged<T>(to, rows, cols)) : Operand(staged<Acc<T>>(to, rows, cols));
+    return to.dtype == dtype_of<T>() ? AnyView(staged<T>(to, rows, cols)) : AnyView(staged<Acc<T>>(to, rows, cols));
   }
 
   // Frees `view` if it is a copy. Work that is already launched may still use it.
