@@ -58,7 +58,7 @@ def test_paddles_context_cases(data, device):
 
 
 @given(
-    lengths=st.lists(st.integers(0, 9), min_size=1, max_size=7),
+    lengths=st.lists(st.integers(0, 9) | st.just(40), min_size=1, max_size=7),
     width=st.integers(1, 19),
     start=st.integers(-12, 12),
     length=st.integers(1, 6),
@@ -86,6 +86,14 @@ def test_each_gather_and_its_adjoint_keep_the_dot_product(name, device):
     (adjoint,) = torch.autograd.grad(y, x, err, create_graph=True)
     assert_close((y * err).sum(), (x * adjoint).sum())
     assert_close(torch.autograd.grad(adjoint, err, x)[0], y)  # The adjoint's own adjoint is the gather.
+
+
+@given(runs=st.lists(st.tuples(st.sampled_from([0, 1, 3, 400]), st.integers(1, 60)), min_size=1, max_size=5))
+def test_every_row_finds_its_sequence_however_uneven_the_lengths(runs):
+    lengths = torch.tensor([length for length, count in runs for _ in range(count if length < 400 else 1)])
+    numbers = torch.arange(float(len(lengths)))
+    found = ops.sequence_scale(torch.ones(int(lengths.sum()), 1), ops.offsets_of(lengths), numbers)
+    assert found[:, 0].equal(numbers.repeat_interleave(lengths))
 
 
 def test_second_derivatives(device):

@@ -1,6 +1,8 @@
 // The sequences of a ragged batch: sequence b is rows [offsets[b], offsets[b + 1]).
 #pragma once
 
+#include <algorithm>
+
 #include "common/operands.h"
 
 namespace nerv {
@@ -38,6 +40,7 @@ class Offsets {
     NERV_CHECK(!offsets || (offsets.dim() == 1 && count_ >= (rows > 0)),
                "offsets must be a vector that runs from 0 to ", rows, ", got ", offsets);
     stride_ = offsets ? offsets.stride(0) : 0;
+    sequences_per_row_ = float(count_) / std::max<int64_t>(rows, 1);
     if (offsets && rows == 0) check_all_zero(offsets);
   }
 
@@ -53,8 +56,23 @@ class Offsets {
   }
 
   // The number of the sequence that holds `row`, if the offsets are good.
+  //
+  // A block of a GPU waits for this chain of loads before it starts, so it is kept short. Two corrections by the mean
+  // length come close, and doubling steps from there bound the search, at worst in twice a bisection's loads.
   NERV_HD int64_t find(int64_t row) const {
-    return partition_point(1, count_, [&](int64_t b) { return (*this)[b] <= row; }) - 1;
+    const auto moved = [&](int64_t b, float frames) {
+      const auto step = static_cast<int64_t>(clamp(frames * sequences_per_row_, -0x1p60f, 0x1p60f));
+      return std::max<int64_t>(std::min(b + step, count_ - 1), 0);
+    };
+    const auto starts_by_row = [&](int64_t b) { return (*this)[b] <= row; };
+    int64_t low = moved(0, row);
+    for (int correction = 0; correction < 2; ++correction) low = moved(low, float(row) - float((*this)[low]));
+    int64_t high = low + 1;
+    for (int64_t step = 1; low > 0 && !starts_by_row(low); step *= 2)
+      high = low, low = std::max<int64_t>(low - step, 0);
+    for (int64_t step = 1; high < count_ && starts_by_row(high); step *= 2)
+      low = high, high = std::min(high + step, count_);
+    return partition_point(low + 1, high, starts_by_row) - 1;
   }
 
   // The sequence that holds `row`, or a range of negative size. Calling this for every row checks every offset.
@@ -80,6 +98,7 @@ class Offsets {
 
   const int64_t* data_;
   int64_t stride_, rows_, count_;
+  float sequences_per_row_;
   Fault fault_;
 };
 

@@ -34,7 +34,7 @@ struct Maxout {
       Lanes<A, N> top = all_lanes<N>(-kInfinity<A>);
       Lanes<int, N> winner = all_lanes<N>(0);
       const auto compare = [&](int j, int k, A value) {
-        const bool better = !(value <= top[k]) & (top[k] == top[k]);  // NaN wins, and a tie goes to the first
+        const bool better = beats(value, top[k]);
         top.at[k] = better ? value : top[k], winner.at[k] = better ? j : winner[k];
       };
       fold<N>(channels, pixels, groups, compare, item.count);
@@ -47,6 +47,56 @@ struct Maxout {
     });
   }
 };
+
+// For a matrix, whose runs are neighbours in memory: an item is N runs, read as kGroups whole vectors.
+template <class T, int kGroups, class A = Acc<T>>
+struct RowMaxout {
+  static constexpr int N = kItemLanes<T>;
+  View<const T> x, err;
+  View<T> out;
+  ItemGrid<N, 2> grid{x.rows, x.cols / kGroups};
+
+  NERV_HD void operator()(int64_t tile, void*) const {
+    share(grid.items(tile), [&](int number) {
+      const auto item = grid.item(tile, number);
+      const T* const from = x.row(item.row) + item.col * kGroups;
+      const auto error = read<N>(err ? err.row(item.row) + item.col : from, err ? item.count : 0);
+      decltype(read<N>(from)) vectors[kGroups];
+      A values[N * kGroups];
+      NERV_UNROLL
+      for (int v = 0; v < kGroups; ++v) vectors[v] = read<N>(from + v * N, item.count * kGroups - v * N);
+      NERV_UNROLL
+      for (int v = 0; v < kGroups; ++v) each_lane<N>([&](int k) { values[v * N + k] = vectors[v][k]; });
+
+      Lanes<A, N> top;
+      each_lane<N>([&](int k) {  // also turns the values into their gradients
+        A best = values[k * kGroups];
+        int winner = 0;
+        NERV_UNROLL
+        for (int j = 1; j < kGroups; ++j) {
+          const bool better = beats(values[k * kGroups + j], best);
+          best = better ? values[k * kGroups + j] : best, winner = better ? j : winner;
+        }
+        NERV_UNROLL
+        for (int j = 0; j < kGroups; ++j) values[k * kGroups + j] = only_if(winner == j, error[k]);
+        top.at[k] = best;
+      });
+
+      if (!err) return write(out.row(item.row) + item.col, top, item.count);
+      NERV_UNROLL
+      for (int v = 0; v < kGroups; ++v) {
+        const auto grad = lanes<N>([&](int k) { return values[v * N + k]; });
+        write(out.row(item.row) + item.col * kGroups + v * N, grad, item.count * kGroups - v * N);
+      }
+    });
+  }
+};
+
+template <class T, int kGroups>
+void launch_rows(View<const T> x, View<const T> err, View<T> out) {
+  const RowMaxout<T, kGroups> op{x, err, out};
+  for_tiles(op, op.grid.tiles());
+}
 
 template <class T, int N>
 void launch(View<const T> x, View<const T> err, View<T> out, int64_t groups, int64_t runs, int64_t pixels) {
@@ -69,6 +119,10 @@ void run(const Tensor& x, int64_t groups, const Tensor& err, const Tensor& out) 
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
     const View<const T> error = err ? errors.view<const T>() : View<const T>{};
+    if (pixels == 1 && 2 <= groups && groups <= 4) {
+      const auto kernel = groups == 2 ? launch_rows<T, 2> : groups == 3 ? launch_rows<T, 3> : launch_rows<T, 4>;
+      return kernel(inputs.view<const T>(), error, outputs.view<T>());
+    }
     const auto kernel = pixels < kItemLanes<T> ? launch<T, 1> : launch<T, kItemLanes<T>>;
     kernel(inputs.view<const T>(), error, outputs.view<T>(), groups, pooled.size(1), pixels);
   });

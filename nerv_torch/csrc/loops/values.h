@@ -46,6 +46,12 @@ NERV_HD A max_or_nan(A a, A b) {
   return (a > b) | (a != a) ? a : b;
 }
 
+// Whether `a` displaces `b` as a maximum: NaN is the largest value, and a tie changes nothing.
+template <class A>
+NERV_HD bool beats(A a, A b) {
+  return !(a <= b) & (b == b);
+}
+
 template <size_t kIndex, class T>
 struct Slot {
   T value;

@@ -34,7 +34,36 @@ struct Total : ColumnSum<A> {
   }
 };
 
-// NaN is the largest value, and a tie goes to the first row.
+// The same for sequences of a few frames, where the output is a large part of the traffic and is best written in
+// vectors.
+template <class T, class A = Acc<T>>
+struct ShortTotal : LaneGatherOp {
+  static constexpr bool kLongSums = true;
+  static constexpr int kMeanFrames = 8;
+  View<const T> x;
+  Offsets offsets;
+  Mode mode;
+
+  struct Run {
+    const T* first;
+    int frames;
+    A weight;
+  };
+
+  NERV_HD Run run(int64_t b, int64_t) const {
+    const Range rows = offsets.sequence(b);
+    const A weight = unless_empty_or_bad(rows, weight_of_a_frame<A>(mode, rows.size()));
+    return {x.row(rows.begin), static_cast<int>(rows.size()), weight};
+  }
+
+  template <int N>
+  NERV_HD Lanes<A, N> elements(const Run& run, int64_t i) const {
+    Lanes<A, N> sum = all_lanes<N>(A(0));
+    fold<N>(run.first + i, x.row_stride, run.frames, [&](int, int k, A term) { sum.at[k] += term; });
+    return lanes<N>([&](int k) { return sum[k] * run.weight; });
+  }
+};
+
 template <class A>
 struct Largest : ColumnOp {
   struct State {
@@ -46,8 +75,6 @@ struct Largest : ColumnOp {
   Offsets offsets;
   Cells out;
   View<int32_t> argmax;
-
-  static NERV_HD bool beats(A a, A b) { return !(a <= b) & (b == b); }
 
   NERV_HD Range group(int64_t b) const { return offsets.sequence(b); }
   NERV_HD State none() const { return {-kInfinity<A>, kNoRow}; }
@@ -135,6 +162,9 @@ void sequence_pool(const Tensor& x, const Tensor& offsets, int64_t code, const T
     using T = typename decltype(type)::type;
     const View<T> pooled = matrix<T>("out", out, shape);
     const Cells cells = matrix_cells("out", out, shape);
+    if (mode < kMax && x.size(0) <= std::min<int64_t>(ShortTotal<T>::kMeanFrames * shape.rows, INT32_MAX)) {
+      return gather(ShortTotal<T>{{}, frames.view<T>(), sequences, mode}, pooled, shape.cols);
+    }
     if (mode < kMax) return reduce_columns(Total<Acc<T>>{{}, sequences, mode, cells}, shape.rows, frames.view<T>());
     if (mode > kMax) return gather(Chosen<T>{{}, frames.view<T>(), sequences, mode}, pooled, shape.cols);
     const Largest<Acc<T>> op{{}, sequences, cells, matrix<int32_t>("argmax", argmax, shape)};
