@@ -55,7 +55,7 @@ struct Strip {
 template <class T, bool kBackward>
 struct CrossMapNorm {
   using A = Acc<T>;
-  static constexpr int N = kItemLanes<float>, kArrays = kBackward ? 3 : 1;
+  static constexpr int N = kItemLanes<T>, kArrays = kBackward ? 3 : 1;
   using Item = Lanes<A, N>;
 
   View<const T> x, err;
