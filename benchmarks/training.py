@@ -56,7 +56,7 @@ def bare_step(bench: Bench, model: Model, recipe: Recipe) -> float:
     options = recipe.train
     net = nt.Network(model.build(), model.params, options.batch_size, 1, bench.device, recipe.precision)
     net.inputs[0].normal_()
-    net.inputs[1].random_(CLASSES)
+    net.inputs[1].random_(len(model.class_counts))
     rule = nt.SGD(0.01, options.momentum, options.wcost)
     for _ in range(3):
         net.train_step(net.inputs, rule)
@@ -64,7 +64,7 @@ def bare_step(bench: Bench, model: Model, recipe: Recipe) -> float:
 
 
 def an4(bench: Bench) -> None:
-    """The second epoch of the AN4 recipe, with its reading, against PyTorch steps on a batch that is already there."""
+    """The AN4 recipe's bare step against PyTorch's, and its second epoch, where reading so small a corpus shows."""
     if not bench.wants(name := "AN4 DNN, fp32"):
         return
     corpus = "{feats='scp:feats.scp', labels='ark:labels.ark', utt2spk='utt2spk'}"
@@ -72,11 +72,13 @@ def an4(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_corpus(scratch, speakers=74 if bench.cuda else 7, utterances=13, frames=267, classes=336)
         trainer = Trainer(recipe, Path(scratch, "run"), data=scratch, quiet=True)
-        trainer.run()
+        model = trainer.run()
     rate, batch = trainer.history[-1]["frames_per_second"], recipe.train.batch_size
     peers, _ = time_peers(bench, stack(bench.device, (429, 512, 512, 512, 336), batch, "relu", 0.2), "fp32")
-    more: dict[str, float | str] = {"our frames/s": rate, "eager frames/s": 1e6 * batch / peers["eager"]}
-    bench.row(name, 1e6 * batch / rate, peers, more=more)
+    ours = bare_step(bench, model, recipe)
+    rates = {"our step, frames/s": 1e6 * batch / ours, "eager step, frames/s": 1e6 * batch / peers["eager"]}
+    bench.table("The AN4 recipe")
+    bench.row(name, ours, peers, more={**rates, "our epoch with reading, frames/s": rate})
 
 
 def switchboard(bench: Bench) -> None:
@@ -94,6 +96,7 @@ def switchboard(bench: Bench) -> None:
         whole = train(large, settings)
         bare = bare_step(bench, Model.load(large / "run"), Recipe.load(SWITCHBOARD, settings))
     torch.cuda.empty_cache()
+    bench.table("A step within a whole epoch of nerv-torch train")
     more: dict[str, float | str] = {
         "whole command, s": whole.seconds,
         "host MB": whole.megabytes,
@@ -103,6 +106,5 @@ def switchboard(bench: Bench) -> None:
 
 
 def run(bench: Bench) -> None:
-    bench.table("A step within a whole epoch of nerv-torch train")
     an4(bench)
     switchboard(bench)

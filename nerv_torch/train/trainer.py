@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import math
 import time
+from typing import Any
 
 import msgspec
 
@@ -15,7 +16,7 @@ from ..io.streams import PathLike
 from . import storage
 from .devices import pick_device
 from .display import Display
-from .distributed import Group, State
+from .distributed import Group
 from .folder import Folder, Progress, RunError
 from .model import Model
 from .recipe import Recipe, RecipeError
@@ -51,7 +52,7 @@ class Trainer:
         make_evaluators(recipe)  # a mistake in them shows before the data is read
 
     @property
-    def history(self) -> list[dict]:
+    def history(self) -> list[dict[str, Any]]:
         """After `run`, the lines of metrics.jsonl."""
         return self._progress.history
 
@@ -88,7 +89,7 @@ class Trainer:
             if not math.isfinite(score.loss):
                 raise RunError("the validation loss is not finite before any training")
             self._progress = Progress(settings, group.size, fingerprint, Schedule(recipe.train.lrate, score))
-            self._best = self._snapshot()
+            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in self._worker.state_dict().items()}
             return
         self._progress, state = saved, group.scatter(states)
         self._best = storage.under("best", state)
@@ -143,7 +144,8 @@ class Trainer:
         progress.history.append(msgspec.json.decode(msgspec.json.encode(record)))  # what is not finite becomes null
         progress.batch, progress.seconds = 0, 0.0
         if accepted:
-            self._best = self._snapshot()
+            for name, tensor in worker.state_dict().items():
+                self._best[name].copy_(tensor)
         else:
             worker.load_state_dict(self._best)
         self._save()
@@ -191,9 +193,6 @@ class Trainer:
             f"best: epoch {schedule.best_epoch}, valid loss {schedule.best.loss:.4f}{accuracy}, in {self._folder.model}"
         )
         return self._model()
-
-    def _snapshot(self) -> State:
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self._worker.state_dict().items()}
 
     def _model(self) -> Model:
         return dataclasses.replace(self._task.model, params=self._worker.network.get_params())
