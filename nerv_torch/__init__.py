@@ -1,10 +1,11 @@
 """NERV's speech toolkit and PaddlePaddle's sequence operators as a PyTorch extension."""
 
-from . import layers, network, nn, ops
+from . import io, layers, network, nn, ops
 from .layers import SGD, BiasParam, LayerRepo, LinearTransParam, MatrixParam, Param, ParamRepo
 from .matrix import CuMatrixDouble, CuMatrixFloat, Matrix, MMatrixDouble, MMatrixFloat, MMatrixInt
 from .network import Network
 
+__version__ = "0.1.0"
 __all__ = [
     "SGD",
     "BiasParam",
@@ -20,6 +21,7 @@ __all__ = [
     "Network",
     "Param",
     "ParamRepo",
+    "io",
     "layers",
     "network",
     "nn",

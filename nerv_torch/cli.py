@@ -10,8 +10,9 @@ from typing import Any
 import click
 import torch
 
-from . import extension, io
+from . import __version__, extension, io
 from .extension.toolchain import BuildError
+from .io.streams import protect_inputs
 from .layers import PRECISIONS
 from .train import Model, Predictor, Recipe, RunError, Trainer, storage, synthetic
 from .train import convert as conversion
@@ -42,7 +43,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(package_name="nerv-torch")
+@click.version_option(__version__)
 def main() -> None:
     """Train acoustic models, and compute a decoder's log-likelihoods."""
 
@@ -93,6 +94,7 @@ def train(
 @click.option("--allow-scp-commands", is_flag=True, help="Run the commands that an scp file holds.")
 @click.option("--precision", type=click.Choice(list(PRECISIONS)), default="fp32", show_default=True)
 @_device
+@protect_inputs()
 def forward(
     model: str,
     input: str,

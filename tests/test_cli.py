@@ -106,3 +106,19 @@ def test_ctrl_c_then_the_same_command_resumes(demo, tmp_path):
     output = run(*arguments)
     assert "resuming epoch" in output
     assert "applies relu0" in output
+
+
+@pytest.mark.parametrize("output", ["ark:feats.ark", "ark:./link.ark", "ark,scp:new.ark,feats.scp", "ark:utt2spk"])
+def test_forward_never_replaces_its_input(demo, tmp_path, monkeypatch, output):
+    _, corpus, model = demo
+    monkeypatch.chdir(tmp_path)
+    nt.io.write_kaldi("ark,scp:feats.ark,feats.scp", read(corpus / "feats.ark"))
+    (tmp_path / "utt2spk").write_bytes((corpus / "utt2spk").read_bytes())
+    (tmp_path / "link.ark").symlink_to("feats.ark")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "is an input" in run("forward", model, ".", output, status=1)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_version():
+    assert nt.__version__ in run("--version")

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -36,6 +37,8 @@ _HINTS = frozenset(["b", "t", "o", "no", "s", "ns", "cs", "ncs", "p", "np", "bg"
 _LOCATION = re.compile(r"(.*?)(?::([0-9]{1,18}))?(?:\[([-0-9:, ]*)\])?")
 _SPAN = re.compile(r"([0-9]{1,10}):([0-9]{1,10})|:")
 _KEY = re.compile(r"[^\x00-\x20\x7f]+")
+_SCRIPT_LINE = re.compile(rb"\s*\S+[ \t]+[^\s\0]+:[0-9]+[\s\[]")
+_BINARY_ENTRY = re.compile(rb"\S+ \0B")
 _ROW_SLACK = 3  # Kaldi lets a range end this far past the last row, since segment times are rounded
 
 
@@ -77,6 +80,8 @@ def scan_archive(
 ) -> Iterator[tuple[str, int, Value]]:
     """Each key, its object's offset, and those `rows` of the object."""
     source.skip_mark()
+    if _SCRIPT_LINE.match(source.head()):
+        raise source.error("this is a script, not an archive; read it as scp:FILE")
     while (key := _read_key(source)) is not None:
         offset = source.offset
         value = read_object(source, kind, dtype, rows)
@@ -120,6 +125,8 @@ def read_pairs(source: Source) -> Iterator[tuple[int, str, str]]:
 
 
 def scan_script(source: Source, commands: Commands) -> Iterator[tuple[str, Location]]:
+    if _BINARY_ENTRY.match(source.head()):
+        raise source.error("this is an archive, not a script; read it as ark:FILE")
     for number, key, text in read_pairs(source):
         try:
             location = _parse_location(text)
@@ -153,11 +160,18 @@ class Fetcher:
                 raise source.error(f"the columns {columns.start}:{columns.stop - 1} are outside the object", start)
             return value[:, columns].copy()
 
-        if location.offset is not None:
-            return self._files.read(resolve(location.path, self._base), location.offset, parse)
-        with open_input(location.path, self._base, pipes=True) as source:  # scan_script has vetted it
-            source.skip_mark()
-            return parse(source)
+        try:
+            if location.offset is not None:
+                return self._files.read(resolve(location.path, self._base), location.offset, parse)
+            with open_input(location.path, self._base, pipes=True) as source:  # scan_script has vetted it
+                source.skip_mark()
+                return parse(source)
+        except FileNotFoundError as error:
+            start = (
+                "" if os.path.isabs(location.path) else f" Relative paths start at {Path(self._base or '').absolute()}."
+            )
+            error.add_note(f"The script names it for the key {key!r}.{start}")
+            raise
 
 
 def read_kaldi(

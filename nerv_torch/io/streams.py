@@ -15,6 +15,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -31,6 +32,25 @@ class CommandError(OSError):
 def resolve(path: PathLike, base: PathLike | None) -> str:
     """`path`, starting at `base` if it is relative."""
     return os.fspath(path) if base is None else os.path.join(base, path)
+
+
+_written: ContextVar[dict[str, bool] | None] = ContextVar("written", default=None)
+
+
+@contextlib.contextmanager
+def protect_inputs() -> Iterator[None]:
+    """Within it, a file cannot be both read and replaced, in either order. Only this thread's files count."""
+    token = _written.set({})
+    try:
+        yield
+    finally:
+        _written.reset(token)
+
+
+def _claim(path: PathLike, writing: bool) -> None:
+    written = _written.get()
+    if written is not None and os.path.isfile(path) and written.setdefault(os.path.realpath(path), writing) != writing:
+        raise ValueError(f"{path} is an input, and the output would replace it; choose another name")
 
 
 class _Gunzip(io.RawIOBase):
@@ -61,6 +81,7 @@ def _source(file: IO[bytes], name: str, size: int | None = None) -> Source:
 @contextlib.contextmanager
 def open_file(path: PathLike) -> Iterator[Source]:
     """Opens a plain or gzipped file. Its name is never taken for a command."""
+    _claim(path, writing=False)
     with open(path, "rb", buffering=4096) as file:  # small, so that arrays bypass it
         status = os.fstat(file.fileno())
         yield _source(file, os.fspath(path), status.st_size if stat.S_ISREG(status.st_mode) else None)
@@ -169,6 +190,7 @@ def text_lines(source: Source) -> Iterator[tuple[int, str]]:
 @contextlib.contextmanager
 def create_file(path: PathLike) -> Iterator[IO[bytes]]:
     """Writes a file whole or not at all: what was there stays until the block ends well. `.gz` is compressed."""
+    _claim(path, writing=True)
     target = Path(os.path.realpath(path))
     if os.path.exists(path) and not target.is_file():  # a device or a named pipe
         with open(path, "wb") as file:

@@ -109,6 +109,8 @@ class Context:
             self.random[1:].add_(1)
 
     def set_rule(self, rule: SGD) -> None:
+        if not isinstance(rule, SGD):
+            raise TypeError(f"the rule must be a nerv_torch.SGD; for torch's optimisers use NetworkModule. Got {rule}")
         coefficients = rule.coefficients(self.batch_size)
         if coefficients != self._coefficients:
             self.rule.copy_(torch.tensor(coefficients, dtype=torch.float64))

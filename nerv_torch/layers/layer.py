@@ -80,6 +80,8 @@ class Layer:
 
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
         """Copies the layer's parameters to the device, creating those that `params` lacks, and clears its state."""
+        if not isinstance(params, Mapping | None):
+            raise TypeError(f"params must be a ParamRepo, as from ParamRepo.load(path), or None; not {params!r:.80}")
         self.context = context or Context()
         self.state = {}
         self._scratch: dict[str, Tensor] = {}
@@ -144,6 +146,8 @@ class Layer:
             if id in getattr(params, "foreign", ()):
                 raise ValueError(f"{self} needs {id!r}, but that chunk is not of a parameter type")
             param = params[id] if id in params else slot.kind(id, slot.draw(self.context.generator(id)))
+            if not isinstance(param, Param):
+                raise TypeError(f"{id!r} is a {type(param).__name__}; give it as MatrixParam({id!r}, values)")
             weights[id] = Weight(param, self.context)
         weight = weights[id]
         rows, columns = weight.shape
@@ -181,13 +185,28 @@ def _entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., N
             [[None if t is None else Matrix.wrap(t) for t in items] for items in tensors] if matrices else tensors
         )
         if hasattr(self, "context") and self.context.running:
-            return method(self, *arguments)
+            return _fill(method, self, arguments)
         self._enter_alone(*tensors[-2:])
         written = [tensor for tensor in tensors[1] if tensor is not None]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in written):
             raise RuntimeError(f"{self} cannot write into a tensor that requires grad")
         with torch.no_grad():
-            method(self, *arguments)
+            _fill(method, self, arguments)
         torch.autograd.graph.increment_version(written)
 
     return call
+
+
+def _fill(method: Callable[..., Any], layer: Layer, arguments: list[list[Any]]) -> None:
+    """Calls either method. A result that it returns, or puts in the list, would be lost: only the buffers count."""
+    if layer.built_in:
+        return method(layer, *arguments)
+    buffers = list(arguments[1])
+    result = method(layer, *arguments)
+    results = [*arguments[1], *(result if isinstance(result, list | tuple) else [result])]
+    if any(item is not None and not any(item is buffer for buffer in buffers) for item in results):
+        name = "output" if method.__name__ == "propagate" else "next_bp_err"
+        raise TypeError(
+            f"{layer}: {method.__name__} must write into `{name}`, as in {name}[0].copy_(result), "
+            f"not return its result or assign it to {name}[0]"
+        )

@@ -98,6 +98,10 @@ class Weight:
             self.pending = True
         return self.accumulator[:, : self.shape[1]]
 
+    @grad.setter
+    def grad(self, values: Tensor) -> None:
+        self.grad.copy_(values)
+
     def blank_grad(self) -> Tensor:
         """A matrix to overwrite and pass to `add_grad`. The first is the gradient itself, and costs no addition."""
         first, self.pending = not self.pending, True

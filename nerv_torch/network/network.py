@@ -42,6 +42,7 @@ class Network:
 
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
     `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
+    It needs `params` to be complete, or None.
     `fuse` is True, False or some of "activation", "dropout", "loss" and "update". On a GPU, `cuda_graph` replays each
     step as one graph, and `overlap` runs weight updates beside the backward pass.
     """
@@ -62,6 +63,8 @@ class Network:
         cuda_graph: bool = True,
         overlap: bool = True,
     ) -> None:
+        if not isinstance(graph, Layer):
+            raise TypeError(f"a Network runs one layer, such as a GraphLayer, not a {type(graph).__name__}")
         if not all(isinstance(size, int) and size > 0 for size in (batch_size, chunk_size)):
             raise ValueError(
                 f"batch_size and chunk_size must be positive integers, not {batch_size!r} and {chunk_size!r}"
@@ -79,6 +82,9 @@ class Network:
             self._program = program = Program(graph, params, context, predict, self._fusions)
             self._batch = Batch(context, {value.name: program.buffers[value] for value in program.graph.inputs})
             self._pending_losses = torch.zeros_like(program.step_losses)
+
+        if predict and params is not None and (absent := [id for id in context.weights if id not in params]):
+            raise ValueError(f"the model has no parameter {', '.join(absent)}")
 
         self.device = context.device
         self.layers: Mapping[str, Layer] = program.layers

@@ -46,8 +46,6 @@ class Predictor:
         self._graph = model.graph if output == "network" or losses else graphs.without_softmax(model.graph)
         self._networks: dict[tuple[int, int], Network] = {}
         self._probe = probe = self._build(1, 2)
-        if absent := [id for id in probe.weights if id not in model.params]:
-            raise ValueError(f"the model has no parameter {', '.join(absent)}")
         self.dim_out: int = probe.outputs[0].shape[-1]
         self._log_priors = _log_priors(model.class_counts, self.dim_out) if output == "loglikes" else None
 

@@ -209,3 +209,18 @@ def test_a_failed_write_leaves_no_file(tmp_path):
     with pytest.raises(ValueError, match="not a key"):
         write_kaldi("ark,scp:a.ark,a.scp", {**MATRICES, "two words": MATRICES["a"]})
     assert not list(tmp_path.iterdir())
+
+
+def test_the_wrong_form_is_named(tmp_path):
+    write_kaldi(f"ark,scp:{tmp_path}/a.ark,{tmp_path}/a.scp", {"a": np.ones((2, 3), np.float32)})
+    with pytest.raises(FormatError, match="this is a script"):
+        list(read_kaldi(f"ark:{tmp_path}/a.scp"))
+    with pytest.raises(FormatError, match="this is an archive"):
+        list(read_kaldi(f"scp:{tmp_path}/a.ark"))
+
+
+def test_a_missing_archive_says_where_relative_paths_start(tmp_path):
+    (tmp_path / "a.scp").write_text("a test/a.ark:2\n")
+    with pytest.raises(FileNotFoundError) as caught:
+        list(read_kaldi("scp:a.scp", base=tmp_path))
+    assert caught.value.__notes__ == [f"The script names it for the key 'a'. Relative paths start at {tmp_path}."]

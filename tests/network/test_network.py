@@ -359,3 +359,21 @@ def test_recurrent_layers_read_bf16_copies_that_follow_their_float32_masters(dev
         assert (weight.trans.dtype, weight.accumulator.dtype) == (torch.float32, torch.float32)
         assert_same_bits(weight.operand, weight.trans.bfloat16())
         assert not weight.operand.equal(old)
+
+
+def test_arguments_of_the_wrong_kind_are_refused():
+    layer = L.AffineLayer("a", 3, 2)
+    with pytest.raises(TypeError, match=r"ParamRepo\.load"):
+        nt.Network(layer, "model.nerv")
+    with pytest.raises(TypeError, match="MatrixParam"):
+        nt.Network(layer, {"a_ltp": torch.ones(3, 2)})
+    with pytest.raises(TypeError, match="GraphLayer"):
+        nt.Network([layer])
+    with pytest.raises(TypeError, match="NetworkModule"):
+        nt.Network(layer).update(torch.optim.SGD([torch.ones(1)], 0.1))
+
+
+def test_prediction_draws_no_missing_parameter():
+    trained = nt.Network(L.AffineLayer("affine", 3, 2)).get_params()
+    with pytest.raises(ValueError, match="no parameter afine_ltp, afine_bp"):
+        nt.Network(L.AffineLayer("afine", 3, 2), trained, predict=True)

@@ -111,3 +111,45 @@ def test_a_users_loss_layer_is_minimised_and_totalled(device):
     net.train_step([torch.zeros(2, 2), torch.tensor([[3, -4], [torch.nan, 0]])], nt.SGD(1.0), mask=[True, False])
     assert weights_of(net)["b_bias"].tolist() == [[0.5, -0.5]]
     assert net.totals()["abs"] == (7, 0, 1)
+
+
+class Returning(L.Layer):
+    def propagate(self, input, output):
+        return [2 * input[0]]
+
+
+class Assigning(L.Layer):
+    def propagate(self, input, output):
+        output[0] = 2 * input[0]
+
+
+class Scaling(L.Layer):
+    def slots(self):
+        return {"scale": L.Slot(1, 3, fill=2.0)}
+
+    def propagate(self, input, output):
+        return torch.mul(input[0], self.weights["scale"].trans, out=output[0])
+
+    def back_propagate(self, bp_err, next_bp_err, input, output):
+        next_bp_err[0][:] = bp_err[0] * self.weights["scale"].trans
+        self.weights["scale"].grad += (bp_err[0] * input[0]).sum(0)
+
+
+class AssigningError(Scaling):
+    def back_propagate(self, bp_err, next_bp_err, input, output):
+        next_bp_err[0] = bp_err[0]
+
+
+@pytest.mark.parametrize("kind", [Returning, Assigning, AssigningError])
+def test_a_result_that_misses_its_buffer_is_an_error(kind):
+    net = nt.Network(stack(kind("own", 3, 3), L.MSELayer("mse", 3)), None, 2)
+    with pytest.raises(TypeError, match=r"'own': \w*propagate must write into"):
+        net.train_step([torch.ones(2, 3), torch.ones(2, 3)], nt.SGD(0.1))
+
+
+def test_a_gradient_can_be_added_with_the_operator():
+    net = nt.Network(Scaling("own", 3, 3), None, 2)
+    for _ in range(2):
+        net.propagate([torch.ones(2, 3)])
+        net.back_propagate([torch.ones(2, 3)])
+    assert net.weights["own_scale"].grad.tolist() == [[4, 4, 4]]
