@@ -74,6 +74,8 @@ class Buffer(abc.ABC):
         world_size: int = 1,
         targets: Collection[str] | None = None,
     ) -> None:
+        if not isinstance(reader, Reader):
+            raise TypeError(f"a buffer takes a Reader, not a {type(reader).__name__}; wrap it in a DatasetReader")
         check_positive(batch_size=batch_size, buffer_size=buffer_size, world_size=world_size)
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is outside 0 to {world_size - 1}")

@@ -68,6 +68,8 @@ class SeqBuffer(Buffer):
         super().__init__(reader, transforms, **options)
         if not isinstance(target_delay, int) or target_delay < 0:
             raise ValueError(f"target_delay must be a whole number from 0, not {target_delay!r}")
+        if target_delay and not self.targets:
+            raise ValueError("target_delay has no slot to delay; name the slots of the labels in `targets`")
         longest = int(self._lengths.max()) + target_delay
         if chunk_size is None and not whole:
             raise ValueError("chunk_size is needed, unless utterances are kept whole")

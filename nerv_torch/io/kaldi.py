@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import IO, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -230,6 +230,7 @@ class KaldiWriter:
             raise ValueError(f"{wspecifier!r}: a script can point only into a plain archive, in a file of its own")
         self._binary, self._flush = "t" not in options, "f" in options
         self._offset = 0
+        self._files: list[IO[bytes]] = []
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -242,6 +243,8 @@ class KaldiWriter:
         self._stack.__exit__(*error)
 
     def write(self, key: str, value: npt.ArrayLike | Posterior) -> None:
+        if not self._files:
+            raise RuntimeError("a KaldiWriter writes inside a `with` block")
         if not _KEY.fullmatch(key):
             raise ValueError(f"{key!r} is not a key: it is empty or has white space")
         head, body = f"{key} ".encode(errors="surrogateescape"), format_object(value, self._binary)

@@ -48,7 +48,8 @@ class Context:
 
         self.training = True
         self.differentiable = True  # whether a backward pass may follow this forward pass
-        self.networked = False  # whether a Network owns this context; its buffers are all padded
+        self.networked = False  # whether a Network owns this context
+        self.padded = False  # whether the matrices at hand are all its own padded buffers, as a user's may not be
         self.running = False  # whether that Network is calling its layers now
 
         self._streams = batch_size
@@ -117,13 +118,13 @@ class Context:
             self._coefficients = coefficients
 
     def multiply(self, x: Tensor, weight: Tensor, out: Tensor, *, transposed: bool = False, add: bool = False) -> None:
-        """`out (+)= x @ weight`, or `x @ weight.T`, for matrices that the engine gave the layer."""
-        if self.networked:
+        """`out (+)= x @ weight`, or `x @ weight.T`."""
+        if self.padded:
             x, weight, out = widened(x), widened(weight, rows_too=True), widened(out)
         bare.gemm(x, weight.t() if transposed else weight, out, 1.0, float(add), self.tf32)
 
     def correlate(self, x: Tensor, err: Tensor, out: Tensor, *, add: bool) -> None:
         """`out (+)= x.T @ err`: the gradient of a weight."""
-        if self.networked:
+        if self.padded:
             x, err, out = widened(x), widened(err), widened(out, rows_too=True)
         bare.gemm(x.t(), err, out, 1.0, float(add), self.tf32)

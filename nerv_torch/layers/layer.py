@@ -17,6 +17,7 @@ from .weight import Slot, Weight
 
 Dims = int | Sequence[int]
 Errors = Sequence[Tensor | None]
+MAX_WIDTH = 1 << 24
 
 
 def as_tensor(value: Any) -> Any:
@@ -131,6 +132,8 @@ class Layer:
         widths = list(dims) if isinstance(dims, Sequence) else [dims] * (ports or 1)
         if not all(isinstance(width, int) and width > 0 for width in widths):
             raise ValueError(f"{self}: widths must be positive integers, not {dims!r}")
+        if max(widths, default=0) > MAX_WIDTH:
+            raise ValueError(f"{self}: a width is at most {MAX_WIDTH:,}, not {dims!r}")
         return widths
 
     def _expect_ports(self, inputs: int | None, outputs: int) -> None:
@@ -201,8 +204,12 @@ def _fill(method: Callable[..., Any], layer: Layer, arguments: list[list[Any]]) 
     """Calls either method. A result that it returns, or puts in the list, would be lost: only the buffers count."""
     if layer.built_in:
         return method(layer, *arguments)
-    buffers = list(arguments[1])
-    result = method(layer, *arguments)
+    buffers, context = list(arguments[1]), layer.context
+    padded, context.padded = context.padded, False
+    try:
+        result = method(layer, *arguments)
+    finally:
+        context.padded = padded
     results = [*arguments[1], *(result if isinstance(result, list | tuple) else [result])]
     if any(item is not None and not any(item is buffer for buffer in buffers) for item in results):
         name = "output" if method.__name__ == "propagate" else "next_bp_err"

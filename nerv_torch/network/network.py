@@ -78,7 +78,8 @@ class Network:
             self._context = context = Context(
                 device, precision, batch_size=batch_size, seed=seed, dropout_seed=dropout_seed
             )
-            context.networked, context.chunk_size, context.training = True, chunk_size, not predict
+            context.networked = context.padded = True
+            context.chunk_size, context.training = chunk_size, not predict
             self._program = program = Program(graph, params, context, predict, self._fusions)
             self._batch = Batch(context, {value.name: program.buffers[value] for value in program.graph.inputs})
             self._pending_losses = torch.zeros_like(program.step_losses)

@@ -216,3 +216,13 @@ def test_the_reading_thread_does_not_break_a_graph_capture():
             threading.Event().wait(0.005)  # the next pool is read during the capture
         graph.replay()
     assert total.sum().item() == sum(range(20_000))
+
+
+def test_a_dataset_needs_its_reader():
+    with pytest.raises(TypeError, match="DatasetReader"):
+        FrmBuffer([(np.ones((2, 2)), np.zeros(2, int))], batch_size=1)
+
+
+def test_a_delay_needs_a_target():
+    with pytest.raises(ValueError, match="no slot to delay"):
+        SeqBuffer(corpus([3]), batch_size=1, chunk_size=2, target_delay=1, targets=[])

@@ -224,3 +224,8 @@ def test_a_missing_archive_says_where_relative_paths_start(tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
         list(read_kaldi("scp:a.scp", base=tmp_path))
     assert caught.value.__notes__ == [f"The script names it for the key 'a'. Relative paths start at {tmp_path}."]
+
+
+def test_a_writer_needs_its_block(tmp_path):
+    with pytest.raises(RuntimeError, match="`with` block"):
+        KaldiWriter(f"ark:{tmp_path}/a.ark").write("a", np.ones(3))

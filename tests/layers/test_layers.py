@@ -185,3 +185,8 @@ def used_in_a_network():
 def test_misuse_is_explained(call, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         call()
+
+
+def test_a_width_past_the_limit_is_refused_at_once():
+    with pytest.raises(ValueError, match="at most 16,777,216, not 3000000000"):
+        L.AffineLayer("top", 32, 3_000_000_000)

@@ -153,3 +153,34 @@ def test_a_gradient_can_be_added_with_the_operator():
         net.propagate([torch.ones(2, 3)])
         net.back_propagate([torch.ones(2, 3)])
     assert net.weights["own_scale"].grad.tolist() == [[4, 4, 4]]
+
+
+class TwiceAffine(L.AffineLayer):
+    """Hands its base class matrices that are not the network's."""
+
+    def propagate(self, input, output):
+        super().propagate([(2 * input[0]).contiguous()], output)
+
+    def back_propagate(self, bp_err, next_bp_err, input, output):
+        super().back_propagate([bp_err[0].clone()], next_bp_err, [(2 * input[0]).contiguous()], output)
+
+
+class Halves(L.Layer):
+    def slots(self):
+        return {"ltp": L.Slot(3, 2, fill=1.0)}
+
+    def propagate(self, input, output):
+        output[0][:, 2:] = 7
+        self.context.multiply(input[0], self.weights["ltp"].trans, output[0][:, :2])
+
+
+def test_a_subclass_may_pass_on_tensors_of_its_own():
+    own, plain = (nt.Network(stack(k("a", 3, 2), L.MSELayer("mse", 2)), None, 4) for k in (TwiceAffine, L.AffineLayer))
+    x, y = torch.randn(4, 3), torch.randn(4, 2)
+    own.train_step([x, y], nt.SGD(0.1))
+    plain.train_step([2 * x, y], nt.SGD(0.1))
+    assert_close(weights_of(own), weights_of(plain))
+
+
+def test_a_product_into_some_columns_leaves_the_others():
+    assert nt.Network(Halves("own", 3, 4)).propagate([torch.ones(1, 3)])[0].tolist() == [[3, 3, 7, 7]]
