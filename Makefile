@@ -1,9 +1,9 @@
 # `make demo` and `make test` set up .venv first. Give PYTHON=... to use an environment of your own instead.
 PYTHON ?= .venv/bin/python
-NEEDS = $(filter .venv/bin/python,$(PYTHON))
+NEEDS = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/bin/pip)
 TORCH ?= torch
-# A GPU with no CUDA toolkit gets NVIDIA's compiler from PyPI.
-CUDA = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null && echo ,cuda)
+# A machine with a GPU gets NVIDIA's compiler from PyPI, in case it has no toolkit of torch's CUDA version.
+CUDA = $(shell command -v nvidia-smi >/dev/null && echo ,cuda)
 
 .PHONY: demo test lint install
 
@@ -26,5 +26,5 @@ SCRIPTS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scri
 install: $(NEEDS)
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[test$(CUDA)$(EXTRAS)]'
 
-.venv/bin/python:
+.venv/bin/pip:
 	python3 -m venv .venv

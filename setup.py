@@ -48,6 +48,10 @@ def setup_with_kernels() -> None:
         )
 
 
+# setuptools ships whatever an earlier build left here, such as a kernel source that has since been removed.
+for earlier in Path("build").glob("lib*"):
+    shutil.rmtree(earlier)
+
 if importlib.util.find_spec("torch"):
     setup_with_kernels()
 else:
