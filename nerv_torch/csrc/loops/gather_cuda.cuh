@@ -9,7 +9,7 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kGatherTileVectors = 4 * kBlock, kGatherSharedBytes = 24 << 10;
+constexpr int kGatherSharedBytes = 24 << 10;
 constexpr int kLongRun = 256;  // from here on, most warps meet no end of a run
 
 template <class T, int N>
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kBlock) gather_kernel(const Op op, const Gathe
     if (!plan.out.needs_place()) return values.store(plan.elements.data + number * N);
     plan.out.store(plan.sweep.at(number, true), values);
   };
-  constexpr int kInFlight = kInLanes<Op> ? 1 : 2;
+  constexpr int kInFlight = std::is_same_v<RunOf<Op>, Span<T>> ? 2 : 1;
 #pragma unroll 1
   for (int vector = threadIdx.x; vector < vectors; vector += kInFlight * kBlock) {
     const Vector<T, N> first = make(vector);
@@ -99,7 +99,9 @@ void gather(const Op& op, const View<T>& out, int64_t width) {
   if (out.rows * out.cols == 0) return;
   const Sweep<N> sweep(out.rows, out.cols, true);
   const int64_t spread = round_up(ceil_div(sweep.vectors, 8 * current_gpu().multiprocessors), kBlock);
-  const int tile = N * static_cast<int>(std::min<int64_t>({kGatherTileVectors, spread, (kMostRuns - 2) * width / N}));
+  // Small tiles even out the end of a copy. Large ones hide the first phase where that is most of the waiting.
+  const int most = (std::is_same_v<RunOf<Op>, Span<T>> && width >= kLongRun ? 4 : 8) * kBlock;
+  const int tile = N * static_cast<int>(std::min<int64_t>({most, spread, (kMostRuns - 2) * width / N}));
   const GatherPlan<T, N> plan{sweep, {out, sweep}, out, Divisor(width), Divisor(out.cols / width), tile};
   launch(gather_kernel<Op, T, N>, ceil_div(sweep.elements, tile), kBlock, (tile / width + 2) * sizeof(RunOf<Op>), op,
          plan);

@@ -76,14 +76,23 @@ template <int N, class T, class Use>
 NERV_HD void fold(const T* first, int64_t step, int count, const Use& use, int lane_count = N) {
 #ifdef __CUDACC__
   constexpr int kInFlight = N == 1 ? 12 : 4;
+  // A lone element is kept as it is stored: converting it at once would wait for its load.
+  const auto fetch = [lane_count](const T* from) {
+    if constexpr (N == 1) {
+      return std::array<T, 1>{lane_count > 0 ? *from : T{}};
+    } else {
+      return read<N>(from, lane_count);
+    }
+  };
 #pragma unroll 1
   for (int j = 0; j < count; j += kInFlight) {
-    decltype(read<N>(first)) terms[kInFlight];
+    decltype(fetch(first)) terms[kInFlight];
     each_lane<kInFlight>([&](int n) {
-      if (j + n < count) terms[n] = read<N>(first + (j + n) * step, lane_count);
+      if (j + n < count) terms[n] = fetch(first);
+      first += step;
     });
     each_lane<kInFlight>([&](int n) {
-      if (j + n < count) each_lane<N>([&](int k) { use(j + n, k, terms[n][k]); });
+      if (j + n < count) each_lane<N>([&](int k) { use(j + n, k, value_of(terms[n][k])); });
     });
   }
 #else

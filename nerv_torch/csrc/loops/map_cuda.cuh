@@ -35,6 +35,7 @@ __global__ void __launch_bounds__(kBlock)
   if (vector >= sweep.vectors) return;
   const bool both = vector + kBlock < sweep.vectors;
   const Spot first = sweep.at(vector, placed), second = sweep.at(both ? vector + kBlock : vector, placed);
+  await_earlier_kernels();
   const auto load = [&](Spot spot) { return ins.apply([&](const auto&... in) { return list(in.load(spot)...); }); };
   const auto first_loaded = load(first), second_loaded = load(second);
   const F ready = prepared(f);
@@ -52,8 +53,8 @@ void map(const F& f, const Slots<Indices, View<Out>...>& outs, const View<In>&..
   const auto to = outs.apply([&](const View<Out>&... out) { return list(Operand<Out, N>(out, sweep)...); });
   const auto from = list(Operand<In, N>(in, sweep)...);
   const auto any_placed = [](const auto&... operands) { return (operands.needs_place() || ...); };
-  launch(map_kernel<N, F, List<Operand<Out, N>...>, List<Operand<In, N>...>>, ceil_div(sweep.vectors, 2 * kBlock),
-         kBlock, 0, f, sweep, to.apply(any_placed) || from.apply(any_placed), to, from);
+  launch_early(map_kernel<N, F, List<Operand<Out, N>...>, List<Operand<In, N>...>>, ceil_div(sweep.vectors, 2 * kBlock),
+               kBlock, f, sweep, to.apply(any_placed) || from.apply(any_placed), to, from);
 }
 
 }  // namespace nerv

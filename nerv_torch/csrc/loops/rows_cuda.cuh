@@ -1,6 +1,5 @@
 // The GPU side of rows.h. A row is read once, into the registers of as few threads as will hold it: part of a warp, a
-// block, or a cluster of up to 8 blocks. A longer row takes three launches: summarize the parts, merge, write the
-// parts.
+// block, or a cluster of blocks. A longer row takes three launches: summarize the parts, merge, and write the parts.
 #pragma once
 
 #include "loops/narrow_rows.cuh"
@@ -66,6 +65,7 @@ __device__ __forceinline__ void write_part(const Writer& writer, const View<Out>
 template <class Op, class Out, class Ins, int kThreads>
 __global__ void __launch_bounds__(kThreads) whole_rows_kernel(const Op op, const View<Out> out, const Ins ins) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, rows = ins.first().rows;
+  await_earlier_kernels();
   const auto body = [&](auto& part, const auto& context) {
     const auto finish = [&] { return op.finish(context, op.summarize(part), threadIdx.x == 0 && row < rows); };
     if constexpr (RowPlan<Op>::kWrites) {
@@ -145,7 +145,7 @@ void rewrite_rows(const Op& op, const View<Out>& out, const View<const First>& f
   const bool crowded = rows > current_gpu().multiprocessors && (!out || current_gpu().architecture >= 90);
   if (rows == 0 || threads <= (crowded ? kLimit / 2 : kLimit)) {
     const dim3 block(team_for(1), std::max(1, kBlock / 2 / team_for(1)));
-    return launch(whole_rows_kernel<Op, Out, Ins, kLimit>, ceil_div(rows, block.y), block, 0, op, out, ins);
+    return launch_early(whole_rows_kernel<Op, Out, Ins, kLimit>, ceil_div(rows, block.y), block, op, out, ins);
   }
 
   const auto kernel = row_parts_kernel<Op, Out, Ins, kLimit>;

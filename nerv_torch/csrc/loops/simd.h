@@ -54,17 +54,17 @@ NERV_HD void simd_for(int count, const Body& body) {
 template <class R, int kBytes>
 struct Simd {
   typedef R Register __attribute__((vector_size(kBytes)));
+  typedef Register InMemory __attribute__((may_alias, aligned(sizeof(R))));  // memcpy would go by halves under AVX2
 
   // Merges the registers that lie one after another in `values`.
   template <class Values, class Merge>
   static NERV_HD Register merge_all(const Values& values, const Merge& merge) {
-    Register registers[sizeof values / kBytes];
-    memcpy(registers, &values, sizeof values);
+    const InMemory* const registers = reinterpret_cast<const InMemory*>(&values);
     if constexpr (sizeof values == kBytes) {
       return registers[0];
     } else {
       static_assert(sizeof values == 2 * kBytes);
-      return merge(registers[0], registers[1]);
+      return merge(Register(registers[0]), Register(registers[1]));
     }
   }
 
@@ -89,13 +89,15 @@ NERV_HD R simd_fold(int count, R identity, const Term& term, const Merge& merge)
     for (int lane = 0; lane < kStep; ++lane) lanes[lane] = f(lane);
     return Wide::merge_all(lanes, merge);
   };
-  const auto terms = [&](int first) { return step([&](int lane) { return term(first + lane); }); };
   const int whole = count & -kStep;
   const int rest = count % kStep;
   auto total = step([&](int lane) { return lane < rest ? term(int64_t{whole} + lane) : identity; });
   int i = 0;
-  for (; i + 2 * kStep <= whole; i += 2 * kStep) total = merge(total, merge(terms(i), terms(i + kStep)));
-  if (i < whole) total = merge(total, terms(i));
+  // Each step merges scalars first: g++ would turn a loop that only copies into memcpy, and stall on its halves.
+  for (; i + 2 * kStep <= whole; i += 2 * kStep) {
+    total = merge(total, step([&](int lane) { return merge(term(i + lane), term(i + kStep + lane)); }));
+  }
+  if (i < whole) total = merge(total, step([&](int lane) { return merge(term(i + lane), identity); }));
   return Wide::merge_lanes(total, merge);
 }
 

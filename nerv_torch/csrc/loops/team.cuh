@@ -109,13 +109,5 @@ struct Cluster {
   }
 };
 
-template <class... Parameters, class... Arguments>
-void launch_clusters(void (*kernel)(Parameters...), int64_t clusters, int size, int threads, const Arguments&... args) {
-  cudaLaunchAttribute shape{cudaLaunchAttributeClusterDimension};
-  shape.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
-  const cudaLaunchConfig_t config{dim3(clusters * size), dim3(threads), 0, current_stream(), &shape, 1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
-}
-
 }  // namespace loops
 }  // namespace nerv

@@ -1,4 +1,4 @@
-// What the GPU loops have in common: vectors in registers, shuffles, workspaces and launches.
+// What the GPU loops have in common: vectors in registers, and shuffles.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,9 +6,8 @@
 
 #include <array>
 
-#include "common/device.h"
 #include "common/divisor.h"
-#include "common/tensor.h"
+#include "loops/launch.cuh"
 #include "loops/values.h"
 
 namespace nerv {
@@ -122,33 +121,6 @@ inline int next_power_of_two(int64_t n) {
   int power = 1;
   while (power < n) power *= 2;
   return power;
-}
-
-// Room for `count` values on the current GPU, from torch's allocator.
-template <class S>
-class Workspace {
- public:
-  explicit Workspace(int64_t count) {
-    if (count == 0) return;
-    const int64_t bytes = count * sizeof(S), stride = 1;
-    AtenTensorHandle made = nullptr;
-    aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(),
-                             current_gpu().index, &made);
-    NERV_CHECK(made, "out of memory for a workspace of ", bytes, " bytes");
-    tensor_ = Tensor(made);
-  }
-
-  S* data() const { return static_cast<S*>(tensor_.address()); }
-
- private:
-  Tensor tensor_;
-};
-
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, dim3 threads, size_t shared_bytes,
-            const Arguments&... args) {
-  NERV_CHECK(blocks <= INT32_MAX, "the input needs ", blocks, " blocks, more than a grid can have");
-  if (blocks > 0) kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, current_stream()>>>(args...);
 }
 
 }  // namespace loops
