@@ -76,6 +76,15 @@ def test_a_converted_model_gives_the_same_loglikes(demo, tmp_path):
     assert_same_table(read(tmp_path / "a.ark"), read(tmp_path / "b.ark"))
 
 
+def test_convert_does_not_replace_a_checkpoint(demo):
+    assert "is a run's checkpoint" in run("convert", demo[2], demo[2] / "checkpoint.safetensors", status=1)
+
+
+def test_a_wrong_folder_is_named_for_what_it_lacks(demo, tmp_path):
+    assert "has no feats.scp" in run("forward", demo[2], tmp_path, "ark:-", status=1)
+    assert "not the folder of a trained model" in run("info", tmp_path, status=1)
+
+
 def test_info(demo):
     _, corpus, model = demo
     assert "torch" in run("info")

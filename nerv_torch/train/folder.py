@@ -14,10 +14,9 @@ from ..io import FormatError
 from ..io.streams import PathLike, create_file
 from . import curves, storage
 from .distributed import State
-from .model import MODEL_FILE
+from .model import CHECKPOINT_FILE, MODEL_FILE
 from .schedule import Schedule
 
-CHECKPOINT_FILE = "checkpoint.safetensors"
 METRICS_FILE = "metrics.jsonl"
 CURVES_FILE = "curves.svg"
 

@@ -26,6 +26,8 @@ def forward(
     """Returns how many utterances and frames it wrote. `others` are the tables of the graph's further inputs."""
     writer, needs_speaker = KaldiWriter(wspecifier), predictor.model.transforms.needs_speaker
     if os.path.isdir(source):
+        if not os.path.exists(os.path.join(source, "feats.scp")):
+            raise FileNotFoundError(f"{source} is not a Kaldi data folder: it has no feats.scp")
         speakers, statistics = os.path.join(source, "utt2spk"), os.path.join(source, "cmvn.scp")
         utt2spk = utt2spk or (speakers if os.path.exists(speakers) else None)
         cmvn = cmvn or (f"scp:{statistics}" if os.path.exists(statistics) else None)

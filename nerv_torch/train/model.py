@@ -17,7 +17,7 @@ from . import storage
 from .graph import build
 from .recipe import Delay, Table
 
-MODEL_FILE = "model.safetensors"
+MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
 _PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
 
 
@@ -35,6 +35,8 @@ class Model:
         return build(self.graph)
 
     def save(self, path: PathLike) -> None:
+        if Path(path).is_file() and Path(path).name == CHECKPOINT_FILE:
+            raise FileExistsError(f"{path} is a run's checkpoint; choose another name for the model")
         transforms, arrays = self.transforms.state()
         header = {
             "graph": self.graph,
@@ -52,7 +54,8 @@ class Model:
     @classmethod
     def load(cls, path: PathLike) -> Model:
         """Reads a model file, or the one in a training run's folder."""
-        path = Path(path, MODEL_FILE) if Path(path).is_dir() else path
+        if Path(path).is_dir() and not (path := Path(path, MODEL_FILE)).exists():
+            raise FileNotFoundError(f"{path.parent} is not the folder of a trained model: it has no {MODEL_FILE}")
         header, tensors = storage.read(path, "model")
         try:
             params = ParamRepo(

@@ -201,6 +201,8 @@ def _override(table: Table, override: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text.strip()  # the shell has taken a string's quotes
+    if key.strip() in ("model.init", "model.feature_transform") and isinstance(value, str):
+        value = str(Path(value).absolute())  # a model is no part of the data, and is named as `--out` is
     node: Any = table
     parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     for depth, part in enumerate(parts, 1):

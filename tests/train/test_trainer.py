@@ -136,10 +136,11 @@ def test_an_autoencoder_is_judged_by_its_loss(train):
         Predictor(model)
 
 
-def test_a_recipe_goes_on_from_a_model(train, corpus, tmp_path):
+def test_a_recipe_goes_on_from_a_model(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     first, before = train(out="first")
     for out, extra in ("same layers", []), ("no layers", ["model.layers=[]"]):
-        model, after = train(f"model.init={tmp_path}/first", "train.lrate=0", "schedule.max_iter=1", *extra, out=out)
+        model, after = train("model.init=first", "train.lrate=0", "schedule.max_iter=1", *extra, out=out)
         assert same_weights(model, first)
         assert after[0]["valid_loss"] == pytest.approx([r for r in before if r["accepted"]][-1]["valid_loss"])
 
