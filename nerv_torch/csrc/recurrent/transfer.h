@@ -57,7 +57,8 @@ struct Transfers {
   // For a whole buffer of the loops' own.
   template <class T>
   void fill(const View<T>& buffer, Rule rule) {
-    add({buffer.data, dtype_of<T>(), {1, 1, buffer.rows * buffer.cols}, {0, 0, 1}}, {}, rule);
+    const int64_t size = buffer.rows * buffer.cols;
+    add(Grid::of(View<T>{buffer.data, 1, size, size}), Grid(), rule);
   }
   void run() const;
 
