@@ -113,6 +113,8 @@ def forward(
     MODEL is a run's folder, a model file, a .nerv file or a Kaldi nnet1 model. INPUT is a Kaldi data folder, an
     rspecifier or htk:SCRIPT.
     """
+    if recipe and (Path(model).is_dir() or storage.is_container(model)):
+        raise ValueError(f"{model} holds its own wiring and transforms, so it takes no --recipe")
     loaded = conversion.load_model(model, recipe, feature_transform, class_frame_counts)
     predictor = Predictor(loaded, output, device=device or "auto", precision=precision)
     commands: Any = "all" if allow_scp_commands else "specifier"

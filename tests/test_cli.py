@@ -85,6 +85,13 @@ def test_a_wrong_folder_is_named_for_what_it_lacks(demo, tmp_path):
     assert "not the folder of a trained model" in run("info", tmp_path, status=1)
 
 
+def test_forward_refuses_an_option_that_it_would_ignore(demo, data):
+    kaldi = data / "formats/kaldi"
+    arguments = f"ark:{kaldi}/feats.ark", "ark:-", "--output=network"
+    assert "apply-cmvn" in run("forward", kaldi / "lstmp.nnet", *arguments, "--cmvn=ark:stats", status=1)
+    assert "takes no --recipe" in run("forward", demo[2], *arguments, "--recipe", DEMO_RECIPE, status=1)
+
+
 def test_info(demo):
     _, corpus, model = demo
     assert "torch" in run("info")

@@ -25,6 +25,8 @@ def forward(
 ) -> tuple[int, int]:
     """Returns how many utterances and frames it wrote. `others` are the tables of the graph's further inputs."""
     writer, needs_speaker = KaldiWriter(wspecifier), predictor.model.transforms.needs_speaker
+    if cmvn and not needs_speaker:
+        raise ValueError("the model has no speaker CMVN to use --cmvn; to apply it first, read 'ark:apply-cmvn ... |'")
     if os.path.isdir(source):
         if not os.path.exists(os.path.join(source, "feats.scp")):
             raise FileNotFoundError(f"{source} is not a Kaldi data folder: it has no feats.scp")

@@ -54,6 +54,11 @@ def complete(
         layers[index] = at, (layer := _sized(layer, fed, at, names or {}))
         built: Layer = build(layer, at)
         widths |= {f"{built.id}[{port}]": width for port, width in enumerate(built.dim_out, 1)}
+    kinds = {f"{layer['id']}[1]": (at, layer["type"]) for at, layer in layers}
+    for port, (_, kind) in kinds.items():
+        at, before = kinds.get(sources.get(port, ""), ("", ""))
+        if (before, kind) == ("softmax", "softmax_ce"):
+            raise RecipeError(f"{at}: softmax_ce applies the softmax itself, so leave this one out")
     filled = {"layers": [layer for _, layer in layers], "connections": [list(edge) for edge in wiring]}
     return {"type": "graph", "id": "net", **graph, **filled}
 

@@ -54,8 +54,8 @@ class Model:
     @classmethod
     def load(cls, path: PathLike) -> Model:
         """Reads a model file, or the one in a training run's folder."""
-        if Path(path).is_dir() and not (path := Path(path, MODEL_FILE)).exists():
-            raise FileNotFoundError(f"{path.parent} is not the folder of a trained model: it has no {MODEL_FILE}")
+        if (folder := Path(path)).is_dir() and not (path := folder / MODEL_FILE).exists():
+            raise FileNotFoundError(f"{folder} is not the folder of a trained model: it has no {MODEL_FILE}")
         header, tensors = storage.read(path, "model")
         try:
             params = ParamRepo(

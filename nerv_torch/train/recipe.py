@@ -81,6 +81,8 @@ class Architecture(Section, kw_only=True):
     def __post_init__(self) -> None:
         if not self.layers and self.init is None:
             raise ValueError("give layers, or a model to start from as init")
+        if self.feature_transform is not None and self.init is None:
+            raise ValueError("feature_transform goes with init; for a new model, use data.transforms")
 
 
 class Training(Section, kw_only=True):

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ..data import Reader
+from ..data import DatasetReader, Reader
 from ..io.streams import PathLike
 from . import storage
 from .devices import pick_device
@@ -30,7 +30,7 @@ _LOOK_SECONDS = 0.5  # between two looks at the loss and the clock, each of whic
 class Trainer:
     """Trains `recipe` in the folder `out`, or resumes the run that is there.
 
-    The recipe's relative paths start at `data`. The readers `train` and `valid` take the place of its corpora.
+    The recipe's relative paths start at `data`. `train` and `valid`, readers or datasets, replace its corpora.
     `plan` and `profile` print the step's plan and each layer's time before training.
     """
 
@@ -40,13 +40,14 @@ class Trainer:
         out: PathLike,
         *,
         data: PathLike = ".",
-        train: Reader | None = None,
-        valid: Reader | None = None,
+        train: Any = None,
+        valid: Any = None,
         quiet: bool = False,
         plan: bool = False,
         profile: bool = False,
     ) -> None:
-        self._recipe, self._folder, self._data, self._readers = recipe, Folder(out), data, (train, valid)
+        self._recipe, self._folder, self._data = recipe, Folder(out), data
+        self._readers = [r if r is None or isinstance(r, Reader) else DatasetReader(r) for r in (train, valid)]
         self._quiet, self._plan, self._profile = quiet, plan or profile, profile
         self._device = pick_device(recipe.device)
         make_evaluators(recipe)  # a mistake in them shows before the data is read

@@ -36,6 +36,8 @@ EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*/*.toml"))
         ("model.layers.0.type=gru", "train.chunk_size: this model reads sequences"),
         ("train.evaluators=['edit_distance']", "train.evaluators[0]: this evaluator scores sequences"),
         ("train.evaluators=[{type='frame_error', k=2}]", "train.evaluators[0].k: unknown key"),
+        ("model.layers.3={type='softmax'}", "model.layers[3]: softmax_ce applies the softmax itself"),
+        ("model.feature_transform=t.nnet", "model: feature_transform goes with init"),
         ("device=tpu", "device: expected auto, cpu, cuda"),
     ],
 )

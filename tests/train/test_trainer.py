@@ -169,6 +169,13 @@ def test_a_dataset_trains_as_its_files_do(train, corpus):
     assert same_weights(train(out="a", train=training, valid=validation)[0], train(out="b")[0])
 
 
+def test_a_plain_list_of_pairs_is_a_corpus(train, corpus):
+    training, validation = split(corpus)
+    pairs = [(utterance["feats"], utterance["labels"]) for utterance in training]
+    plain, _ = train("data.transforms=[]", out="a", train=pairs, valid=list(validation))
+    assert same_weights(plain, train("data.transforms=[]", out="b")[0])
+
+
 def test_mixed_corpora_count_by_their_weights(train, corpus, tmp_path):
     one = "{feats='scp:feats.scp', labels='ark:labels.ark', utt2spk='utt2spk', weight=%d}"
     model, _ = train(f"data.train=[{one % 1}, {one % 2}]", f"data.valid={one % 1}", "schedule.max_iter=1")
