@@ -5,8 +5,6 @@
 // stream the weight's rows through the update rule meanwhile, so memory is never idle. A few last blocks take the bias.
 #pragma once
 
-#include <cstdlib>
-
 #include "update/affine_sums.cuh"
 
 namespace nerv::affine {
@@ -95,7 +93,6 @@ bool try_update(const Operands<T>& op, double share) {
                      aligned(op.x, 16) && aligned(op.err, 16) && aligned(op.weight, 16) && aligned(op.velocity, 16) &&
                      aligned(op.copy, 8);
   if (!suits || tiles == 0) return false;
-  if (getenv("SHARE") && share < 1) share = atof(getenv("SHARE"));
   const int most = clamp(static_cast<int>(share * gpu.multiprocessors), 1, gpu.multiprocessors - kBiasBlocks);
   const int blocks = ceil_div(tiles, ceil_div(tiles, most));
   check_cuda(cudaFuncSetAttribute(update_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<T>)));
