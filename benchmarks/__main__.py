@@ -49,8 +49,9 @@ def main() -> int:
         except Exception:
             traceback.print_exc()
             failed.append(part)
-        if options.markdown:
-            options.markdown.write_text(f"{heading}\n\n{bench.markdown()}")
+        finally:  # an interrupted run keeps its rows
+            if options.markdown:
+                options.markdown.write_text(f"{heading}\n\n{bench.markdown()}")
     if failed:
         print("failed:", *failed, file=sys.stderr)
     return bool(failed)
