@@ -138,3 +138,12 @@ def test_forward_never_replaces_its_input(demo, tmp_path, monkeypatch, output):
 
 def test_the_version():
     assert nt.__version__ in run("--version")
+
+
+def test_no_command_replaces_the_model_that_it_reads(demo):
+    _, corpus, folder = demo
+    model = folder / "model.safetensors"
+    before = model.read_bytes()
+    assert "is an input" in run("forward", folder, corpus, f"ark:{model}", status=1)
+    assert "is an input" in run("convert", folder, model, "--format", "nerv", status=1)
+    assert model.read_bytes() == before

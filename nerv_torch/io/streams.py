@@ -47,7 +47,8 @@ def protect_inputs() -> Iterator[None]:
         _written.reset(token)
 
 
-def _claim(path: PathLike, writing: bool) -> None:
+def claim(path: PathLike, writing: bool) -> None:
+    """Tells `protect_inputs` of a file that is about to be opened."""
     written = _written.get()
     if written is not None and os.path.isfile(path) and written.setdefault(os.path.realpath(path), writing) != writing:
         raise ValueError(f"{path} is an input, and the output would replace it; choose another name")
@@ -81,7 +82,7 @@ def _source(file: IO[bytes], name: str, size: int | None = None) -> Source:
 @contextlib.contextmanager
 def open_file(path: PathLike) -> Iterator[Source]:
     """Opens a plain or gzipped file. Its name is never taken for a command."""
-    _claim(path, writing=False)
+    claim(path, writing=False)
     with open(path, "rb", buffering=4096) as file:  # small, so that arrays bypass it
         status = os.fstat(file.fileno())
         yield _source(file, os.fspath(path), status.st_size if stat.S_ISREG(status.st_mode) else None)
@@ -190,7 +191,7 @@ def text_lines(source: Source) -> Iterator[tuple[int, str]]:
 @contextlib.contextmanager
 def create_file(path: PathLike) -> Iterator[IO[bytes]]:
     """Writes a file whole or not at all: what was there stays until the block ends well. `.gz` is compressed."""
-    _claim(path, writing=True)
+    claim(path, writing=True)
     target = Path(os.path.realpath(path))
     if os.path.exists(path) and not target.is_file():  # a device or a named pipe
         with open(path, "wb") as file:

@@ -11,7 +11,7 @@ import numpy as np
 from ..data import Pipeline
 from ..io import FormatError, read_kaldi_object, read_nnet1, write_kaldi_object, write_nnet1
 from ..io.source import Array
-from ..io.streams import PathLike
+from ..io.streams import PathLike, protect_inputs
 from ..io.summary import sniff
 from ..layers import ParamRepo
 from . import nerv_model, nnet1, storage
@@ -135,6 +135,5 @@ def convert(
 ) -> list[str]:
     """`load_model`, then `save_model`."""
     format = _format_of(target, format)
-    if Path(target).exists() and Path(target).samefile(source):
-        raise ValueError(f"{target} is the file being converted; choose another name")
-    return save_model(load_model(source, recipe, feature_transform, class_frame_counts), target, format)
+    with protect_inputs():
+        return save_model(load_model(source, recipe, feature_transform, class_frame_counts), target, format)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..io import FormatError
-from ..io.streams import PathLike, create_file
+from ..io.streams import PathLike, claim, create_file
 
 VERSION = 1
 _KEY = "nerv_torch"
@@ -34,6 +34,7 @@ def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping
 
 def is_container(path: PathLike) -> bool:
     """Whether a file starts as safetensors do: a 64-bit size, then JSON."""
+    claim(path, writing=False)
     with open(path, "rb") as file:
         return file.read(10)[5:] == b'\0\0\0{"'
 
