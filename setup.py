@@ -9,6 +9,8 @@ from types import ModuleType
 from setuptools import Extension, setup
 
 STAGING = Path("build", "staged")
+# setuptools passes on Python's own -fwrapv or -fno-strict-overflow, under which g++ does not vectorise our loops.
+UNDO_PYTHON_FLAGS = ["-fno-wrapv", "-fstrict-overflow"]
 
 
 def standalone(name: str) -> ModuleType:
@@ -32,11 +34,12 @@ def setup_with_kernels() -> None:
     with toolchain.activated(with_cuda, STAGING.absolute()) as link_flags:
 
         def extension(target) -> Extension:
+            flags = {"cxx": [], "nvcc": target.flags} if target.is_cuda else target.flags + UNDO_PYTHON_FLAGS
             return (CUDAExtension if target.is_cuda else CppExtension)(
                 f"nerv_torch.extension.{target.name}",
                 [str(path) for path in target.stage(STAGING / target.kind)],
                 include_dirs=[str((STAGING / target.kind).absolute())],
-                extra_compile_args={"cxx": [], "nvcc": target.flags} if target.is_cuda else target.flags,
+                extra_compile_args=flags,
                 extra_link_args=link_flags,
                 py_limited_api=True,
             )
