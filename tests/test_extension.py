@@ -63,6 +63,12 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
         pass
 
 
+def test_a_compiler_that_fails_is_named(start):
+    message = start(CXX="false").communicate(timeout=300)[1]
+    assert "BuildError" in message
+    assert "did not build with the compiler" in message
+
+
 def test_a_missing_nvcc_says_how_to_get_one(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "cuda", "99.0")
     with pytest.raises(toolchain.BuildError, match="cuda extra"), toolchain.activated(True, tmp_path):

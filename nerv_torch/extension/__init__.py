@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import threading
@@ -78,15 +79,21 @@ def _build(target: Target) -> Path:
         ):
             print(f"nerv_torch: building the {target.kind} kernels, once, in {cache}", file=sys.stderr, flush=True)
             sources = Path(scratch, "csrc")
-            built = cpp_extension.load(
-                f"nerv_{target.kind}",
-                [str(path) for path in target.stage(sources)],
-                extra_cflags=[] if target.is_cuda else target.flags,
-                extra_cuda_cflags=target.flags if target.is_cuda else [],
-                extra_ldflags=link_flags,
-                extra_include_paths=[str(sources)],
-                build_directory=scratch,
-                is_python_module=False,
-            )
+            try:
+                built = cpp_extension.load(
+                    f"nerv_{target.kind}",
+                    [str(path) for path in target.stage(sources)],
+                    extra_cflags=[] if target.is_cuda else target.flags,
+                    extra_cuda_cflags=target.flags if target.is_cuda else [],
+                    extra_ldflags=link_flags,
+                    extra_include_paths=[str(sources)],
+                    build_directory=scratch,
+                    is_python_module=False,
+                )
+            except (RuntimeError, subprocess.CalledProcessError) as error:
+                raise toolchain.BuildError(
+                    f"{error}\nThe {target.kind} kernels did not build with the compiler {toolchain.host_compiler()}. "
+                    "CXX chooses another, and MAX_JOBS=1 takes less memory."
+                ) from error
             # The loader knows a file by its inode, so the caller gets this same library under its new name.
             return Path(str(built)).replace(cache / f"{name}.so")
