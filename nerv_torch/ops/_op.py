@@ -113,6 +113,9 @@ class Op:
     def _outputs(self, *args: Any) -> Any:
         try:
             return self._allocate(*args)
+        except AttributeError as error:
+            kinds = ", ".join(type(arg).__name__ for arg in args)
+            raise TypeError(f"{self.name}: matrices, indices and offsets must be tensors; got ({kinds})") from error
         except (IndexError, ValueError, ArithmeticError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

@@ -291,3 +291,8 @@ def test_cuda_graph_replays_on_new_values(case):
         arg.copy_(arg.roll(1))
     graph.replay()
     assert_same_bits(results, case(*args))
+
+
+def test_what_is_not_a_tensor_is_named():
+    with pytest.raises(TypeError, match=r"copy_rows_by_idx: .* tensors; got \(Tensor, list\)"):
+        nt.ops.copy_rows_by_idx(torch.ones(2, 2), [1, 0])
