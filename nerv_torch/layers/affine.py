@@ -13,9 +13,6 @@ from .layer import Dims, Errors, Layer
 from .params import BiasParam, LinearTransParam
 from .weight import Slot, Weight, glorot
 
-UPDATE_SHARE = 1.0
-"""A short batch's update is bound by memory, so it leaves the rest of the GPU to the backward pass beside it."""
-
 
 class AffineLayer(Layer):
     """`sum x_i @ W_i + b`. `gain` scales the Glorot range of new weights; deep sigmoid stacks want 4."""
@@ -110,15 +107,10 @@ class AffineLayer(Layer):
     def update_in_one_pass(self, err: Tensor, input: Sequence[Tensor]) -> None:
         """Like `update_in_turn`, with no gradient ever written to memory."""
         context, delta, bias = self.context, self._delta(err), self.weights.get("bp")
-        share = UPDATE_SHARE if context.overlaps and len(delta) <= 512 and context.precision == "bf16" else 1.0
         for x, weight in zip(input, self._factors, strict=True):
-            state = (
-                weight.trans,
-                weight.velocity,
-                weight.copy,
-                *((bias.trans, bias.velocity) if bias else (None, None)),
-            )
-            bare.affine_update(x, delta, *state, context.rule, context.tf32, context.guard, share)
+            biases = (bias.trans, bias.velocity) if bias else (None, None)
+            state = (weight.trans, weight.velocity, weight.copy, *biases)
+            bare.affine_update(x, delta, *state, context.rule, context.tf32, context.guard)
             bias = None
 
     @property

@@ -50,7 +50,6 @@ class Context:
         self.differentiable = True  # whether a backward pass may follow this forward pass
         self.networked = False  # whether a Network owns this context
         self.padded = False  # whether the matrices at hand are all its own padded buffers, as a user's may not be
-        self.overlaps = False  # whether updates run on a second stream, beside the backward pass
         self.running = False  # whether that Network is calling its layers now
 
         self._streams = batch_size

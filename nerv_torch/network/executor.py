@@ -28,7 +28,6 @@ class Executor:
         self._context = context
         on_gpu = context.device.type == "cuda"
         self.uses_graphs, self.overlaps = graphs and on_gpu, overlap and on_gpu
-        context.overlaps = self.overlaps
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         if on_gpu:
             device, idle = context.device, _idle_streams[context.device]

@@ -14,7 +14,7 @@ _momentum_update = kernel(
 kernel(  # momentum_update for the gradient x.T @ err, and for its column sums on the bias, in one pass
     "affine_update",
     "Tensor x, Tensor err, Tensor(a!) weight, Tensor(b!) velocity, Tensor(c!)? copy, Tensor(d!)? bias, "
-    "Tensor(e!)? bias_velocity, Tensor rule, bool tf32, Tensor? guard, float share=1.0",
+    "Tensor(e!)? bias_velocity, Tensor rule, bool tf32, Tensor? guard",
 )
 _update_rows = kernel(
     "update_rows", "Tensor err, Tensor ids, Tensor? mask, Tensor(a!) weight, Tensor rule, Tensor? guard"

@@ -64,8 +64,7 @@ def test_gemm_has_its_own_precision_whatever_torch_is_set_to(flag, monkeypatch):
     [(torch.float32, False, 1e-6), (torch.float32, True, 2e-3), (torch.bfloat16, False, 1e-5)],
     ids=["fp32", "tf32", "bf16"],
 )
-@pytest.mark.parametrize("share", [1.0, 0.02])
-def test_affine_update(shape, clip, share, dtype, tf32, tolerance, device):
+def test_affine_update(shape, clip, dtype, tf32, tolerance, device):
     batch, rows, cols = shape
     x, err = matrix(batch, rows, device, dtype), matrix(batch, cols, device, dtype)
     state = [matrix(height, cols, device) for height in (rows, rows, 1, 1)]
@@ -75,7 +74,7 @@ def test_affine_update(shape, clip, share, dtype, tf32, tolerance, device):
 
     def update(loss):
         guard = torch.tensor([1.0, loss], dtype=torch.float64, device=device)
-        bare.affine_update(x, err, *state[:2], copy, *state[2:], rule, tf32, guard, share)
+        bare.affine_update(x, err, *state[:2], copy, *state[2:], rule, tf32, guard)
 
     update(math.nan)
     assert_close([tensor.double() for tensor in state], before, rtol=0, atol=0)
@@ -89,8 +88,16 @@ def test_affine_update(shape, clip, share, dtype, tf32, tolerance, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["rows", "columns"])
-def test_a_small_deep_tf32_product(layout):
-    a, b, out = matrix(250, 3008, "cuda"), matrix(3008, 2001, "cuda", layout=layout), matrix(250, 2001, "cuda")
-    bare.gemm(a, b, out, 2.0, 0.0, True)
-    assert error(out, 2 * a.double() @ b.double()) < 1e-3
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 1e-5)], ids=["tf32", "bf16"])
+def test_affine_update_repeats_its_bits_under_full_load(dtype, tolerance):
+    """Each block has several tiles, so its slices are refilled while its other warps keep the memory queues full."""
+    x, err, weight = matrix(256, 2048, "cuda", dtype), matrix(256, 3001, "cuda", dtype), matrix(2048, 3001, "cuda")
+    velocity = matrix(2048, 3001, "cuda")
+    no_momentum = torch.tensor([1e-6, 0, 1, math.inf], dtype=torch.float64, device="cuda")
+    bare.affine_update(x, err, weight, velocity, None, None, None, no_momentum, True, None)
+    first, wrong = velocity.clone(), torch.zeros((), device="cuda")
+    assert error(first, x.double().T @ err.double()) < tolerance
+    for _ in range(500):
+        bare.affine_update(x, err, weight, velocity, None, None, None, no_momentum, True, None)
+        wrong += (velocity != first).sum()
+    assert wrong == 0

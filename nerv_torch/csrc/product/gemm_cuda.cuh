@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <climits>
 
-#include "loops/map.h"
 #include "product/gemm.h"
 
 namespace nerv {
@@ -22,10 +21,6 @@ struct Cublas {
   int (*gemm)(void* handle, int transpose_a, int transpose_b, int m, int n, int k, const void* alpha, const void* a,
               cudaDataType, int lda, const void* b, cudaDataType, int ldb, const void* beta, void* c, cudaDataType,
               int ldc, int compute_type, int algorithm);
-  int (*batched_gemm)(void* handle, int transpose_a, int transpose_b, int m, int n, int k, const void* alpha,
-                      const void* a, cudaDataType, int lda, long long step_a, const void* b, cudaDataType, int ldb,
-                      long long step_b, const void* beta, void* c, cudaDataType, int ldc, long long step_c, int count,
-                      int compute_type, int algorithm);
   int (*get_math_mode)(void* handle, int* mode);
   int (*set_math_mode)(void* handle, int mode);
 
@@ -37,7 +32,7 @@ struct Cublas {
       function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name));
       NERV_CHECK(function, name, " was not found in torch's cuBLAS");
     };
-    find(gemm, "cublasGemmEx"), find(batched_gemm, "cublasGemmStridedBatchedEx");
+    find(gemm, "cublasGemmEx");
     find(get_math_mode, "cublasGetMathMode"), find(set_math_mode, "cublasSetMathMode");
   }
 };
@@ -69,9 +64,8 @@ AnyView view_of(const Tensor& t) {
 
 bool fits_blas(const Tensor& t) { return by_rows(view_of(t)) || by_rows(transposed(view_of(t))); }
 
-// With several `parts`, each takes an equal run of the summed axis, and their results follow one another in `out`.
-void call_cublas(const AnyView& a, const AnyView& b, const AnyView& out, double alpha, double beta, bool tf32,
-                 int parts = 1) {
+// `out` has contiguous rows.
+void call_cublas(const AnyView& a, const AnyView& b, const AnyView& out, double alpha, double beta, bool tf32) {
   static const Cublas cublas;
   void* handle = nullptr;
   NERV_CHECK(torch_get_current_cuda_blas_handle(&handle) == 0, "torch could not make a cuBLAS handle");
@@ -83,48 +77,21 @@ void call_cublas(const AnyView& a, const AnyView& b, const AnyView& out, double 
   const int compute = wide                                 ? Cublas::kCompute64F
                       : tf32 && a.dtype == Dtype::kFloat32 ? Cublas::kCompute32FFastTf32
                                                            : Cublas::kCompute32F;
-  const int depth = a.cols / parts, lead_a = std::max(leading(a), 1), lead_b = std::max(leading(b), 1);
+  const int lead_a = std::max(leading(a), 1), lead_b = std::max(leading(b), 1);
   const cudaDataType type = cuda_type(a.dtype), out_type = cuda_type(out.dtype);
   int mode = 0;
   cublas.get_math_mode(handle, &mode);
   cublas.set_math_mode(handle, Cublas::kNoReducedPrecisionReduction);
   // cuBLAS is column-major: it computes out^T = b^T a^T.
-  const int status =
-      parts == 1 ? cublas.gemm(handle, !by_rows(b), !by_rows(a), out.cols, out.rows, depth, scale, b.data, type, lead_b,
-                               a.data, type, lead_a, keep, out.data, out_type, leading(out), compute, -1)
-                 : cublas.batched_gemm(handle, !by_rows(b), !by_rows(a), out.cols, out.rows, depth, scale, b.data, type,
-                                       lead_b, depth * b.row_stride, a.data, type, lead_a, depth * a.col_stride, keep,
-                                       out.data, out_type, leading(out), out.rows * out.row_stride, parts, compute, -1);
+  const int status = cublas.gemm(handle, !by_rows(b), !by_rows(a), out.cols, out.rows, a.cols, scale, b.data, type,
+                                 lead_b, a.data, type, lead_a, keep, out.data, out_type, leading(out), compute, -1);
   cublas.set_math_mode(handle, mode);
   NERV_CHECK(status == 0, "cuBLAS failed with status ", status);
-}
-
-struct SumOfParts {
-  NERV_HD float operator()(float a, float b, float c, float d) const { return (a + b) + (c + d); }
-};
-
-// To fill the chip with a small tf32 result, cuBLAS takes tiles so small that L2 is the limit. Splitting the summed
-// axis lets it take large ones, which read half as much.
-bool multiply_in_parts(const Tensor& a, const Tensor& b, const Tensor& out, double alpha) {
-  const int kParts = getenv("SPLIT") ? atoi(getenv("SPLIT")) : 0;
-  const int64_t rows = out.size(0), cols = out.size(1), blocks = 4 * ceil_div(rows, 128) * ceil_div(cols, 128);
-  const int multiprocessors = current_gpu().multiprocessors;
-  if (!kParts || a.size(1) < 1536 || a.size(1) % (8 * kParts) || rows < 128 || blocks > multiprocessors ||
-      blocks < multiprocessors * 3 / 4)
-    return false;
-  const Tensor parts = out.new_empty({kParts * rows, cols}, Dtype::kFloat32);
-  const auto part = [&](int i) {
-    return i < kParts ? parts.view<const float>().block(i * rows, 0, rows, cols) : View<const float>{};
-  };
-  call_cublas(view_of(a), view_of(b), part(0), alpha, 0, true, kParts);
-  map(SumOfParts{}, out.view<float>(), part(0), part(1), part(2), part(3));
-  return true;
 }
 
 void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32) {
   if (!fits_blas(a)) return multiply(converted(a, a.dtype()), b, out, alpha, beta, tf32);
   if (!fits_blas(b)) return multiply(a, converted(b, b.dtype()), out, alpha, beta, tf32);
-  if (tf32 && a.dtype() == Dtype::kFloat32 && beta == 0 && multiply_in_parts(a, b, out, alpha)) return;
   if (fits_blas(out)) return product(view_of(a), view_of(b), view_of(out), alpha, beta, tf32);
   const Tensor dense = converted(out, out.dtype());
   multiply(a, b, dense, alpha, beta, tf32);

@@ -52,7 +52,7 @@ Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups, bo
     setup += weights / 3e4;
     const double work = 0.35 + weights / 3e5 + 0.002 * products[p] * kUnits, reading = stage.rows * vector / 6e4;
     waiting += 0.4 + tiles * (work + reading);
-    overlapped += tiles * (work + std::max(0.0, reading - 0.4));
+    overlapped += tiles * std::max(0.95, work + std::max(0.0, reading - 0.4));  // the cell warps' turn is the least
     one_tile += 0.4 + work + reading;
   }
   if (shared > gpu.shared_bytes_per_block) return {};

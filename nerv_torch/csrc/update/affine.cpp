@@ -1,5 +1,4 @@
 // The whole update of an affine layer, from its input and its error.
-// `share` is the part of the GPU's multiprocessors that it may take, which leaves the rest to another stream.
 #include "product/gemm.h"
 #include "reduce/columns.h"
 #include "update/momentum.h"
@@ -13,7 +12,7 @@ namespace {
 
 void affine_update(const Tensor& x, const Tensor& err, const Tensor& weight, const Tensor& velocity,
                    const OptionalTensor& copy, const OptionalTensor& bias, const OptionalTensor& bias_velocity,
-                   const Tensor& rule, bool tf32, const OptionalTensor& guard, double share) {
+                   const Tensor& rule, bool tf32, const OptionalTensor& guard) {
   const Shape shape = matrix_shape("weight", weight), bias_shape{1, shape.cols};
   const int64_t batch = matrix_shape("x", x).rows;
   check_shape("x", x, {batch, shape.rows}), check_shape("err", err, {batch, shape.cols});
@@ -28,8 +27,7 @@ void affine_update(const Tensor& x, const Tensor& err, const Tensor& weight, con
            affine::try_update<T>({x.view<const T>(), err.view<const T>(), weight.view<float>(),
                                   matrix<float>("velocity", velocity, shape), matrix<BFloat16>("copy", copy, shape),
                                   matrix<float>("bias", bias, bias_shape),
-                                  matrix<float>("bias_velocity", bias_velocity, bias_shape), StoredRule(rule, guard)},
-                                 share);
+                                  matrix<float>("bias_velocity", bias_velocity, bias_shape), StoredRule(rule, guard)});
   };
   if (in_one_pass(Type<BFloat16>{}) || (tf32 && in_one_pass(Type<float>{}))) return;
 #endif

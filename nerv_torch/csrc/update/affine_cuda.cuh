@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 // False if the operands or the GPU do not suit the kernel, or if a long batch makes cuBLAS's faster product the better
 // deal.
 template <class T>
-bool try_update(const Operands<T>& op, double share) {
+bool try_update(const Operands<T>& op) {
   const auto aligned = [](const auto& m, int bytes) {
     return m.col_stride == 1 && m.row_stride >= m.cols && m.row_stride < INT32_MAX &&
            (reinterpret_cast<uintptr_t>(m.data) | m.row_stride * sizeof(*m.data)) % bytes == 0;
@@ -93,8 +93,7 @@ bool try_update(const Operands<T>& op, double share) {
                      aligned(op.x, 16) && aligned(op.err, 16) && aligned(op.weight, 16) && aligned(op.velocity, 16) &&
                      aligned(op.copy, 8);
   if (!suits || tiles == 0) return false;
-  const int most = clamp(static_cast<int>(share * gpu.multiprocessors), 1, gpu.multiprocessors - kBiasBlocks);
-  const int blocks = ceil_div(tiles, ceil_div(tiles, most));
+  const int blocks = ceil_div(tiles, ceil_div(tiles, gpu.multiprocessors - kBiasBlocks));
   check_cuda(cudaFuncSetAttribute(update_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<T>)));
   update_kernel<T><<<blocks + (op.bias ? kBiasBlocks : 0), kBlockThreads, sizeof(Shared<T>), current_stream()>>>(
       op, Slice<T>::Part::describe(op.x), Slice<T>::Part::describe(op.err), blocks);

@@ -86,6 +86,8 @@ struct Sums<float> : WarpSums<4> {
         for (int n = 0; n < 4; ++n) mma<float>(sums[4 * m + n], a, word(right, 0, 8 * n), word(right, 1, 8 * n));
       }
     }
+    // The copy engine refills these slices next, and only this fence keeps it behind loads that are still queued.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 };
 
