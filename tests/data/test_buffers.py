@@ -142,7 +142,7 @@ def test_weights_repeat_or_sample_a_reader():
 @pytest.mark.parametrize("delay", [0, 5])
 def test_an4_is_padded_under_three_percent(data, delay):
     reader = TableReader({"labels": "ark:train/pdf.ark.gz"}, base=data / "an4")
-    buffer = SeqBuffer(reader, batch_size=32, chunk_size=20, target_delay=delay)
+    buffer = SeqBuffer(reader, batch_size=32, chunk_size=20, target_delay=delay, targets=["labels"])
     assert sum(batch.frames for batch in buffer) == 252_734
     assert max(1 - 252_734 / (buffer.batches(epoch) * 32 * 20) for epoch in range(20)) < 0.03
 
