@@ -82,8 +82,8 @@ def _gradients(case: Classifier, device: str, precision: str) -> dict[str, Tenso
 def _expected_gradients(case: Classifier, device: str, precision: str) -> dict[str, tuple[Tensor, float]]:
     """Each gradient in float64, and how far from it ours may be.
 
-    Over thousands of rows of random labels the true terms cancel and bf16's rounding does not, for PyTorch as for us. So
-    where PyTorch at the same precision nears the tolerance itself, we may be a quarter further out than it is.
+    Over thousands of rows of random labels the true terms cancel and bf16's rounding does not, for PyTorch as for us.
+    So where PyTorch at the same precision nears the tolerance itself, we may be a quarter further out than it is.
     """
     tolerances = RELU_TOLERANCES if any(isinstance(m, nn.ReLU) for m in case.model.modules()) else TOLERANCES
     exact, peer = _gradients(case, device, "fp64"), _gradients(case, device, precision)
