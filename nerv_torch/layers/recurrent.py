@@ -103,7 +103,7 @@ class RecurrentLayer(Layer):
         weights = _in_torch_layout({slot: weight.operand for slot, weight in self.weights.items()})
         h0, c0 = (None, None) if self.reverse else (h, c)
         options = lengths, context.reset, self.reverse, context.tf32, save
-        saved = recurrent_pass.forward(self.cell, x, weights, h0, c0, *options, out=(y, states[0], c))[-1]
+        saved = recurrent_pass.forward(self.cell, x, weights, h0, c0, *options, out=(y, states[0], c))
         if save:
             self._saved[context.t] = saved
 

@@ -110,17 +110,21 @@ def has_cell(settings: Sequence[int]) -> bool:
 def allocate(
     x: Tensor, w_hh: Tensor, settings: Sequence[int], dtype: torch.dtype, train: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """y, h_n, c_n and the room for saved activations, which csrc/recurrent/layer.h divides up."""
+    """y, h_n, c_n and, with `train`, the room for saved activations."""
     if x.dim() != 3 or w_hh.dim() != 2:
         shapes = f"{tuple(x.shape)} and {tuple(w_hh.shape)}"
         raise RuntimeError(f"recurrent: x must be [steps, batch, width] and w_hh a matrix, got {shapes}")
-    (steps, batch, _), (rows, outputs), (gates, extras) = x.shape, w_hh.shape, _SHAPES[settings[0]]
-    hidden, saved = rows // gates, None
-    if train:
-        size = steps * (gates + extras) * _padded(hidden) + (steps + 1) * _padded(outputs)
-        saved = x.new_empty(batch * size, dtype=torch.promote_types(dtype, torch.float32) if x.is_cpu else dtype)
+    (steps, batch, _), (rows, outputs) = x.shape, w_hh.shape
     y, h_n = x.new_empty((steps, batch, outputs), dtype=dtype), x.new_empty((batch, outputs), dtype=dtype)
-    return y, h_n, x.new_empty((batch, hidden), dtype=dtype) if gates == 4 else None, saved
+    c_n = x.new_empty((batch, rows // 4), dtype=dtype) if has_cell(settings) else None
+    return y, h_n, c_n, _room_to_save(x, w_hh, settings, dtype) if train else None
+
+
+def _room_to_save(x: Tensor, w_hh: Tensor, settings: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """csrc/recurrent/layer.h divides it up."""
+    (steps, batch, _), (rows, outputs), (gates, extras) = x.shape, w_hh.shape, _SHAPES[settings[0]]
+    size = steps * (gates + extras) * _padded(rows // gates) + (steps + 1) * _padded(outputs)
+    return x.new_empty(batch * size, dtype=torch.promote_types(dtype, torch.float32) if x.is_cpu else dtype)
 
 
 def _padded(width: int) -> int:
@@ -131,36 +135,27 @@ def forward(
     cell: Cell,
     x: Tensor,
     weights: Weights,
-    h0: Tensor | None = None,
-    c0: Tensor | None = None,
-    lengths: Tensor | None = None,
-    reset: Tensor | None = None,
-    reverse: bool = False,
-    tf32: bool = False,
-    train: bool = True,
-    out: tuple[Tensor, Tensor, Tensor | None] | None = None,
-) -> tuple[Tensor, Tensor, Tensor | None, Saved | None]:
-    """Returns y, h_n, c_n, and with `train` what `backward` needs. The pass has x's dtype.
+    h0: Tensor | None,
+    c0: Tensor | None,
+    lengths: Tensor | None,
+    reset: Tensor | None,
+    reverse: bool,
+    tf32: bool,
+    train: bool,
+    out: tuple[Tensor, Tensor, Tensor | None],
+) -> Saved | None:
+    """Writes y, h_n and c_n into `out`, and with `train` returns what `backward` needs. The pass has x's dtype.
 
-    `out` gives the tensors for the first three. Its states may be h0 and c0 themselves, and may be float32.
+    The states in `out` may be h0 and c0 themselves, and may be float32.
     """
     settings, clip = cell.settings(reverse, tf32), cell.clip or math.inf
-    y, h_n, c_n, activations = allocate(x, weights.w_hh, settings, x.dtype, train)
-    y, h_n, c_n = out or (y, h_n, c_n)
-    _forward(x, *weights, h0, c0, lengths, reset, settings, clip, y, h_n, c_n, activations)
-    return y, h_n, c_n, None if activations is None else Saved(x, weights, lengths, reset, settings, clip, activations)
-
-
-WEIGHTS_ONLY = Gradients(False, True, True, True, True, True, True, False, False)
-WEIGHTS_AND_INPUT = WEIGHTS_ONLY._replace(x=True)
+    activations = _room_to_save(x, weights.w_hh, settings, x.dtype) if train else None
+    _forward(x, *weights, h0, c0, lengths, reset, settings, clip, *out, activations)
+    return None if activations is None else Saved(x, weights, lengths, reset, settings, clip, activations)
 
 
 def backward(
-    saved: Saved,
-    dy: Tensor,
-    dh_n: Tensor | None = None,
-    dc_n: Tensor | None = None,
-    wanted: Sequence[bool | Tensor] = WEIGHTS_AND_INPUT,
+    saved: Saved, dy: Tensor, dh_n: Tensor | None, dc_n: Tensor | None, wanted: Sequence[bool | Tensor]
 ) -> Gradients:
     """`wanted` has an entry for each field of the result: False to skip it, True to make it, or a tensor to fill."""
     x, weights, lengths, reset, settings, clip, activations = saved
