@@ -94,10 +94,9 @@ inline void fill_groups(const RowIndex& index, Groups out) {
   const loops::Workspace<int64_t> ranks(index.count);
   const loops::Workspace<GroupingTotals> totals(1);
   const int64_t blocks = ceil_div(std::max(index.count, index.height), kGroupingThreads);
-  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
-  together.val.cooperative = 1;
-  loops::launch_with(together, groups_kernel, std::clamp<int64_t>(blocks, 1, current_gpu().multiprocessors),
-                     kGroupingThreads, index, out, ranks.data(), totals.data());
+  loops::Launch(std::clamp<int64_t>(blocks, 1, current_gpu().multiprocessors), kGroupingThreads)
+      .together()
+      .run(groups_kernel, index, out, ranks.data(), totals.data());
 }
 
 }  // namespace nerv

@@ -188,7 +188,7 @@ void reduce_columns(const Op& op, int64_t groups, const View<First>& first, cons
   if (!partial.data()) return;
   const int merging = std::clamp(next_power_of_two(shares * fold / 8), 8, kBlock / 2);
   launch_early(finish_columns_kernel<Op, Ins>, ceil_div(groups * first.cols, kBlock / merging),
-               dim3(kBlock / merging, merging), op, plan, list(first, in...));
+               dim3(kBlock / merging, merging), 0, op, plan, list(first, in...));
 }
 
 }  // namespace nerv

@@ -27,59 +27,88 @@ class Workspace {
   Tensor tensor_;
 };
 
-// A block's threads and its dynamic shared memory.
-struct Block {
-  dim3 threads;
-  size_t shared_bytes;
-
-  Block(dim3 threads, size_t shared_bytes = 0) : threads(threads), shared_bytes(shared_bytes) {}
-  Block(int threads, size_t shared_bytes = 0) : Block(dim3(threads), shared_bytes) {}
-};
-
 // What a kernel may declare itself, beside its dynamic shared memory.
 constexpr int kStaticSharedBytes = 4 << 10;
 
 inline int most_shared_bytes() { return current_gpu().shared_bytes_per_block - kStaticSharedBytes; }
 
-// Lets a kernel have more shared memory than the 48 KB that it gets unasked.
-template <class Kernel>
-Kernel with_room(Kernel kernel, size_t bytes) {
-  if (bytes + kStaticSharedBytes > 48 << 10)
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes()));
-  return kernel;
-}
+// A grid, and the ways in which it starts: `Launch(grid, threads).together().run(kernel, args...)`.
+class Launch {
+ public:
+  Launch(dim3 grid, dim3 threads, size_t shared_bytes = 0) : grid_(grid), threads_(threads), bytes_(shared_bytes) {}
 
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, dim3 threads, size_t shared_bytes,
-            const Arguments&... args) {
+  Launch& in_clusters(unsigned size) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {size, 1, 1};
+    return *this;
+  }
+
+  // Only once all the blocks fit, so that they can wait for each other.
+  Launch& together() {
+    add(cudaLaunchAttributeCooperative).cooperative = 1;
+    return *this;
+  }
+
+  // While the kernel before it still runs. It must call `await_earlier_kernels` before it touches global memory.
+  Launch& early() {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    return *this;
+  }
+
+  template <class... Parameters, class... Arguments>
+  void run(void (*kernel)(Parameters...), const Arguments&... args) {
+    const cudaLaunchConfig_t config = configure(kernel);
+    if (grid_.x > 0) check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+  }
+
+  template <class Kernel>
+  int resident_clusters(Kernel kernel) {
+    const cudaLaunchConfig_t config = configure(kernel);
+    int count = 0;
+    check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+    return count;
+  }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[count_].id = id;
+    return attributes_[count_++].val;
+  }
+
+  // A kernel must ask for more than 48 KB. It asks for all there is, so that no other thread's launch lowers its limit.
+  template <class Kernel>
+  cudaLaunchConfig_t configure(Kernel kernel) {
+    if (cudaFuncAttributes has; bytes_ + kStaticSharedBytes > 48 << 10) {
+      check_cuda(cudaFuncGetAttributes(&has, kernel));
+      const int all = current_gpu().shared_bytes_per_block - has.sharedSizeBytes;
+      if (has.maxDynamicSharedSizeBytes < all)
+        check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, all));
+    }
+    return {grid_, threads_, bytes_, current_stream(), attributes_, count_};
+  }
+
+  dim3 grid_, threads_;
+  size_t bytes_;
+  cudaLaunchAttribute attributes_[3];
+  unsigned count_ = 0;
+};
+
+inline dim3 grid_of(int64_t blocks) {
   NERV_CHECK(blocks <= INT32_MAX, "the input needs ", blocks, " blocks, more than a grid can have");
-  if (blocks > 0) kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, current_stream()>>>(args...);
-}
-
-template <class... Parameters, class... Arguments>
-void launch_with(cudaLaunchAttribute attribute, void (*kernel)(Parameters...), int64_t blocks, Block block,
-                 const Arguments&... args) {
-  const cudaLaunchConfig_t config{dim3(blocks), block.threads, block.shared_bytes, current_stream(), &attribute, 1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+  return static_cast<unsigned>(blocks);
 }
 
 template <class Kernel, class... Arguments>
-void launch_clusters(Kernel kernel, int64_t clusters, int size, Block block, const Arguments&... args) {
-  cudaLaunchAttribute shape{cudaLaunchAttributeClusterDimension};
-  shape.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
-  launch_with(shape, kernel, clusters * size, block, args...);
+void launch(Kernel kernel, int64_t blocks, dim3 threads, size_t shared_bytes, const Arguments&... args) {
+  Launch(grid_of(blocks), threads, shared_bytes).run(kernel, args...);
 }
 
-// A kernel of one wave is mostly launch latency. From Hopper on, it may start while the kernel before it still runs.
-// It must call `await_earlier_kernels` before it touches global memory.
+// A kernel of one wave is mostly launch latency, so from Hopper on it starts early.
 template <class Kernel, class... Arguments>
-void launch_early(Kernel kernel, int64_t blocks, Block block, const Arguments&... args) {
+void launch_early(Kernel kernel, int64_t blocks, dim3 threads, size_t shared_bytes, const Arguments&... args) {
   const Gpu& gpu = current_gpu();
-  if (gpu.architecture < 90 || blocks == 0 || blocks > 4 * gpu.multiprocessors)
-    return launch(kernel, blocks, block.threads, block.shared_bytes, args...);
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  launch_with(early, kernel, blocks, block, args...);
+  Launch grid(grid_of(blocks), threads, shared_bytes);
+  if (gpu.architecture >= 90 && blocks <= 4 * gpu.multiprocessors) grid.early();
+  grid.run(kernel, args...);
 }
 
 // Also lets the next kernel start early, if that was launched so; its own wait lasts until this one has ended.

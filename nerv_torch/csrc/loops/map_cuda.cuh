@@ -109,7 +109,7 @@ void map(const F& f, const Slots<Indices, View<Out>...>& outs, const View<In>&..
   constexpr int K = sizeof...(In) <= 2 ? 4 : 2;
   const MapPlan<N> plan = plan_map<K>(sweep, to.apply(any_placed) || from.apply(any_placed), stacks);
   launch_early(map_kernel<N, K, F, List<Operand<Out, N>...>, List<Operand<In, N>...>>,
-               ceil_div(plan.starts, plan.per_block), kBlock, f, plan, to, from);
+               ceil_div(plan.starts, plan.per_block), kBlock, 0, f, plan, to, from);
 }
 
 }  // namespace nerv

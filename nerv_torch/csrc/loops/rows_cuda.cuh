@@ -135,9 +135,8 @@ void rewrite_rows(const Op& op, const View<Out>& out, const View<const First>& f
     const int team = threads > kWarp ? warps_for(vectors) : std::max(next_power_of_two(threads), fewest);
     const int room = room_for(vectors, team), enough = next_power_of_two(ceil_div(kLeastBlockBytes, bytes));
     const dim3 block(team, std::max({std::min(enough, kBlock / 2 / team), kWarp / team, 1}));
-    const Block with_rooms(block, block.y * room * kVectorBytes);
-    return launch_early(with_room(whole_rows_kernel<Op, Out, Ins>, with_rooms.shared_bytes), ceil_div(rows, block.y),
-                        with_rooms, op, room, out, ins);
+    return launch_early(whole_rows_kernel<Op, Out, Ins>, ceil_div(rows, block.y), block, block.y * room * kVectorBytes,
+                        op, room, out, ins);
   }
 
   const bool clustered = out && has_clusters && bytes <= kLargestCluster * (most_shared_bytes() / 2);
@@ -147,10 +146,12 @@ void rewrite_rows(const Op& op, const View<Out>& out, const View<const First>& f
   const int length = static_cast<int>(ceil_div(vectors, parts));
   const int team = warps_for(length), room = room_for(length, team);
   const size_t room_bytes = room * kVectorBytes;
-  const auto kernel = with_room(row_parts_kernel<Op, Out, Ins>, room_bytes);
+  const auto kernel = row_parts_kernel<Op, Out, Ins>;
   if (clustered) {
     const RowPlan<Op> plan{Divisor(parts), length, room, nullptr, nullptr};
-    return launch_clusters(kernel, rows, parts, Block(team, room_bytes), op, plan, RowPass::kCluster, out, ins);
+    return Launch(grid_of(rows * parts), team, room_bytes)
+        .in_clusters(parts)
+        .run(kernel, op, plan, RowPass::kCluster, out, ins);
   }
 
   const Workspace<typename Op::State> states(rows * parts);

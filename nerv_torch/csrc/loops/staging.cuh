@@ -1,6 +1,7 @@
 // Copies between global and shared memory. Those on the way in hold no registers, so a whole tile is in flight at once.
 #pragma once
 
+#include "common/ptx.cuh"
 #include "loops/vector.cuh"
 
 namespace nerv {
@@ -34,7 +35,7 @@ NERV_HD int unaligned_head(const T* address, Count count) {
 template <int kBytes = 16>
 __device__ __forceinline__ void start_copy(const void* from, void* to) {
 #if __CUDA_ARCH__ >= 800
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  const uint32_t address = shared_address(to);
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
   } else if constexpr (kBytes >= 4) {
@@ -46,10 +47,59 @@ __device__ __forceinline__ void start_copy(const void* from, void* to) {
   }
 }
 
+// A line of elements at any address can be copied in the aligned vectors that cover it, if it keeps its place within
+// 16 bytes. This is that place.
+template <class T>
+NERV_HD int skew_of(const T* address) {
+  return in_line(address) % 16 / sizeof(T);
+}
+
+// The least pitch, from `room` on, at which lines that were `stride` apart all keep theirs.
+template <class T>
+int pitch_like(int64_t stride, int room) {
+  return room + ((stride - room) & (kVectorWidth<T> - 1));
+}
+
+// The aligned vector that holds an element. It may begin before a tensor, but then within its allocation.
+template <class T>
+__device__ __forceinline__ T* vector_at(T* element) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(element) & ~uintptr_t{15});
+}
+
+// Starts a copy of that vector, short of the element `from[left]`.
+template <class T>
+__device__ __forceinline__ void start_covering(const T* from, int left, T* to) {
+  const int skew = skew_of(from), count = std::min(left + skew, +kVectorWidth<T>);
+  from = vector_at(from), to -= skew;
+  if (count <= 0) return;
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(count * int{sizeof(T)})
+               : "memory");
+#else
+  if (count == kVectorWidth<T>) return start_copy(from, to);
+  for (int k = 0; k < count; ++k) to[k] = from[k];
+#endif
+}
+
 // Waits for the copies that this thread has started.
 __device__ __forceinline__ void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// The same for all but the last kPending groups, each of which `commit_copies` has closed.
+template <int kPending>
+__device__ __forceinline__ void await_copies_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
@@ -120,13 +170,13 @@ __device__ __forceinline__ void unstage(const T* from, int count, T* to) {
 #if __CUDA_ARCH__ >= 900
   // Hopper's copy engine is the faster way for whole sectors, and much the slower for anything else.
   if (const int bytes = count * sizeof(T); (in_line(to) | bytes) % kSectorBytes == 0) {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_for_copy_engine();
     __syncthreads();
     if (threadIdx.x + threadIdx.y > 0) return;
     asm volatile(
         "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
         "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(to),
-        "r"(static_cast<uint32_t>(__cvta_generic_to_shared(from))), "r"(bytes)
+        "r"(shared_address(from)), "r"(bytes)
         : "memory");
     return;
   }

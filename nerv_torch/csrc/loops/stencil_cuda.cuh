@@ -82,12 +82,14 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks / (Op::kLongSums ? 2 :
 // Returns false, having launched nothing, if the matrices do not suit this kernel.
 template <class Op, class T>
 bool launch_stencil(const Op& op, const View<T>& out, int64_t width) {
-  constexpr int64_t kLeastTileBytes = 24 << 10, kDescriptionBytes = sizeof op.row(0);
+  constexpr int64_t kDescriptionBytes = sizeof op.row(0);
+  // Half as many blocks of long sums are resident, so each has twice the room.
+  const int64_t least_bytes = std::min((Op::kLongSums ? 48 : 24) << 10, most_shared_bytes() / 3);
   if (!is_dense(op.x) || !is_dense(out) || out.rows * out.cols == 0) return false;
   const int64_t row_bytes = (op.x.cols + out.cols) * sizeof(T) + kDescriptionBytes;
   const int64_t margin_bytes = 2 * op.reach() * op.x.cols * sizeof(T);
   // The margins are read twice, so a tile is some times their size.
-  const int64_t tile_bytes = std::max({kLeastTileBytes, kStencilRowsAtOnce * row_bytes, 4 * margin_bytes});
+  const int64_t tile_bytes = std::max({least_bytes, kStencilRowsAtOnce * row_bytes, 4 * margin_bytes});
   if (3 * tile_bytes > most_shared_bytes()) return false;
 
   // Threads take their rows in whole steps. Where it costs little room, tiles also end on a sector.
@@ -102,7 +104,7 @@ bool launch_stencil(const Op& op, const View<T>& out, int64_t width) {
   const size_t room = out_bytes + in_bytes + rows * kDescriptionBytes;
   const StencilPlan<T> plan{out.data, out.rows,      in_cols,        reach,     rows,
                             depth,    Divisor(cols), Divisor(width), out_bytes, in_bytes};
-  launch(with_room(stencil_kernel<Op, T>, room), ceil_div(out.rows, rows), kBlock, room, op, plan);
+  launch(stencil_kernel<Op, T>, ceil_div(out.rows, rows), kBlock, room, op, plan);
   return true;
 }
 

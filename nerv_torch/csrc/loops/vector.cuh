@@ -14,6 +14,7 @@ namespace nerv {
 namespace loops {
 
 constexpr int kWarp = 32, kBlock = 256;
+constexpr unsigned kAllLanes = 0xffffffff;
 
 // N elements in registers. Those of 16 bits stay paired in words until they are used: unpacking them at once would
 // make the thread wait for one load before it has issued the next.
@@ -113,7 +114,7 @@ __device__ __forceinline__ S exchange(const S& value, int step) {
   static_assert(sizeof(S) % 4 == 0);
   auto words = bit_cast<std::array<uint32_t, sizeof(S) / 4>>(value);
   NERV_UNROLL
-  for (size_t i = 0; i < sizeof(S) / 4; ++i) words[i] = __shfl_xor_sync(0xffffffff, words[i], step);
+  for (size_t i = 0; i < sizeof(S) / 4; ++i) words[i] = __shfl_xor_sync(kAllLanes, words[i], step);
   return bit_cast<S>(words);
 }
 

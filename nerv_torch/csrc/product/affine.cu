@@ -40,9 +40,9 @@ void run(const Tensor& x, const Tensor& weight, const Tensor& beside, int64_t ac
         static_cast<Activation>(act)};
     if (shape.rows == 0 || shape.cols == 0) return;
     NERV_CHECK(in.cols > 0, "there is nothing to sum in ", x);
-    NERV_CHECK(has_aligned_rows(x.view<const T>()) && has_aligned_rows(weights) && has_aligned_rows(result.out) &&
-                   has_aligned_rows(result.beside),
-               "every matrix needs contiguous rows that start on multiples of 16 bytes");
+    NERV_CHECK(
+        suits_boxes(x.view<const T>()) && suits_boxes(weights) && suits_boxes(result.out) && suits_boxes(result.beside),
+        "every matrix needs contiguous rows that start on multiples of 16 bytes");
     if (kForward) result.beside.row_stride = 0;
     sliced::split_product<decltype(rounded)::value>(x.view<const T>(), weights, result);
   };

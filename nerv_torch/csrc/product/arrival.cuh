@@ -1,11 +1,9 @@
 // Hand-overs between warps, between the blocks of a cluster, and from the copy engine. Hopper only.
 #pragma once
 
-#include <cstdint>
+#include "common/ptx.cuh"
 
 namespace nerv {
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A barrier in shared memory that counts threads and the bytes of copies. It is used in rounds.
 class Arrival {

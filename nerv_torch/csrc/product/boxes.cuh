@@ -12,7 +12,7 @@ namespace nerv {
 
 // Whether the rows are contiguous and start on multiples of `bytes`, and the sizes fit 32 bits. A Box needs 16 bytes.
 template <class T>
-bool has_aligned_rows(const View<T>& m, int bytes = 16) {
+bool suits_boxes(const View<T>& m, int bytes = 16) {
   return m.col_stride == 1 && m.row_stride >= m.cols && m.row_stride + m.rows < INT32_MAX - 1024 &&
          (reinterpret_cast<uintptr_t>(m.data) | m.row_stride * sizeof(T)) % bytes == 0;
 }
@@ -23,9 +23,6 @@ template <class As, class T>
 __device__ __forceinline__ As* at(const View<T>& m, int row, int col) {
   return reinterpret_cast<As*>(m.data + (int64_t{row} * static_cast<int>(m.row_stride) + col));
 }
-
-// Keeps what the copy engine does next behind this thread's loads and stores of shared memory.
-__device__ __forceinline__ void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ __forceinline__ void prefetch(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));

@@ -100,7 +100,6 @@ class SplitProduct {
       : slices_(ceil_div(x.cols, Sums::Left::kDepth)),
         down_(ceil_div(out.rows, kRows)),
         across_(ceil_div(out.cols, kTile)) {
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SplitShared<Sums>)));
     static const auto resident = resident_clusters();
     const int rows = std::min<int64_t>(kRows, out.rows);
     for (int splits = 1; splits <= kMostSplits; ++splits) {
@@ -113,10 +112,8 @@ class SplitProduct {
   }
 
   void launch(const View<const T>& x, const View<const T>& weight, const Result<T, Pass>& result) {
-    const cudaLaunchConfig_t config = configure(splits_);
-    check_cuda(cudaLaunchKernelEx(&config, kKernel, Sums::Left::Part::describe(weight, Sums::kTf32),
-                                  Sums::Right::Part::describe(x, Sums::kTf32), slices_, ceil_div(slices_, splits_),
-                                  result));
+    grid(splits_).early().run(kKernel, Sums::Left::Part::describe(weight, Sums::kTf32),
+                              Sums::Right::Part::describe(x, Sums::kTf32), slices_, ceil_div(slices_, splits_), result);
   }
 
   int64_t clocks = INT64_MAX;
@@ -130,25 +127,19 @@ class SplitProduct {
                                       : Sums::kTf32  ? 440 + 2 * kRows
                                                      : 600 + 37 * kRows;
 
-  cudaLaunchConfig_t configure(unsigned splits) {
-    attributes_[0].val.clusterDim = {splits, 1, 1}, attributes_[1].val.programmaticStreamSerializationAllowed = 1;
-    const dim3 grid(splits, down_, across_);
-    return {grid, 32 * kBlockWarps<Sums>, sizeof(SplitShared<Sums>), current_stream(), attributes_, 2};
+  loops::Launch grid(int splits) const {
+    return loops::Launch(dim3(splits, down_, across_), 32 * kBlockWarps<Sums>, sizeof(SplitShared<Sums>))
+        .in_clusters(splits);
   }
 
   // By their size. Clusters lie within groups of multiprocessors, so most sizes leave some idle.
-  std::array<int, kMostSplits + 1> resident_clusters() {
+  std::array<int, kMostSplits + 1> resident_clusters() const {
     std::array<int, kMostSplits + 1> counts{};
-    for (int splits = 1; splits <= kMostSplits; ++splits) {
-      const cudaLaunchConfig_t config = configure(splits);
-      check_cuda(cudaOccupancyMaxActiveClusters(&counts[splits], kKernel, &config));
-    }
+    for (int splits = 1; splits <= kMostSplits; ++splits) counts[splits] = grid(splits).resident_clusters(kKernel);
     return counts;
   }
 
   int slices_, down_, across_, splits_ = 1;
-  cudaLaunchAttribute attributes_[2] = {{cudaLaunchAttributeClusterDimension},
-                                        {cudaLaunchAttributeProgrammaticStreamSerialization}};
 };
 
 // x @ weight, or x @ weight^T if the pass sums the weight's columns.

@@ -4,6 +4,7 @@
 // between two exchanges, and no turn waits for memory.
 #pragma once
 
+#include "common/ptx.cuh"
 #include "recurrent/exchange.cuh"
 #include "recurrent/handover.cuh"
 
@@ -45,7 +46,7 @@ class Feed : Seat<kUnits> {
     for (int k = 0; k < S::kReads; ++k) reads[k] = *near(phase.reads[k], row, share.unit + unit);
   }
 
-  __device__ __forceinline__ void look_ahead(int row) const { prefetch(near(distant_, row, 0)); }
+  __device__ __forceinline__ void look_ahead(int row) const { prefetch_line(near(distant_, row, 0)); }
 
   // For the iterations from `first` on. A slot with no stream is never live.
   __device__ __forceinline__ void fetch_flags(int first) const {

@@ -63,8 +63,4 @@ __device__ __forceinline__ bool is_missing(const uint4* words) {
   return max(left, right) == kUnwritten;
 }
 
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 }  // namespace nerv::recurrent

@@ -1,7 +1,7 @@
 // Chooses how to spread a program over the chip, or not to, and launches it.
 #pragma once
 
-#include "common/device.h"
+#include "loops/launch.cuh"
 #include "recurrent/persistent.cuh"
 
 namespace nerv::recurrent {
@@ -112,21 +112,11 @@ std::optional<Placement> place(const Program<T>& program, Path path) {
   });
 }
 
-// A cooperative launch starts only when all its blocks fit, so they cannot wait for one that has no multiprocessor.
 template <class T, class... S>
 void launch(const Program<T>& program, const Placement& at, Stages<S...>) {
-  const auto kernel = at.units == 16 ? persistent_kernel<T, 16, S...> : persistent_kernel<T, 32, S...>;
-  check_cuda(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, current_gpu().shared_bytes_per_block));
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeCooperative}, {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.cooperative = 1, attributes[1].val.clusterDim = {2, 1, 1};
-  const cudaLaunchConfig_t config{dim3(at.blocks, at.groups),
-                                  dim3(kProductThreads + cell_threads(at.units)),
-                                  static_cast<size_t>(at.shared_bytes),
-                                  current_stream(),
-                                  attributes,
-                                  1 + kPaired<S...>};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, program, at));
+  loops::Launch grid(dim3(at.blocks, at.groups), kProductThreads + cell_threads(at.units), at.shared_bytes);
+  if (kPaired<S...>) grid.in_clusters(2);
+  grid.together().run(at.units == 16 ? persistent_kernel<T, 16, S...> : persistent_kernel<T, 32, S...>, program, at);
 }
 
 template <class T>

@@ -55,7 +55,7 @@ class Stepper {
     product(phase_.operand.from(t * batch, 0).view(batch, phase_.depth()), phase_.weight.transposed(), products, 1, 0,
             tf32_);
     loops::launch_early(stage_kernel<S, T>, int64_t{phase_.width / kBlockUnits} * ceil_div(batch, kBlockStreams),
-                        dim3(kBlockUnits, kBlockStreams), program_, phase_, products.data, t);
+                        dim3(kBlockUnits, kBlockStreams), 0, program_, phase_, products.data, t);
   }
 
  private:

@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(kThreads, 2) transfer_kernel(const __grid_cons
 
 template <class F>
 void launch(const Transfers& all) {
-  loops::launch_early(transfer_kernel<F>, all.ends[all.count - 1], kThreads, all);
+  loops::launch_early(transfer_kernel<F>, all.ends[all.count - 1], kThreads, 0, all);
 }
 
 #else

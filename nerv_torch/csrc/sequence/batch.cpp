@@ -65,7 +65,7 @@ const Ranked* sort_sequences(const Offsets& offsets, Ranked* room) {
     const int64_t wanted = std::min(ceil_div(count, run), std::max<int64_t>(one_wave / count / 2, 4));
     ways = loops::next_power_of_two(std::clamp<int64_t>(wanted, 2, kMostWays));
     loops::launch_early(run == kWarp ? merge_kernel<true> : merge_kernel<false>, ceil_div(count, kWarp),
-                        dim3(kWarp, ways), offsets, run, sorted, spare);
+                        dim3(kWarp, ways), 0, offsets, run, sorted, spare);
   }
   return sorted;
 }

@@ -79,6 +79,20 @@ struct Board {
   }
 };
 
+// Memory would be idle while a team of many blocks meets, so each first asks the L2 cache for the top of its next task.
+template <int N, class State, class T>
+__device__ __forceinline__ void look_ahead(const StripPlan<State>& plan, int task, const View<const T>& in) {
+  const auto at = plan.strips.divide_small(task);
+  const int64_t col = (at.remainder * blockDim.x + threadIdx.x) * N;
+  const int64_t sequence = at.quotient * blockDim.z + threadIdx.z;
+  if (sequence >= plan.offsets.count() || col >= in.cols || threadIdx.x % (kLineBytes / sizeof(T) / N)) return;
+  const Range own = plan.offsets.sequence(sequence);
+  int64_t row = (own.begin >> plan.fold_bits) + blockIdx.y * blockDim.y + threadIdx.y;
+  NERV_ROLLED
+  for (int j = 0; j < plan.slots / 2 && row < own.end >> plan.fold_bits; ++j, row += plan.levels.value())
+    prefetch_line(in.row(row) + col);
+}
+
 template <int N, class Op, class T, size_t... kInput>
 __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
     strips_kernel(const Op op, const StripPlan<typename Op::State> plan, const View<T> out,
@@ -159,6 +173,7 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
     each_distant(add);
     await_copies();
     each_held(add);
+    if (gridDim.y > 1) (look_ahead<N>(plan, task + gridDim.x, in[kInput]), ...);
 
     if (levels * fold > 1) {
       if (turn > 0) __syncthreads();
@@ -238,13 +253,9 @@ void launch_strips(const Op& op, const Offsets& offsets, int fold, const View<T>
       offsets, Divisor(strips),         Divisor(depth * blocks), Divisor(cols),  __builtin_ctz(fold),
       slots,   static_cast<int>(tasks), posted.data(),           arrivals.data()};
   const size_t bytes = width * depth * abreast * (slots * kSlotBytes + (depth * blocks * fold > 1) * kStateBytes);
-  const auto kernel = strips_kernel<N, Op, T, kInput...>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes_per_block));
-  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
-  together.val.cooperative = blocks > 1;
-  const cudaLaunchConfig_t config{
-      dim3(teams, blocks), dim3(width, depth, abreast), bytes, current_stream(), &together, 1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, op, plan, out, in));
+  Launch grid(dim3(teams, blocks), dim3(width, depth, abreast), bytes);
+  if (blocks > 1) grid.together();
+  grid.run(strips_kernel<N, Op, T, kInput...>, op, plan, out, in);
 }
 
 }  // namespace loops
@@ -272,7 +283,7 @@ void map_strips(const Op& op, const Offsets& offsets, const View<T>& out, const 
     launch_strips<1>(op, offsets, 1, out, {in...}, inputs);
   }
   launch_early(spoil_kernel<T>, std::min<int64_t>(ceil_div(offsets.count(), 2 * kBlock), current_gpu().multiprocessors),
-               kBlock, offsets, out);
+               kBlock, 0, offsets, out);
 }
 
 }  // namespace nerv

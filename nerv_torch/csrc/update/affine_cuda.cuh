@@ -5,6 +5,7 @@
 // rows through the update rule meanwhile, so memory is never idle. The multiprocessors left over take the bias.
 #pragma once
 
+#include "loops/launch.cuh"
 #include "product/roles.cuh"
 #include "product/sums.cuh"
 #include "update/affine_rows.cuh"
@@ -80,16 +81,15 @@ bool try_update(const Operands<T>& op) {
   constexpr auto kernel = update_kernel<Sums, T>;
   const Gpu& gpu = current_gpu();
   const int64_t tiles = ceil_div(op.weight.rows, kTile) * ceil_div(op.weight.cols, kTile);
-  const bool suits = gpu.architecture == 90 && op.x.rows > 0 && op.weight.cols >= 4 && has_aligned_rows(op.x) &&
-                     has_aligned_rows(op.err) && has_aligned_rows(op.weight) && has_aligned_rows(op.velocity) &&
-                     has_aligned_rows(op.copy, 8);
+  const bool suits = gpu.architecture == 90 && op.x.rows > 0 && op.weight.cols >= 4 && suits_boxes(op.x) &&
+                     suits_boxes(op.err) && suits_boxes(op.weight) && suits_boxes(op.velocity) &&
+                     suits_boxes(op.copy, 8);
   if (!suits || tiles == 0) return false;
   const int blocks = ceil_div(tiles, ceil_div(tiles, gpu.multiprocessors - kFewestBiasBlocks));
   const int bias_blocks =
       op.bias ? std::min<int64_t>(ceil_div(op.weight.cols, kTile), gpu.multiprocessors - blocks) : 0;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<Sums>)));
-  kernel<<<blocks + bias_blocks, kBlockThreads, sizeof(Shared<Sums>), current_stream()>>>(
-      op, Slice<T>::Part::describe(op.x, kTf32), Slice<T>::Part::describe(op.err, kTf32), blocks);
+  loops::launch(kernel, blocks + bias_blocks, kBlockThreads, sizeof(Shared<Sums>), op,
+                Slice<T>::Part::describe(op.x, kTf32), Slice<T>::Part::describe(op.err, kTf32), blocks);
   return true;
 }
 

@@ -63,8 +63,8 @@ template <class T>
 __device__ __forceinline__ void prefetch_rows(const Operands<T>& op, int first_row, int first_col) {
   const int row = first_row + threadIdx.x % 32 / 4 * 8, col = first_col + threadIdx.x % 4 * 32;
   if (row >= op.weight.rows || col >= op.weight.cols) return;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at<float>(op.weight, row, col)));
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at<float>(op.velocity, row, col)));
+  prefetch_line(at<float>(op.weight, row, col));
+  prefetch_line(at<float>(op.velocity, row, col));
 }
 
 // A warp takes every eighth row of the tile, in four turns, two of them in flight at a time. The first two start
