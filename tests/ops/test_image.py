@@ -63,6 +63,7 @@ def test_torchs_unfold_and_fold_on_a_channels_last_batch(layout, device):
     [
         ((2, 37, 41, 40), (3, 1, 1, 1)),
         ((3, 16, 37, 27), (3, 1, 1, 1)),
+        ((2, 35, 13, 11), (3, 1, 1, 1)),
         ((2, 8, 30, 33), (5, 2, 1, 1)),
         ((1, 3, 99, 131), ((2, 7), 1, (0, 3), (3, 1))),
         ((1, 5, 3, 9001), (3, 1, 1, 1)),
@@ -70,7 +71,7 @@ def test_torchs_unfold_and_fold_on_a_channels_last_batch(layout, device):
         ((1, 2, 45, 47), (40, 1, 0, 1)),
         ((1, 2, 200, 208), (2, 1, 0, 192)),
     ],
-    ids=["aligned", "odd", "strided", "large", "long", "one tap", "many taps", "far taps"],
+    ids=["aligned", "odd", "odd rows", "strided", "large", "long", "one tap", "many taps", "far taps"],
 )
 def test_images_of_many_tiles(shape, window, dtype, layout, device):
     settings = dict(zip(("kernel_size", "stride", "padding", "dilation"), window, strict=True))

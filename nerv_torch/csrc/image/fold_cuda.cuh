@@ -143,25 +143,31 @@ struct Side {
 };
 
 // The layout "ocf", where neighbouring pixels would read a row apart. A tile copies a band of channels to shared
-// memory, in words of N elements, for the positions over a box of pixels. The L2 cache supplies those that boxes share.
-template <class T, int N, int G>
+// memory, for the positions over a box of pixels. The L2 cache supplies those that boxes share.
+template <class T, int G>
 struct FoldBoxes {
-  static constexpr int kRowBytes = G > 1 ? 256 : 128;
+  static constexpr int N = kVectorWidth<T>, kRowBytes = G > 1 ? 256 : 128;
   SlidingWindow w;
   View<const T> columns;
   View<T> image;
   Strides<int64_t> strides = Strides<int64_t>::of(w, true);
   int taps = w.taps(),
       band = std::min<int64_t>(w.channels, G* next_power_of_two(ceil_div(kRowBytes / sizeof(T), G* taps)));
-  Divisor bands{ceil_div(w.channels, band)}, words{ceil_div(band * taps, N)}, wide{1};
-  int pitch = (words.value() | 1) * N;  // odd in words, to spread a warp's positions over the banks
+  int spare = strides.x % N || band * taps % N || !has_aligned_rows<N>(columns) ? N - 1 : 0;
+  Divisor bands{ceil_div(w.channels, band)}, words{ceil_div(band * taps + spare, N)}, wide{1};
+  Strides<int> in_tile{};
   Side z{w.z, w.z.pixels}, y{w.y, w.y.pixels}, x{w.x, w.x.pixels};
 
   // Shrinks the box until it fits. Declines if positions would then be read more than so many times.
   bool launch(int most_reads) {
-    if (strides.x % N || band * taps % N || !has_aligned_rows<N>(columns)) return false;
+    // Not a multiple of two vectors, to spread a warp's positions over the banks.
+    int pitch = pitch_like<T>(strides.x, band * taps + spare);
+    if (pitch % (2 * N) == 0) pitch += N;
     const auto positions = [&] { return int64_t{z.positions} * y.positions * x.positions; };
-    while (positions() * pitch * sizeof(T) > 2 * kTileBytes) {
+    const auto bytes = [&] {
+      return sizeof(T) * (z.positions * (y.positions * (int64_t{x.positions} * pitch + spare) + spare) + spare);
+    };
+    while (bytes() > std::max<size_t>(2 * kTileBytes, most_shared_bytes() / 3)) {
       const int longest = std::max({z.pixels, y.pixels, x.pixels / 3, 2});
       const auto [side, axis] = z.pixels == longest   ? std::pair{&z, &w.z}
                                 : y.pixels == longest ? std::pair{&y, &w.y}
@@ -171,30 +177,32 @@ struct FoldBoxes {
     }
     const int64_t boxes = z.boxes.value() * y.boxes.value() * x.boxes.value();
     if (boxes * positions() > most_reads * w.positions()) return false;
-    wide = Divisor(x.positions);
-    return for_tiles(*this, image.rows * bands.value() * boxes, positions() * pitch * sizeof(T)), true;
+    const int line = pitch_like<T>(strides.y, x.positions * pitch);
+    wide = Divisor(x.positions), in_tile = {taps, 1, pitch_like<T>(strides.z, y.positions * line), line, pitch};
+    return for_tiles(*this, image.rows * bands.value() * boxes, bytes()), true;
   }
 
   __device__ __forceinline__ void operator()(int number, void* scratch) const {
-    T* const tile = static_cast<T*>(scratch);
     const auto box = split(take_quotient(number, bands), z.boxes, y.boxes, x.boxes);
     const int first = number * band, channels = std::min<int>(w.channels - first, band);
     const Voxel corner{box.z * z.pixels, box.y * y.pixels, box.x * x.pixels};
     const Stretch planes = z.over(w.z, corner.z), lines = y.over(w.y, corner.y), span = x.over(w.x, corner.x);
     const Voxel origin{planes.first, lines.first, span.first};
-    const Strides<int> in_tile{taps, 1, y.positions * x.positions * pitch, x.positions * pitch, pitch};
     const T* const source = columns.row(box.outer) + first * taps + strides.to(origin);
+    T* const tile = static_cast<T*>(scratch) + skew_of(source);
 
     NERV_ROLLED
     for (int item = threadIdx.x; item < planes.count * x.positions * static_cast<int>(words.value()); item += kBlock) {
       int word = item, px = take_quotient(word, words), pz = take_quotient(px, wide);
-      if (word * N >= channels * taps || px >= span.count) continue;
+      const int left = channels * taps - word * N;
+      if (left + spare <= 0 || px >= span.count) continue;
       const T* from = source + strides.to({pz, 0, px}) + word * N;
       T* to = tile + in_tile.to({pz, 0, px}) + word * N;
+      const auto each_line = [&](const auto& copy) {
 #pragma unroll 4
-      for (int py = 0; py < lines.count; ++py, from += strides.y, to += in_tile.y) {
-        start_copy<N * sizeof(T)>(from, to);
-      }
+        for (int py = 0; py < lines.count; ++py, from += strides.y, to += in_tile.y) copy();
+      };
+      spare ? each_line([&] { start_covering(from, left, to); }) : each_line([&] { start_copy(from, to); });
     }
     finish_staging();
 
@@ -218,8 +226,7 @@ void fold(SlidingWindow w, View<const T> columns, bool by_rows, View<T> image) {
   const bool small = w.counts_in_ints(image.rows);
   if (small && by_rows) {
     // The larger the window, the fewer the channels that leave room for a box of some size.
-    if (FoldBoxes<T, kVectorWidth<T>, 4>{w, columns, image}.launch(8)) return;
-    if (FoldBoxes<T, 1, 4>{w, columns, image}.launch(8) || FoldBoxes<T, 1, 1>{w, columns, image}.launch(16)) return;
+    if (FoldBoxes<T, 4>{w, columns, image}.launch(8) || FoldBoxes<T, 1>{w, columns, image}.launch(16)) return;
   }
   if (!small || by_rows) return FoldPixels<T, int64_t>{w, columns, image, Strides<int64_t>::of(w, by_rows)}.launch();
   // Samples with no gap between them are one sample of more channels, so that a thread has enough of those.

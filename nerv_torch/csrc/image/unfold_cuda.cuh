@@ -81,7 +81,7 @@ struct UnfoldPatch : Section {
   bool aligned = has_aligned_rows<kSector>(columns) && widest % kSector == 0 &&
                  (by_rows ? pitch : (span < w.x.positions ? 1 : w.y.positions) * w.x.positions) % kSector == 0;
   Divisor height{w.y.under(lines)}, width{w.x.under(span)}, per_row{ceil_div(widest + !aligned * (kSector - 1), N)};
-  Divisor bands{ceil_div(w.channels, band)}, down{ceil_div(w.y.positions, lines)},
+  Divisor by_pitch{pitch}, bands{ceil_div(w.channels, band)}, down{ceil_div(w.y.positions, lines)},
       across{ceil_div(w.x.positions, span)};
 
   static double bytes(const SlidingWindow& w, Section b) {
@@ -162,6 +162,24 @@ struct UnfoldPatch : Section {
       return;
     }
     const int lead = reinterpret_cast<uintptr_t>(corner) / sizeof(T) % kSector;
+    if (cols == pitch && cols >= N) {  // the rows touch, and only the tile's two ends split a sector
+      const int count = rows * cols;
+#pragma unroll 4
+      for (int i = threadIdx.x * N - lead; i < count; i += kBlock * N) {
+        if (i < 0 || i + N > count) continue;
+        int col = i, row = take_quotient(col, by_pitch);
+        const int place = of_row[row], next = of_row[row + 1];
+        store<N>(corner + i, [&](int k) {
+          return element(col + k < cols ? place + of_col[col + k] : next + of_col[col + k - cols]);
+        });
+      }
+      const int head = -lead & (N - 1), tail = (count - head) & (N - 1);
+      if (int col = threadIdx.x; col < head + tail) {
+        const int i = col += col < head ? 0 : count - head - tail, row = take_quotient(col, by_pitch);
+        corner[i] = element(of_row[row] + of_col[col]);
+      }
+      return;
+    }
 #pragma unroll 2
     for (int i = threadIdx.x; i < rows * static_cast<int>(per_row.value()); i += kBlock) {
       int item = i, row = take_quotient(item, per_row), place = of_row[row];
@@ -182,7 +200,7 @@ template <class T>
 bool unfold_patches(const SlidingWindow& w, View<const T> image, bool by_rows, View<T> columns) {
   constexpr int kRowBytes = 1 << 10, kPatchBytes = 28 << 10, kColumnBytes = 48 << 10;
   const int band = by_rows ? next_power_of_two(ceil_div(kRowBytes / sizeof(T), w.taps())) : 64;
-  Section b{static_cast<int>(std::min<int64_t>(w.channels, band)), w.y.positions, w.x.positions};
+  Section b{static_cast<int>(w.channels < 2 * band ? w.channels : band), w.y.positions, w.x.positions};
   const auto fits = [&] {
     const int64_t extent = w.taps() * (by_rows ? w.channels * b.lines * b.span : b.band * w.positions());
     return UnfoldPatch<T>::bytes(w, b) <= kPatchBytes && extent < 1 << 30;
