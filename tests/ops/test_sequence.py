@@ -247,6 +247,52 @@ def test_softmax_whatever_the_lengths_and_width(lengths, widths, dtype, device):
         assert_close(torch.autograd.grad(y, x, err)[0].double() / y, centred, rtol=close, atol=close)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("lengths", "widths"),
+    [
+        ([0, 0, 1, 2, 0, 3, 90, 1, 7, 300, 64, 64, 0, 0, 1, 0], [1, 2, 3, 8, 27, 32, 33, 40, 131, 600]),
+        ([5] * 90 + [0] * 70 + [9001] + [17] * 40, [1, 24, 47, 256]),
+        ([70_001, 0, 3, 15_002], [1, 13, 129]),
+    ],
+    ids=["uneven", "skewed", "long"],
+)
+def test_pooling_whatever_the_lengths_width_and_alignment(lengths, widths, dtype, device):
+    offsets = ops.offsets_of(torch.tensor(lengths))
+    for width, (before, after) in itertools.product(widths, [(0, 0), (1, 2)]):
+        whole = torch.randint(-99, 100, (1 + sum(lengths), before + width + after), dtype=dtype)  # Its sums are exact.
+        x, exact = (m[1:, before : before + width] for m in (whole.to(device), whole.double()))
+        top, rows = reference.sequence_max(exact, offsets)
+        want = reference.pool(exact, offsets, "sum").to(dtype), top.to(dtype), top.to(dtype), rows.int()
+        pooled = [ops.sequence_pool(x, offsets.to(device), mode) for mode in ("sum", "max")]
+        assert_close((*pooled, *ops.sequence_max(x, offsets.to(device))), want, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+@pytest.mark.parametrize("bounds", [[0, 4000, 200, 6000], [0, 20, 4000, 5999], [0, -(2**62), 2**62, 6000]])
+def test_bad_offsets_of_long_sequences(mode, bounds, device):
+    def call():
+        assert ops.sequence_pool(normal(6000, 47).to(device), torch.tensor(bounds, device=device), mode).isnan().any()
+        ops.raise_faults()
+
+    with pytest.raises(RuntimeError, match=r"offset -?\d+ is outside"):
+        call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("start", "length"), [(-2, 5), (-7, 3), (0, 4), (3, 2)])
+@pytest.mark.parametrize("width", [1, 27, 40])
+def test_context_of_many_tiles(width, start, length, dtype, device):
+    offsets = ops.offsets_of(torch.tensor([0, 2, 700, 0, 1, 9, 333]))
+    x, table = (torch.randint(-9, 10, (rows, width)) for rows in (1045, ops.context_padding_rows(start, length)))
+    results = []
+    for project, where in [(ops.context_project, (device, dtype)), (reference.context_project, (torch.float64,))]:
+        leaf = x.to(*where).requires_grad_()
+        y = project(leaf, offsets.to(leaf.device), start, length, table.to(*where))
+        results.append((y, torch.autograd.grad(y, leaf, y.detach())))
+    assert_close(*results, rtol=0, atol=0, check_device=False, check_dtype=False)
+
+
 @pytest.mark.gpu
 def test_softmax_of_more_long_sequences_than_the_gpu_holds():
     x = torch.randn(12, 30_000, 256, device="cuda")

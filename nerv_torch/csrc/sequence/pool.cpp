@@ -1,6 +1,6 @@
 // One row from each sequence, and the adjoint, which spreads that row's error over the sequence.
 #include "common/logarithm.h"
-#include "loops/columns.h"
+#include "loops/sequences.h"
 #include "sequence/scaled.h"
 
 namespace nerv {
@@ -21,16 +21,14 @@ NERV_HD A unless_empty_or_bad(Range rows, A value) {
   return rows.size() > 0 ? value : rows.size() == 0 ? 0 : not_a_number<A>();
 }
 
-template <class A>
+template <class T, class A = Acc<T>>
 struct Total : ColumnSum<A> {
-  Offsets offsets;
   Mode mode;
-  Cells out;
+  View<T> out;
 
-  NERV_HD Range group(int64_t b) const { return offsets.sequence(b); }
   NERV_HD A add(A sum, int64_t, A x) const { return sum + x; }
   NERV_HD void finish(int64_t b, Range rows, int64_t col, A sum) const {
-    out.set(b, col, unless_empty_or_bad(rows, sum * weight_of_a_frame<A>(mode, rows.size())));
+    out(b, col) = static_cast<T>(unless_empty_or_bad(rows, sum * weight_of_a_frame<A>(mode, rows.size())));
   }
 };
 
@@ -95,7 +93,21 @@ struct ShortLargest : LaneGatherOp {
   }
 };
 
-template <class A>
+// The maximum alone, at a quarter of the instructions that its row would cost.
+template <class T, class A = Acc<T>>
+struct Top : ColumnOp {
+  using State = A;
+  View<T> out;
+
+  NERV_HD A none() const { return -kInfinity<A>; }
+  NERV_HD A add(A top, int64_t, A x) const { return merge(top, x); }
+  static NERV_HD A merge(A a, A b) { return max_or_nan(a, b); }
+  NERV_HD void finish(int64_t b, Range rows, int64_t col, A top) const {
+    out(b, col) = static_cast<T>(unless_empty_or_bad(rows, top));
+  }
+};
+
+template <class T, class A = Acc<T>>
 struct Largest : ColumnOp {
   struct State {
     A value;
@@ -103,11 +115,9 @@ struct Largest : ColumnOp {
   };
   static constexpr int32_t kNoRow = INT32_MAX;
 
-  Offsets offsets;
-  Cells out;
+  View<T> out;
   View<int32_t> argmax;
 
-  NERV_HD Range group(int64_t b) const { return offsets.sequence(b); }
   NERV_HD State none() const { return {-kInfinity<A>, kNoRow}; }
   NERV_HD State add(State best, int64_t row, A x) const {
     const bool better = beats(x, best.value);
@@ -117,8 +127,8 @@ struct Largest : ColumnOp {
     return beats(a.value, b.value) || (!beats(b.value, a.value) && a.row < b.row) ? a : b;
   }
   NERV_HD void finish(int64_t b, Range rows, int64_t col, State best) const {
-    out.set(b, col, unless_empty_or_bad(rows, best.value));
-    if (argmax) argmax(b, col) = rows.size() <= 0 ? -1 : best.row == kNoRow ? rows.begin : best.row;
+    out(b, col) = static_cast<T>(unless_empty_or_bad(rows, best.value));
+    argmax(b, col) = rows.size() <= 0 ? -1 : best.row == kNoRow ? rows.begin : best.row;
   }
 };
 
@@ -192,16 +202,16 @@ void sequence_pool(const Tensor& x, const Tensor& offsets, int64_t code, const T
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
     const View<T> pooled = matrix<T>("out", out, shape);
-    const Cells cells = matrix_cells("out", out, shape);
     const View<int32_t> rows = matrix<int32_t>("argmax", argmax, shape);
     const View<const T> in = frames.view<T>();
     const bool few = x.size(0) <= std::min<int64_t>(kShortFrames * shape.rows, INT32_MAX);
     if (mode > kMax) return gather(Chosen<T>{{}, in, sequences, mode}, pooled, shape.cols);
     if (mode < kMax && few) return gather(ShortTotal<T>{{}, in, sequences, mode}, pooled, shape.cols);
-    if (mode < kMax) return reduce_columns(Total<Acc<T>>{{}, sequences, mode, cells}, shape.rows, in);
+    if (mode < kMax) return reduce_sequences(Total<T>{{}, mode, pooled}, sequences, in);
     if (few && (!rows || rows.col_stride == 1))
       return gather(ShortLargest<T>{{}, in, sequences, rows}, pooled, shape.cols);
-    reduce_columns(Largest<Acc<T>>{{}, sequences, cells, rows}, shape.rows, in);
+    if (!rows) return reduce_sequences(Top<T>{{}, pooled}, sequences, in);
+    reduce_sequences(Largest<T>{{}, pooled, rows}, sequences, in);
   });
 }
 

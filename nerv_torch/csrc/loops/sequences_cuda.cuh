@@ -1,0 +1,214 @@
+// The GPU side of sequences.h. Only the device knows the lengths, so the work is cut with no regard to them: each warp
+// of one wave takes an equal slab of rows, in one band of columns, and walks down it from sequence to sequence. Its
+// loads run on across their ends.
+//
+// A sequence that lies within a slab is finished there. One that does not leaves a state in each of its slabs, which a
+// second launch merges.
+#pragma once
+
+#include "loops/access.cuh"
+#include "loops/ring.cuh"
+
+namespace nerv {
+namespace loops {
+
+constexpr int kWalkers = 2;  // the warps of a block
+constexpr int kWide = 4;     // the most columns of a lane
+
+template <class State>
+struct WalkPlan {
+  Offsets offsets;
+  int64_t cols, slabs;
+  Divisor slab_rows, bands;
+  int band;
+  State* open;  // [slabs, 2, cols]: of the sequence that comes into a slab, and of one that begins in it and goes on
+};
+
+// What a warp works on.
+struct Slab {
+  int64_t number, top, left;
+  int cols;
+
+  template <class Plan>
+  __device__ __forceinline__ static Slab of(const Plan& plan) {
+    const auto [number, band] = plan.bands.divide_small(blockIdx.x * kWalkers + threadIdx.y);
+    const int64_t left = band * plan.band;
+    return {number, number * plan.slab_rows.value(), left,
+            static_cast<int>(std::min<int64_t>(plan.band, plan.cols - left))};
+  }
+};
+
+// Merges the states of the lanes that are a multiple of `width` apart.
+template <class Op, class State, int K>
+__device__ __forceinline__ void merge_lanes(State (&states)[K], int width) {
+  NERV_ROLLED
+  for (int step = width; step < kWarp; step *= 2)
+    each_lane<K>([&](int k) { states[k] = Op::merge(states[k], exchange(states[k], step)); });
+}
+
+// `width` lanes share a row, with K columns each, in vectors of V. The other lanes take the next rows.
+template <int K, int V, class Op, class T>
+__global__ void __launch_bounds__(kWalkers* kWarp, 10)
+    walk_kernel(const Op op, const WalkPlan<typename Op::State> plan, const View<const T> x, const RingShape<T> shape,
+                const int width_bits) {
+  using State = typename Op::State;
+  constexpr int kAtOnce = K == 1 ? 8 : 4;
+  await_earlier_kernels();
+  const Slab slab = Slab::of(plan);
+  if (slab.number >= plan.slabs) return;
+  const int rows = std::min(plan.slab_rows.value(), x.rows - slab.top);
+  Ring<T> ring(shape, x.block(slab.top, slab.left, rows, slab.cols));
+  const int width = 1 << width_bits, depth = kWarp >> width_bits, level = threadIdx.x >> width_bits;
+  const auto column = [&](int k) { return ((threadIdx.x & (width - 1)) + k / V * width) * V + k % V; };
+
+  State states[K];
+  const auto hand_over = [&](const auto& use) {
+    NERV_UNROLL
+    for (int k = 0; k < K; ++k) {
+      if (level > 0 || column(k) >= slab.cols) break;
+      use(slab.left + column(k), states[k]);
+    }
+  };
+  const auto start_afresh = [&] { each_lane<K>([&](int k) { states[k] = op.none(); }); };
+  start_afresh();
+
+  // Rows count from the top of the slab. Whatever the offsets, each piece has a row, and the last ends with the slab.
+  int64_t b = plan.offsets.find(slab.top);
+  Range own{plan.offsets[b], plan.offsets[b + 1]};
+  const auto end_of_piece = [&](int begin) {
+    return static_cast<int>(clamp<int64_t>(own.end - slab.top, begin + 1, rows));
+  };
+  const T* staged = nullptr;  // where row 0 would be
+  NERV_ROLLED
+  for (int row = 0, staged_end = 0, piece_end = end_of_piece(0);;) {
+    if (row == staged_end) staged = ring.advance() - row * shape.pitch, staged_end += shape.rows;
+    const int stop = std::min(piece_end, staged_end);
+    const auto add_rows = [&](auto at_once) {
+      constexpr int kRows = decltype(at_once)::value;
+      NERV_ROLLED
+      for (; row + (kRows - 1) * depth < stop; row += kRows * depth) {
+        Stored<T, V> in[kRows][K / V];
+        each_lane<kRows * K / V>([&](int n) {
+          const int i = n / (K / V), k = n % (K / V) * V;
+          in[i][k / V] = load<V>(staged + (row + i * depth) * shape.pitch + column(k));
+        });
+        each_lane<kRows * K>([&](int n) {
+          const int i = n / K, k = n % K;
+          states[k] = op.add(states[k], slab.top + row + i * depth, value_of(in[i][k / V][k % V]));
+        });
+      }
+    };
+    row += level;
+    add_rows(std::integral_constant<int, kAtOnce>{}), add_rows(std::integral_constant<int, 1>{});
+    if ((row = stop) < piece_end) continue;
+
+    merge_lanes<Op>(states, width);
+    if (own.begin < slab.top || own.end > slab.top + rows) {
+      State* const open = plan.open + (2 * slab.number + (own.begin >= slab.top)) * plan.cols;
+      hand_over([&](int64_t col, State state) { open[col] = state; });
+    } else {
+      hand_over([&](int64_t col, State state) { op.finish(b, own, col, state); });
+    }
+    if (row == rows) return;
+    start_afresh();
+    const int64_t next = slab.top + row;
+    b = b + 1 < plan.offsets.count() && plan.offsets[b + 2] > next ? b + 1 : plan.offsets.find(next);
+    own = {plan.offsets[b], plan.offsets[b + 1]}, piece_end = end_of_piece(row);
+  }
+}
+
+// Finishes what the walk could not: sequences that cross the top of a slab, and empty ones. The warps at a sequence's
+// crossings share its columns, so each has as much to merge however long it is. Bad offsets spoil every result.
+template <class Op>
+__global__ void __launch_bounds__(kWalkers* kWarp)
+    crossings_kernel(const Op op, const WalkPlan<typename Op::State> plan) {
+  const Slab slab = Slab::of(plan);
+  if (slab.number >= plan.slabs) return await_earlier_kernels();
+  const auto finish_without_rows = [&](int64_t b, Range rows) {
+    NERV_ROLLED
+    for (int col = threadIdx.x; col < slab.cols; col += kWarp) op.finish(b, rows, slab.left + col, op.none());
+  };
+  const int64_t count = plan.offsets.count();
+  bool bad = false;
+  NERV_ROLLED
+  for (int64_t first = slab.number * kWarp; first < count; first += plan.slabs * kWarp) {
+    const int64_t size = first + threadIdx.x < count ? plan.offsets.sequence(first + threadIdx.x).size() : 1;
+    bad |= __any_sync(kAllLanes, size < 0);
+    NERV_ROLLED
+    for (unsigned empty = __ballot_sync(kAllLanes, size == 0); empty; empty &= empty - 1)
+      finish_without_rows(first + __ffs(empty) - 1, {});
+  }
+  const int64_t b = plan.offsets.find(slab.top);
+  const Range own = plan.offsets.sequence(b);
+  await_earlier_kernels();
+  NERV_ROLLED
+  for (int64_t each = 0; bad && each < count; ++each) finish_without_rows(each, {0, -1});
+  if (bad || own.begin >= slab.top || own.end <= slab.top) return;
+
+  const int first = plan.slab_rows.divide(own.begin).quotient,
+            crossings = plan.slab_rows.divide(own.end - 1).quotient - first;
+  int bits = 0;
+  while (1 << bits < kWarp && crossings << bits < slab.cols) ++bits;
+  const int width = 1 << bits, depth = kWarp >> bits, level = threadIdx.x >> bits;
+  const auto column = [&](int k) {
+    return ((slab.number - first - 1) + k * crossings) * width + (threadIdx.x & (width - 1));
+  };
+  if (column(0) - (threadIdx.x & (width - 1)) >= slab.cols) return;
+  const auto* const open = plan.open + 2 * first * plan.cols + slab.left;
+  typename Op::State states[kWide];
+  each_lane<kWide>([&](int k) { states[k] = op.none(); });
+  const auto merge = [&](auto columns) {
+    constexpr int K = decltype(columns)::value, kAtOnce = 8 / K;
+    NERV_ROLLED
+    for (int i = level; i <= crossings; i += kAtOnce * depth) {
+      const auto parts = lanes<kAtOnce * K>([&](int n) {
+        const int at = i + n / K * depth, col = column(n % K);
+        return at <= crossings && col < slab.cols ? open[std::max(2 * at, 1) * plan.cols + col] : op.none();
+      });
+      each_lane<kAtOnce * K>([&](int n) { states[n % K] = Op::merge(states[n % K], parts[n]); });
+    }
+  };
+  crossings* width < slab.cols ? merge(std::integral_constant<int, kWide>{}) : merge(std::integral_constant<int, 1>{});
+  merge_lanes<Op>(states, width);
+  NERV_UNROLL
+  for (int k = 0; k < kWide; ++k) {
+    if (level > 0 || column(k) >= slab.cols) break;
+    op.finish(b, own, slab.left + column(k), states[k]);
+  }
+}
+
+}  // namespace loops
+
+template <class Op, class T>
+void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>& x) {
+  using namespace loops;
+  constexpr int N = kVectorWidth<T>, V = std::min(N, kWide);
+  if (offsets.count() == 0 || x.cols == 0) return;
+  const bool one_band = x.cols <= kWide * kWarp && is_dense(x);
+  const int64_t bands = one_band ? 1 : ceil_div(x.cols, std::min(kWide * kWarp, RingShape<T>::widest(x)));
+  const int band = bands == 1 ? x.cols : round_up(ceil_div(x.cols, bands), N), per_lane = band > kWarp ? kWide : 1;
+  const int width = next_power_of_two(ceil_div(band, per_lane));
+  const auto shape = RingShape<T>::of(x, band, width * per_lane - band);
+  const auto walk = per_lane == 1            ? walk_kernel<1, 1, Op, T>
+                    : has_aligned_rows<N>(x) ? walk_kernel<kWide, V, Op, T>
+                                             : walk_kernel<kWide, 1, Op, T>;
+
+  // Two warps for each of a multiprocessor's schedulers fill the memory's queues. Very narrow rows are more work.
+  const Gpu& gpu = current_gpu();
+  const int bytes = kWalkers * shape.bytes(), resident = std::max(gpu.shared_bytes_per_block / (bytes + 1024), 1);
+  const int warps = gpu.multiprocessors * std::min(kWalkers * resident, width < 16 ? 16 : 8);
+  const int64_t wanted = std::max<int64_t>(warps / bands, 1);
+  const int64_t slab_rows = std::clamp<int64_t>(ceil_div(x.rows, wanted), shape.rows, (1 << 28) / shape.pitch);
+  const int64_t slabs = std::max<int64_t>(ceil_div(x.rows, slab_rows), 1), blocks = ceil_div(slabs * bands, kWalkers);
+
+  const Workspace<typename Op::State> open(slabs * 2 * x.cols);
+  const WalkPlan<typename Op::State> plan{offsets,        x.cols, slabs,      Divisor(slab_rows),
+                                          Divisor(bands), band,   open.data()};
+  const dim3 threads(kWarp, kWalkers);
+  Launch crossings(grid_of(blocks), threads);
+  if (x.rows > 0) launch(walk, blocks, threads, bytes, op, plan, x, shape, __builtin_ctz(width));
+  if (x.rows > 0 && gpu.architecture >= 90) crossings.early();
+  crossings.run(crossings_kernel<Op>, op, plan);
+}
+
+}  // namespace nerv
