@@ -34,17 +34,18 @@ class Case:
 def run(bench: Bench) -> None:
     scale = 1 if bench.cuda else 16
     draw = bench.random()
-    batches = {
-        "1,024 x 256": (torch.randint(50, 500, (1024 // scale,)), 256),
-        "8 long x 256": (torch.randint(30_000 // scale, 40_000 // scale, (8,)), 256),
-        "65,536 short x 256": (torch.randint(1, 9, (65_536 // scale,)), 256),
-    }
-    width = draw.randrange(13, 200, 2)
-    batches[f"drawn, x {width}"] = (torch.randint(draw.randint(100, 2000), (1024 // scale,)), width)
+    width, longest = draw.randrange(13, 200, 2), draw.randint(100, 2000)
+    batches = [
+        ("", torch.randint(50, 500, (1024 // scale,)), 256),
+        ("long ", torch.randint(30_000 // scale, 40_000 // scale, (8,)), 256),
+        ("short ", torch.randint(1, 9, (65_536 // scale,)), 256),
+        ("skewed ", torch.empty(1024 // scale).log_normal_(4.5, 1.5).long(), 256),
+        ("drawn ", torch.randint(longest, (2 * 70_000_000 // (scale * width * longest),)), width),
+        ("drawn ", torch.randint(longest, (2 * 4_000_000 // (scale * width * longest) + 1,)), width),
+    ]
     cases = []
-    for label, (lengths, width) in batches.items():
-        label = label if bench.cuda else f"{len(lengths):,} x {width}"
-        cases += _ragged(label, lengths.to(bench.device), width, headline=not cases)
+    for kind, lengths, width in batches:
+        cases += _ragged(f"{len(lengths):,} {kind}x {width}", lengths.to(bench.device), width, headline=not cases)
     cases += _images((128 // scale, 64, 40, 40), headline=True)
     cases += _images((128 // scale, draw.randint(24, 96), draw.randrange(21, 57, 2), draw.randrange(21, 57, 2)))
     cases += _rows(262_144 // scale, 256, bench.device)
@@ -92,12 +93,13 @@ def _ragged(label: str, lengths: Tensor, width: int, headline: bool) -> Iterator
         lambda x: pool(x, "max").nan_to_num(0, None, 0),
         kept=4 * count * width,
     )
-    yield case(
-        "sequence_pad",
-        partial(ops.sequence_pad, max_length=longest),
-        lambda x: x.new_zeros(longest * count, width).index_copy_(0, places, x).view(longest, count, width),
-        headline=headline,
-    )
+    if longest * count < 10 * rows:  # or else it would time little but zeros
+        yield case(
+            "sequence_pad",
+            partial(ops.sequence_pad, max_length=longest),
+            lambda x: x.new_zeros(longest * count, width).index_copy_(0, places, x).view(longest, count, width),
+            headline=headline,
+        )
     yield case("sequence_softmax", ops.sequence_softmax, softmax, rereads=1)
     yield case("sequence_scale", partial(ops.sequence_scale, scale=factors), lambda x: x * factors[owner, None])
     yield case("sequence2batch", ops.sequence2batch, to_batch)

@@ -2,6 +2,7 @@
 // vectors whatever the band's width and alignment, and needs no barrier.
 #pragma once
 
+#include "loops/lanes.h"
 #include "loops/staging.cuh"
 
 namespace nerv {
@@ -16,7 +17,7 @@ struct RingShape {
   int per_line, lines;  // the vectors of a line, and the lines of one copy
   int64_t line_stride;
   int line_pitch, pitch;  // in the ring: from line to line, and from row to row
-  int lead;               // which bits of an address a stage starts earlier by, to copy whole cache lines
+  int lead;               // the bits that are cleared in a stage's address, so that it begins with a cache line
   int rows, room;         // of a stage; the room is in elements
 
   // The widest band whose rows are one line.
@@ -25,12 +26,14 @@ struct RingShape {
   // A reader may go `overhang` elements past the end of a row.
   static RingShape of(const View<const T>& m, int band, int overhang) {
     constexpr int kLine = kLineBytes / sizeof(T), kCopy = kWarp * N, kStage = kStageCopies * kCopy;
+    constexpr int kMostLines = 8;  // short ones take more room than they fill
     if (band >= m.cols && is_dense(m) && (band % kLine || band > widest(m))) {
-      return {
-          kWarp, 1, kCopy, kCopy, band, kLineBytes - 16, (kStage - kLine) / band, round_up(kStage + overhang, kLine)};
+      const int rows = (kStage - kLine) / band;
+      return {kWarp, 1, kCopy, kCopy, band, kLineBytes - 16, rows, round_up(kStage + overhang, kLine)};
     }
     const int spare = has_aligned_rows<N>(m) ? 0 : N - 1;
-    const int per_line = ceil_div(band + spare, N), lines = std::min(kWarp / per_line, 8), rows = kStageCopies * lines;
+    const int per_line = ceil_div(band + spare, N), lines = std::min(kWarp / per_line, kMostLines);
+    const int rows = kStageCopies * lines;
     const int pitch = pitch_like<T>(m.row_stride, per_line * N);
     return {per_line, lines, m.row_stride, pitch, pitch, 0, rows, round_up(rows * pitch + spare + overhang, kLine)};
   }
@@ -40,6 +43,8 @@ struct RingShape {
 
 template <class T>
 class Ring {
+  static constexpr int N = kVectorWidth<T>;
+
  public:
   // `band` is all that this warp reads. The rings of a block's warps follow each other in its shared memory.
   __device__ __forceinline__ Ring(const RingShape<T>& shape, const View<const T>& band)
@@ -47,7 +52,7 @@ class Ring {
         step_(shape.rows * band.row_stride),
         next_(band.data),
         end_(band.row(band.rows - 1) + band.cols) {
-    const int line = threadIdx.x / shape.per_line, col = (threadIdx.x - line * shape.per_line) * shape.N;
+    const int line = threadIdx.x / shape.per_line, col = (threadIdx.x - line * shape.per_line) * N;
     copies_ = line < shape.lines, from_ = line * shape.line_stride + col, to_ = line * shape.line_pitch + col;
     NERV_ROLLED
     for (; turn_ < kRingStages - 1; ++turn_) start();
@@ -77,16 +82,13 @@ class Ring {
     const T* from = next_ - lead_of(next_) + from_;
     T* to = stage() + skew_of(next_) + to_;
     const int64_t down = shape_.lines * shape_.line_stride;
-    const auto each_copy = [&](const auto& copy) {
-      NERV_UNROLL
-      for (int i = 0; i < kStageCopies; ++i, from += down, to += shape_.lines * shape_.line_pitch) copy();
-    };
-    if (copies_ && end_ - from >= (kStageCopies - 1) * down + shape_.N) {
-      each_copy([&] { start_copy(vector_at(from), vector_at(to)); });
+    const int pitch = shape_.lines * shape_.line_pitch;
+    if (copies_ && end_ - from >= (kStageCopies - 1) * down + N) {
+      each_lane<kStageCopies>([&](int) { start_copy(vector_at(from), vector_at(to)), from += down, to += pitch; });
     } else if (copies_) {
       NERV_ROLLED
-      for (int i = 0; i < kStageCopies; ++i, from += down, to += shape_.lines * shape_.line_pitch)
-        start_covering(from, clamp<int64_t>(end_ - from, -shape_.N, shape_.N), to);
+      for (int i = 0; i < kStageCopies; ++i, from += down, to += pitch)
+        start_covering(from, clamp<int64_t>(end_ - from, -N, N), to);
     }
     commit_copies();
     next_ += step_;

@@ -48,12 +48,12 @@ __device__ __forceinline__ void merge_lanes(State (&states)[K], int width) {
 
 // `width` lanes share a row, with K columns each, in vectors of V. The other lanes take the next rows.
 template <int K, int V, class Op, class T>
-__global__ void __launch_bounds__(kWalkers* kWarp, 10)
+__global__ void __launch_bounds__(kWalkers* kWarp, 8)
     walk_kernel(const Op op, const WalkPlan<typename Op::State> plan, const View<const T> x, const RingShape<T> shape,
                 const int width_bits) {
   using State = typename Op::State;
   constexpr int kAtOnce = K == 1 ? 8 : 4;
-  await_earlier_kernels();
+  await_earlier_kernels();  // for the sake of the next
   const Slab slab = Slab::of(plan);
   if (slab.number >= plan.slabs) return;
   const int rows = std::min(plan.slab_rows.value(), x.rows - slab.top);
@@ -117,8 +117,44 @@ __global__ void __launch_bounds__(kWalkers* kWarp, 10)
   }
 }
 
-// Finishes what the walk could not: sequences that cross the top of a slab, and empty ones. The warps at a sequence's
-// crossings share its columns, so each has as much to merge however long it is. Bad offsets spoil every result.
+// Finishes a sequence that crosses the top of this slab. The warps at its crossings share the band's columns, so each
+// has as much to merge however long the sequence is.
+template <class Op, class State>
+__device__ __forceinline__ void finish_crossing(const Op& op, const WalkPlan<State>& plan, Slab slab, Owner own) {
+  const int first = plan.slab_rows.divide(own.begin).quotient;
+  const int crossings = plan.slab_rows.divide(own.end - 1).quotient - first;
+  int bits = 0;
+  while (1 << bits < kWarp && crossings << bits < slab.cols) ++bits;
+  const int width = 1 << bits, depth = kWarp >> bits, level = threadIdx.x >> bits;
+  const int left = (slab.number - first - 1) << bits, apart = crossings << bits;
+  if (left >= slab.cols) return;
+  const auto column = [&](int k) { return left + k * apart + static_cast<int>(threadIdx.x & (width - 1)); };
+
+  const State* const open = plan.open + 2 * first * plan.cols + slab.left;
+  State states[kWide];
+  each_lane<kWide>([&](int k) { states[k] = op.none(); });
+  const auto merge = [&](auto columns) {
+    constexpr int K = decltype(columns)::value, kAtOnce = 8 / K;
+    NERV_ROLLED
+    for (int i = level; i <= crossings; i += kAtOnce * depth) {
+      const auto parts = lanes<kAtOnce * K>([&](int n) {
+        const int at = i + n / K * depth, col = column(n % K);
+        return at <= crossings && col < slab.cols ? open[std::max(2 * at, 1) * plan.cols + col] : op.none();
+      });
+      each_lane<kAtOnce * K>([&](int n) { states[n % K] = Op::merge(states[n % K], parts[n]); });
+    }
+  };
+  apart < slab.cols ? merge(std::integral_constant<int, kWide>{}) : merge(std::integral_constant<int, 1>{});
+  merge_lanes<Op>(states, width);
+  NERV_UNROLL
+  for (int k = 0; k < kWide; ++k) {
+    if (level > 0 || column(k) >= slab.cols) break;
+    op.finish(own.number, own, slab.left + column(k), states[k]);
+  }
+}
+
+// Finishes what the walk could not. While that still runs, it checks the offsets and finishes the empty sequences: the
+// walk does not start early, so all that came before it has ended. Bad offsets spoil every result.
 template <class Op>
 __global__ void __launch_bounds__(kWalkers* kWarp)
     crossings_kernel(const Op op, const WalkPlan<typename Op::State> plan) {
@@ -138,42 +174,14 @@ __global__ void __launch_bounds__(kWalkers* kWarp)
     for (unsigned empty = __ballot_sync(kAllLanes, size == 0); empty; empty &= empty - 1)
       finish_without_rows(first + __ffs(empty) - 1, {});
   }
-  const int64_t b = plan.offsets.find(slab.top);
-  const Range own = plan.offsets.sequence(b);
+  const int64_t number = plan.offsets.find(slab.top);
+  const Owner own{plan.offsets.sequence(number), number};
   await_earlier_kernels();
-  NERV_ROLLED
-  for (int64_t each = 0; bad && each < count; ++each) finish_without_rows(each, {0, -1});
-  if (bad || own.begin >= slab.top || own.end <= slab.top) return;
-
-  const int first = plan.slab_rows.divide(own.begin).quotient,
-            crossings = plan.slab_rows.divide(own.end - 1).quotient - first;
-  int bits = 0;
-  while (1 << bits < kWarp && crossings << bits < slab.cols) ++bits;
-  const int width = 1 << bits, depth = kWarp >> bits, level = threadIdx.x >> bits;
-  const auto column = [&](int k) {
-    return ((slab.number - first - 1) + k * crossings) * width + (threadIdx.x & (width - 1));
-  };
-  if (column(0) - (threadIdx.x & (width - 1)) >= slab.cols) return;
-  const auto* const open = plan.open + 2 * first * plan.cols + slab.left;
-  typename Op::State states[kWide];
-  each_lane<kWide>([&](int k) { states[k] = op.none(); });
-  const auto merge = [&](auto columns) {
-    constexpr int K = decltype(columns)::value, kAtOnce = 8 / K;
+  if (bad) {
     NERV_ROLLED
-    for (int i = level; i <= crossings; i += kAtOnce * depth) {
-      const auto parts = lanes<kAtOnce * K>([&](int n) {
-        const int at = i + n / K * depth, col = column(n % K);
-        return at <= crossings && col < slab.cols ? open[std::max(2 * at, 1) * plan.cols + col] : op.none();
-      });
-      each_lane<kAtOnce * K>([&](int n) { states[n % K] = Op::merge(states[n % K], parts[n]); });
-    }
-  };
-  crossings* width < slab.cols ? merge(std::integral_constant<int, kWide>{}) : merge(std::integral_constant<int, 1>{});
-  merge_lanes<Op>(states, width);
-  NERV_UNROLL
-  for (int k = 0; k < kWide; ++k) {
-    if (level > 0 || column(k) >= slab.cols) break;
-    op.finish(b, own, slab.left + column(k), states[k]);
+    for (int64_t b = 0; b < count; ++b) finish_without_rows(b, {0, -1});
+  } else if (own.begin < slab.top && slab.top < own.end) {
+    finish_crossing(op, plan, slab, own);
   }
 }
 
