@@ -48,7 +48,8 @@ class Launch {
     return *this;
   }
 
-  // While the kernel before it still runs. It must call `await_earlier_kernels` before it touches global memory.
+  // While the kernel before it still runs. It must call `await_earlier_kernels` before it touches what an
+  // unfinished kernel may.
   Launch& early() {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
     return *this;
@@ -111,10 +112,18 @@ void launch_early(Kernel kernel, int64_t blocks, dim3 threads, size_t shared_byt
   grid.run(kernel, args...);
 }
 
-// Also lets the next kernel start early, if that was launched so; its own wait lasts until this one has ended.
-__device__ __forceinline__ void await_earlier_kernels() {
+// If the next kernel was launched to start early, it may once every block of this one has come here.
+__device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Also lets the next kernel start, whose own wait lasts until this one has ended.
+__device__ __forceinline__ void await_earlier_kernels() {
+  let_next_kernel_start();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

@@ -4,6 +4,7 @@
 // A team of threads takes a strip of one sequence's columns. Each thread copies its rows to slots of its own in shared
 // memory, so all its loads are in flight at once and it needs no barrier to read them. Only the device knows the
 // lengths, so the slots are planned from their mean, and rows beyond them are read again, mostly from the L2 cache.
+// The longest of a skewed batch go to outliers_cuda.cuh.
 //
 // Short sequences share a block. For long ones a team is many blocks of a cooperative launch, which meet in global
 // memory. A dense matrix of odd width is folded, as in columns_cuda.cuh, so that it moves in vectors.
@@ -14,6 +15,7 @@
 #include "loops/access.cuh"
 #include "loops/columns.h"
 #include "loops/staging.cuh"
+#include "sequence/outliers_cuda.cuh"
 
 namespace nerv {
 namespace loops {
@@ -30,53 +32,8 @@ struct StripPlan {
   Offsets offsets;
   Divisor strips, levels, cols;  // `levels` counts the threads of a team that share a vector of columns
   int fold_bits, slots, tasks;
-  State* posted;       // [teams, 2, blocks, cols]
-  unsigned* arrivals;  // [teams]
-};
-
-// A team's states in shared memory, as rows of `cols`.
-template <class Op, class State = typename Op::State>
-struct Board {
-  State* states;
-  int cols, thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-
-  // Merges four states `step` apart, or those before `end`.
-  static __device__ __forceinline__ State merged(const State* first, int step, int end) {
-    const auto four = lanes<4>([&](int k) { return k * step < end ? first[k * step] : Op{}.none(); });
-    return Op::merge(Op::merge(four[0], four[1]), Op::merge(four[2], four[3]));
-  }
-
-  // Leaves the totals in the first row.
-  __device__ __forceinline__ void merge_rows(int rows) const {
-    for (int kept; __syncthreads(), rows > 1; rows = kept) {
-      kept = ceil_div(rows, 4);
-      NERV_ROLLED
-      for (int i = thread; i < kept * cols; i += threads) states[i] = merged(states + i, kept * cols, rows * cols - i);
-    }
-  }
-
-  // Replaces the first `rows` by those that all the team's blocks post. Turns alternate between two places, so a block
-  // that is ahead overwrites nothing that another still reads.
-  __device__ __forceinline__ void exchange(const StripPlan<State>& plan, int turn, int rows) const {
-    const int all = gridDim.y * cols;
-    State* const posted = plan.posted + (blockIdx.x * 2 + turn % 2) * all;
-    for (int i = thread; i < cols; i += threads) posted[blockIdx.y * cols + i] = states[i];
-    __syncthreads();
-    if (thread == 0) {
-      unsigned* const arrivals = plan.arrivals + blockIdx.x;
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals) : "memory");
-      for (unsigned seen = 0; seen < (turn + 1) * gridDim.y;) {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
-      }
-    }
-    __syncthreads();
-    NERV_ROLLED
-    for (int i = thread; i < rows * cols; i += threads) {
-      State state = Op{}.none();
-      for (int j = i; j < all; j += 4 * rows * cols) state = Op::merge(state, merged(posted + j, rows * cols, all - j));
-      states[i] = state;
-    }
-  }
+  int64_t longest;  // of the sequences that this kernel takes
+  Meeting<State> meeting;
 };
 
 // Memory would be idle while a team of many blocks meets, so each first asks the L2 cache for the top of its next task.
@@ -100,6 +57,7 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
   using State = typename Op::State;
   using Slot = Stored<T, N>;
   constexpr int kInputs = sizeof...(kInput);
+  let_next_kernel_start();
   unsigned char* const shared = staging_area();
   const int team_threads = blockDim.x * blockDim.y, threads = team_threads * blockDim.z;
   const Board<Op> board{reinterpret_cast<State*>(shared) + threadIdx.z * team_threads * N,
@@ -113,7 +71,8 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
     const auto at = plan.strips.divide_small(task);
     const int64_t sequence = at.quotient * blockDim.z + threadIdx.z,
                   col = (at.remainder * blockDim.x + threadIdx.x) * N;
-    const Range own = sequence < plan.offsets.count() && col < out.cols ? plan.offsets.sequence(sequence) : Range{};
+    Range own = sequence < plan.offsets.count() && col < out.cols ? plan.offsets.sequence(sequence) : Range{};
+    if (own.size() > plan.longest) own = {};
 
     // The folded rows in which this thread's vector lies wholly inside the sequence.
     const auto row_of = [&](int64_t row, int64_t col) {
@@ -181,7 +140,7 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
       board.merge_rows(blockDim.y * fold);
       if (gridDim.y > 1) {
         const int rows = std::min<int>(ceil_div(gridDim.y, 4), ceil_div(blockDim.y * fold, N));
-        board.exchange(plan, turn, rows), board.merge_rows(rows);
+        board.exchange(plan.meeting, turn, rows), board.merge_rows(rows);
       }
       each_lane<N>([&](int k) { states[k] = board.states[plan.cols.divide_small(threadIdx.x * N + k).remainder]; });
     }
@@ -201,23 +160,10 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
   }
 }
 
-// Bad offsets leave some rows to no team and some to two, so afterwards all of them become NaN.
-template <class T>
-__global__ void spoil_kernel(const Offsets offsets, const View<T> out) {
-  await_earlier_kernels();
-  bool bad = false;
-  for (int64_t b = blockIdx.x * kBlock + threadIdx.x; b < offsets.count(); b += gridDim.x * kBlock) {
-    bad |= offsets.sequence(b).size() < 0;
-  }
-  if (!__syncthreads_or(bad)) return;
-  for (int64_t i = threadIdx.x; i < out.rows * out.cols; i += kBlock)
-    out(i / out.cols, i % out.cols) = not_a_number<T>();
-}
-
-// The matrices are folded already.
+// The matrices are folded already. Returns the length above which it leaves sequences out.
 template <int N, class Op, class T, size_t... kInput>
-void launch_strips(const Op& op, const Offsets& offsets, int fold, const View<T>& out,
-                   const std::array<View<const T>, sizeof...(kInput)>& in, std::index_sequence<kInput...>) {
+int64_t launch_strips(const Op& op, const Offsets& offsets, int fold, const View<T>& out,
+                      const std::array<View<const T>, sizeof...(kInput)>& in, std::index_sequence<kInput...>) {
   using State = typename Op::State;
   constexpr int kThreads = kStripThreads<T>, kFewestThreads = 128, kNarrowest = N == 1 ? 64 : 8,
                 kWidest = N == 1 ? 128 : 64;
@@ -249,13 +195,23 @@ void launch_strips(const Op& op, const Offsets& offsets, int fold, const View<T>
   if (blocks > 1) check_cuda(cudaMemsetAsync(arrivals.data(), 0, teams * sizeof(unsigned), current_stream()));
 
   const int slots = std::min<int64_t>(ceil_div(length, depth * blocks), most_slots);
-  const StripPlan<State> plan{
-      offsets, Divisor(strips),         Divisor(depth * blocks), Divisor(cols),  __builtin_ctz(fold),
-      slots,   static_cast<int>(tasks), posted.data(),           arrivals.data()};
+  // A thread that goes on beyond its slots should not take much longer than the whole launch otherwise would.
+  const int64_t patience = std::max<int64_t>(out.rows * out.cols * sizeof(T) / (32 << 10) / gpu.multiprocessors, 32);
+  const int64_t longest = blocks > 1 ? offsets.rows() : std::max<int64_t>((2 * slots + patience) * depth * fold, 256);
+  const StripPlan<State> plan{offsets,
+                              Divisor(strips),
+                              Divisor(depth * blocks),
+                              Divisor(cols),
+                              __builtin_ctz(fold),
+                              slots,
+                              static_cast<int>(tasks),
+                              longest,
+                              {posted.data(), arrivals.data()}};
   const size_t bytes = width * depth * abreast * (slots * kSlotBytes + (depth * blocks * fold > 1) * kStateBytes);
   Launch grid(dim3(teams, blocks), dim3(width, depth, abreast), bytes);
   if (blocks > 1) grid.together();
   grid.run(strips_kernel<N, Op, T, kInput...>, op, plan, out, in);
+  return longest;
 }
 
 }  // namespace loops
@@ -277,13 +233,14 @@ void map_strips(const Op& op, const Offsets& offsets, const View<T>& out, const 
       fold /= 2;
   }
   const std::index_sequence_for<In...> inputs;
-  if (out.cols * fold % N == 0 && all([&](const auto& m) { return has_aligned_rows<N>(folded(m, fold)); })) {
-    launch_strips<N>(op, offsets, fold, folded(out, fold), {folded(in, fold)...}, inputs);
-  } else {
-    launch_strips<1>(op, offsets, 1, out, {in...}, inputs);
-  }
-  launch_early(spoil_kernel<T>, std::min<int64_t>(ceil_div(offsets.count(), 2 * kBlock), current_gpu().multiprocessors),
-               kBlock, 0, offsets, out);
+  const bool in_vectors =
+      out.cols * fold % N == 0 && all([&](const auto& m) { return has_aligned_rows<N>(folded(m, fold)); });
+  const int64_t longest = in_vectors
+                              ? launch_strips<N>(op, offsets, fold, folded(out, fold), {folded(in, fold)...}, inputs)
+                              : launch_strips<1>(op, offsets, 1, out, {in...}, inputs);
+  const bool aligned = out.cols % N == 0 && all([](const auto& m) { return has_aligned_rows<N>(m); });
+  const std::array<View<const T>, sizeof...(In)> ins{in...};
+  aligned ? launch_outliers<N>(op, offsets, longest, out, ins) : launch_outliers<1>(op, offsets, longest, out, ins);
 }
 
 }  // namespace nerv

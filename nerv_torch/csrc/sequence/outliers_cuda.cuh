@@ -1,0 +1,148 @@
+// What strips_cuda.cuh leaves: sequences so far above the mean length that their teams would hold everything up.
+// These are cut into pieces for all the blocks, and read twice. One launch sums each piece up, and a second writes it.
+//
+// The host does not know where they are. So the matrix is marked every few rows, closely enough for each outlier to
+// hold a mark, and there is a task for each mark and band of columns. An outlier's first marks stand for its pieces.
+#pragma once
+
+#include "loops/access.cuh"
+#include "loops/columns.h"
+#include "sequence/board.cuh"
+
+namespace nerv {
+namespace loops {
+
+constexpr int kPieceThreads = 256, kPieceBlocks = 4;  // for each multiprocessor
+constexpr int kBandVectors = 16, kPieceBytes = 64 << 10;
+constexpr int kMostPieces = 256;  // each merges the states of all
+
+template <class T, size_t kInputs, class State>
+struct Outliers {
+  Offsets offsets;
+  View<T> out;
+  std::array<View<const T>, kInputs> in;
+  int64_t longest, tasks;  // an outlier has more rows than `longest`
+  int band, piece_rows;
+  Divisor bands, spacing;
+  State* states;  // [marks, cols]
+};
+
+struct Piece {
+  Range rows;
+  int64_t mark, left;
+  int number, count;  // of the sequence's pieces; none if this task has no work
+};
+
+template <class Plan>
+__device__ __forceinline__ Piece piece_of(const Plan& plan, int64_t task) {
+  if (task >= plan.tasks) return {};
+  const auto [mark, band] = plan.bands.divide(task);
+  const Range own = plan.offsets.sequence(plan.offsets.find(mark * plan.spacing.value()));
+  if (own.size() <= plan.longest) return {};
+  const auto marks_before = [&](int64_t row) { return plan.spacing.divide(row + plan.spacing.value() - 1).quotient; };
+  const int64_t number = mark - marks_before(own.begin), marks = marks_before(own.end) - marks_before(own.begin);
+  const int count = std::min<int64_t>({ceil_div(own.size(), plan.piece_rows), marks, kMostPieces});
+  if (number < 0 || number >= count) return {};
+  return {share_of(own, number, count), mark, band * plan.band, static_cast<int>(number), count};
+}
+
+template <bool kWrites, int N, class Op, class Plan, size_t... kInput>
+__device__ __forceinline__ void take_piece(const Op& op, const Plan& plan, Piece piece,
+                                           std::index_sequence<kInput...>) {
+  using State = typename Op::State;
+  using T = std::remove_pointer_t<decltype(plan.out.data)>;
+  constexpr int kInFlight = (N == 1 ? 8 : 4) / sizeof...(kInput);
+  __shared__ State shared[kPieceThreads * N];
+  const int cols = std::min<int64_t>(plan.out.cols - piece.left, plan.band), width = cols / N;
+  const int depth = kPieceThreads / width, level = threadIdx.x / width, col = threadIdx.x % width * N;
+  const auto each_row = [&](const auto& use) {
+    NERV_ROLLED
+    for (int64_t row = piece.rows.begin + level; level < depth && row < piece.rows.end; row += kInFlight * depth) {
+      Stored<T, N> x[kInFlight][sizeof...(kInput)];
+      each_lane<kInFlight>([&](int n) {
+        const int64_t at = std::min(row + n * depth, piece.rows.end - 1);
+        ((x[n][kInput] = load<N>(plan.in[kInput].row(at) + piece.left + col)), ...);
+      });
+      each_lane<kInFlight>([&](int n) {
+        if (row + n * depth < piece.rows.end) use(row + n * depth, x[n]);
+      });
+    }
+  };
+
+  State states[N];
+  each_lane<N>([&](int k) { states[k] = op.none(); });
+  State* const posted = plan.states + (piece.mark - piece.number) * plan.out.cols + piece.left;
+  if constexpr (kWrites) {
+    NERV_ROLLED
+    for (int i = level; i < piece.count; i += depth)
+      each_lane<N>([&](int k) { states[k] = Op::merge(states[k], posted[i * plan.out.cols + col + k]); });
+  } else {
+    each_row([&](int64_t, const auto& x) {
+      each_lane<N>([&](int k) { states[k] = op.add(states[k], 0, value_of(x[kInput][k])...); });
+    });
+  }
+  __syncthreads();
+  each_lane<N>([&](int k) { shared[threadIdx.x * N + k] = states[k]; });
+  Board<Op>{shared, cols}.merge_rows(depth);
+  if constexpr (kWrites) {
+    each_lane<N>([&](int k) { states[k] = op.settled(shared[col + k]); });
+    each_row([&](int64_t row, const auto& x) {
+      store<N>(&plan.out(row, piece.left + col),
+               [&](int k) { return op.result(states[k], value_of(x[kInput][k])...); });
+    });
+  } else if (threadIdx.x < cols) {
+    posted[piece.number * plan.out.cols + threadIdx.x] = shared[threadIdx.x];
+  }
+}
+
+// Both launches start early, and look for their work while the one before them ends.
+template <bool kWrites, int N, class Op, class T, size_t kInputs>
+__global__ void __launch_bounds__(kPieceThreads, kPieceBlocks)
+    outliers_kernel(const Op op, const Outliers<T, kInputs, typename Op::State> plan) {
+  __shared__ Piece pieces[kWarp];
+  const Offsets& offsets = plan.offsets;
+  let_next_kernel_start();
+  bool bad = false;
+  for (int64_t b = blockIdx.x * kPieceThreads + threadIdx.x; kWrites && b < offsets.count();
+       b += gridDim.x * kPieceThreads)
+    bad |= offsets.sequence(b).size() < 0;
+
+  NERV_ROLLED
+  for (int64_t first = blockIdx.x; first < plan.tasks; first += kWarp * gridDim.x) {
+    const Piece own = threadIdx.x < kWarp ? piece_of(plan, first + threadIdx.x * gridDim.x) : Piece{};
+    if (!__syncthreads_or(own.count)) continue;
+    if (threadIdx.x < kWarp) pieces[threadIdx.x] = own;
+    if (kWrites) await_earlier_kernels();
+    __syncthreads();
+    NERV_ROLLED
+    for (int i = 0; i < kWarp; ++i) {
+      if (pieces[i].count) take_piece<kWrites, N>(op, plan, pieces[i], std::make_index_sequence<kInputs>{});
+    }
+  }
+
+  // Bad offsets leave some rows to no block, so all are written as NaN. One block's wait keeps the launches in order.
+  bad = __syncthreads_or(bad);
+  if (bad || blockIdx.x == 0) await_earlier_kernels();
+  for (int64_t i = threadIdx.x; bad && i < plan.out.rows * plan.out.cols; i += kPieceThreads)
+    plan.out(i / plan.out.cols, i % plan.out.cols) = not_a_number<T>();
+}
+
+// The kernel before these must not have started early. If it left any outliers, it must have freed no workspace.
+template <int N, class Op, class T, size_t kInputs>
+void launch_outliers(const Op& op, const Offsets& offsets, int64_t longest, const View<T>& out,
+                     const std::array<View<const T>, kInputs>& in) {
+  const int64_t bands = ceil_div(out.cols, N == 1 ? kPieceThreads : kBandVectors * N);
+  const int band = round_up(ceil_div(out.cols, bands), N), piece_rows = kPieceBytes / (band * sizeof(T));
+  const int64_t spacing = std::min<int64_t>(piece_rows, longest),
+                marks = longest < out.rows ? ceil_div(out.rows, spacing) : 0;
+  const Workspace<typename Op::State> states(marks * out.cols);
+  const Outliers<T, kInputs, typename Op::State> plan{
+      offsets, out, in, longest, marks * bands, band, piece_rows, Divisor(bands), Divisor(spacing), states.data()};
+  const int64_t blocks = std::min<int64_t>(std::max(plan.tasks, ceil_div(offsets.count(), kPieceThreads)),
+                                           kPieceBlocks * current_gpu().multiprocessors);
+  if (marks > 0) launch_early(outliers_kernel<false, N, Op, T, kInputs>, blocks, kPieceThreads, 0, op, plan);
+  launch_early(outliers_kernel<true, N, Op, T, kInputs>, blocks, kPieceThreads, 0, op, plan);
+}
+
+}  // namespace loops
+}  // namespace nerv
