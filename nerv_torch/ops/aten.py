@@ -10,8 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._op import Op, like
 from .image import Ints, per_axis, window
 from .index import check_indices
+
+_check_taps = Op("check_taps", "Tensor taps, int count", like, differentiable=False)
 
 
 def _rank(name: str, x: Tensor) -> int:
@@ -65,17 +68,29 @@ def max_unpool(
 ) -> Tensor:
     """Zeros, with each value of `x` at the position that `max_pool_with_index` gave.
 
-    `size` is that of the pooled input, and by default the smallest that gives the shape of `x`.
+    `size` is that of the pooled input, and by default the smallest that gives the shape of `x`. If that puts an index
+    outside its window, the input was larger, and it is an error.
     """
     settings = _pooling("max_unpool", x, kernel, stride, padding)
     if index.shape != x.shape:
         raise RuntimeError(f"max_unpool: index must have the shape {list(x.shape)}, got {list(index.shape)}")
     if size is None:
         size = [(n - 1) * step + taps - 2 * pad for n, taps, step, pad in zip(x.shape[2:], *settings, strict=True)]
+        x = _unless_misplaced(x, index, size, *settings)
     size = per_axis("max_unpool: size", size, x.dim() - 2)
     index = check_indices(index.flatten(), math.prod(size)).view(x.shape)
     values = torch.where(index < 0, torch.nan, x)
     return _of_rank("max_unpool", x)(values, index.clamp(min=0), *settings, size)
+
+
+def _unless_misplaced(x: Tensor, index: Tensor, size: list[int], *settings: list[int]) -> Tensor:
+    """`x`, with a fault and NaN wherever an index into an image of that size lies outside its own window."""
+    for axis, (taps, step, pad) in enumerate(zip(*settings, strict=True), 2):
+        pixel = index // math.prod(size[axis - 1 :])
+        windows = torch.arange(x.shape[axis], device=x.device).view(-1, *[1] * (x.dim() - 1 - axis))
+        tap = (pixel if axis == 2 else pixel % size[axis - 2]) - windows * step + pad
+        x = torch.where(_check_taps(tap.flatten(), taps).view(x.shape) < 0, torch.nan, x)
+    return x
 
 
 def pad_unevenly(x: Tensor, pads: list[int]) -> tuple[Tensor, list[int]]:

@@ -22,11 +22,21 @@ def test_paddles_pooling_cases(rank, data, device):
         assert_close(index, case.outputs["Mask"].long())
 
 
+@pytest.mark.parametrize(("size", "window"), [((6, 8), (2, 2, 0)), ((5, 7, 9), (3, 2, 1))], ids=str)
+def test_unpooling_guesses_a_size_only_if_the_indices_agree(size, window, device):
+    x = normal(2, 3, *size).to(device)
+    pooled = ops.max_pool_with_index(x, *window)
+    assert_close(ops.max_unpool(*pooled, *window), ops.max_unpool(*pooled, *window, size))
+    wider = ops.max_pool_with_index(torch.cat([x, x[..., :1] - 9], -1), *window)
+    with pytest.raises(RuntimeError, match=r"max_unpool needs `size`|index \d+ is outside"):  # noqa: PT012
+        assert ops.max_unpool(*wider, *window).isnan().any()
+        ops.raise_faults()
+
+
 @pytest.mark.parametrize("size", [(4, 5), (2, 4, 5)], ids=str)
 def test_unpooling_puts_the_maxima_back(size, device):
     x = normal(2, 3, *size).to(device)
     y, index = ops.max_pool_with_index(x, 2)
-    assert ops.max_unpool(y, index * 0, 2).shape[2:] == (*size[:-1], 4)
     want = torch.zeros_like(x).flatten(2).scatter(2, index.flatten(2), y.flatten(2)).view_as(x)
     assert_close(ops.max_unpool(y, index, 2, size=size), want)
     assert torch.autograd.gradcheck(
