@@ -120,6 +120,8 @@ def col2im(
     out: Tensor | None = None,
 ) -> Tensor:
     """The adjoint of `im2col` for `size = (H, W)`, and of `vol2col` for `(D, H, W)`: overlapping windows add up."""
+    if isinstance(size, int):
+        raise TypeError(f"col2im: size must be (H, W) or (D, H, W), got {size}")
     if out is not None and out.shape[2:] != tuple(size):
         raise RuntimeError(f"col2im: out must end with the size {list(size)}, got {list(out.shape)}")
     settings = window("col2im", len(size), kernel, stride, padding, dilation)

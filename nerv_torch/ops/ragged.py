@@ -137,6 +137,8 @@ def from_jagged(nested: Tensor) -> tuple[Tensor, Tensor]:
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """The offsets `[B + 1]` of sequences with these lengths."""
+    if not isinstance(lengths, Tensor) or lengths.dim() != 1 or lengths.is_floating_point():
+        raise TypeError(f"offsets_of: lengths must be a tensor of integers with one axis, got {lengths!r}")
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 

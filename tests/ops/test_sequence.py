@@ -231,8 +231,9 @@ def test_large_batches_agree_with_the_cpu(lengths):
         ([0, 1, 1, 2, 0, 3, 90, 1, 7, 300, 5, 0, 1], [1, 2, 3, 6, 40, 47, 131, 600]),
         ([2] * 30 + [700], [1, 24, 47]),
         ([9001, 0, 3, 15_002], [1, 47, 72, 129]),
+        ([3] * 900 + [9001, 0, 257, 256, 4096] + [7] * 500 + [1500], [1, 13, 72]),
     ],
-    ids=["uneven", "short", "long"],
+    ids=["uneven", "short", "long", "skewed"],
 )
 def test_softmax_whatever_the_lengths_and_width(lengths, widths, dtype, device):
     offsets = ops.offsets_of(torch.tensor(lengths, device=device))
@@ -254,8 +255,9 @@ def test_softmax_whatever_the_lengths_and_width(lengths, widths, dtype, device):
         ([0, 0, 1, 2, 0, 3, 90, 1, 7, 300, 64, 64, 0, 0, 1, 0], [1, 2, 3, 8, 27, 32, 33, 40, 131, 600]),
         ([5] * 90 + [0] * 70 + [9001] + [17] * 40, [1, 24, 47, 256]),
         ([70_001, 0, 3, 15_002], [1, 13, 129]),
+        ([129] + [1] * 700 + [128, 0, 130, 2, 3000] + [0, 2] * 400 + [200], [1, 47, 256]),
     ],
-    ids=["uneven", "skewed", "long"],
+    ids=["uneven", "skewed", "long", "mostly short"],
 )
 def test_pooling_whatever_the_lengths_width_and_alignment(lengths, widths, dtype, device):
     offsets = ops.offsets_of(torch.tensor(lengths))
@@ -268,11 +270,29 @@ def test_pooling_whatever_the_lengths_width_and_alignment(lengths, widths, dtype
         assert_close((*pooled, *ops.sequence_max(x, offsets.to(device))), want, rtol=0, atol=0, check_device=False)
 
 
-@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_a_long_sequence_among_short_ones_is_summed_as_accurately_as_alone(device):
+    offsets = ops.offsets_of(torch.tensor([1] * 30_000 + [200_000], device=device))
+    means = ops.sequence_pool(torch.full((230_000, 1), 0.1, device=device), offsets, "mean")
+    assert_close(means, torch.full_like(means, 0.1), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("start", [-(2**63), -(2**30), 2**30])
+def test_a_context_that_starts_too_far_away_is_refused(start):
+    with pytest.raises(RuntimeError, match=r"start within 2\^30"):
+        ops.context_project(*batch([12], 2), start, 3)
+
+
+@pytest.mark.parametrize("lengths", [[4, 5], torch.ones(2), torch.ones(2, 2).long()], ids=["list", "floats", "matrix"])
+def test_lengths_are_a_vector_of_integers(lengths):
+    with pytest.raises(TypeError, match="offsets_of: lengths must be"):
+        ops.offsets_of(lengths)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "softmax", "context"])
 @pytest.mark.parametrize("bounds", [[0, 4000, 200, 6000], [0, 20, 4000, 5999], [0, -(2**62), 2**62, 6000]])
-def test_bad_offsets_of_long_sequences(mode, bounds, device):
+def test_bad_offsets_of_long_sequences(name, bounds, device):
     def call():
-        assert ops.sequence_pool(normal(6000, 47).to(device), torch.tensor(bounds, device=device), mode).isnan().any()
+        assert EVERY[name](normal(6000, 47).to(device), torch.tensor(bounds, device=device)).isnan().any()
         ops.raise_faults()
 
     with pytest.raises(RuntimeError, match=r"offset -?\d+ is outside"):

@@ -46,6 +46,7 @@ __device__ __forceinline__ Unaligned<T, N> start_vector(const Op& op, const Run 
 template <class Op, class T, int N>
 __global__ void __launch_bounds__(kBlock, kCopies<Op, T> ? kResidentBlocks * 3 / 4 : 0)
     gather_kernel(const Op op, const GatherPlan<T, N> plan) {
+  let_next_kernel_start();
   RunOf<Op>* const runs = reinterpret_cast<RunOf<Op>*>(staging_area());
 
   const int64_t begin = int64_t{blockIdx.x} * plan.tile;

@@ -58,7 +58,7 @@ class Ring {
     for (; turn_ < kRingStages - 1; ++turn_) start();
   }
 
-  __device__ __forceinline__ ~Ring() { await_copies(); }
+  __device__ __forceinline__ ~Ring() { await_copies(), __syncwarp(); }
 
   // Gives up the last stage, and waits for the next. Returns its first row.
   __device__ __forceinline__ const T* advance() {

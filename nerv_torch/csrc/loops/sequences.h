@@ -1,5 +1,8 @@
-// reduce_sequences(op, offsets, x) is reduce_columns, with a group for each sequence of a ragged batch, however uneven
-// their lengths. The op has no `group` or `row`, and `x` has packed rows.
+// reduce_sequences(op, offsets, x, done) is reduce_columns, with a group for each sequence of a ragged batch, however
+// uneven their lengths. The op has no `group` or `row`, and `x` has packed rows.
+//
+// If `done` is positive, the caller has finished the sequences of up to that many rows, the empty and the bad ones too,
+// with a gather just before this call.
 #pragma once
 
 #include "loops/columns.h"
@@ -14,14 +17,26 @@ namespace loops {
 template <class Op>
 struct BySequence : Op {
   Offsets offsets;
-  NERV_HD Range group(int64_t b) const { return offsets.sequence(b); }
+  int64_t done;
+
+  NERV_HD bool is_left(Range rows) const { return done == 0 || rows.size() > done; }
+  NERV_HD Range group(int64_t b) const {
+    const Range rows = offsets.sequence(b);
+    return is_left(rows) ? rows : Range{};
+  }
+  NERV_HD void finish(int64_t b, Range rows, int64_t col, typename Op::State state) const {
+    if (is_left(rows)) Op::finish(b, rows, col, state);
+  }
 };
 
 }  // namespace loops
 
 template <class Op, class T>
-void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>& x) {
-  reduce_columns(loops::BySequence<Op>{op, offsets}, offsets.count(), x);
+void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>& x, int64_t done) {
+  const loops::BySequence<Op> by_sequence{op, offsets, done};
+  for (int64_t b = 0; b < offsets.count(); ++b) {
+    if (by_sequence.is_left(offsets.sequence(b))) return reduce_columns(by_sequence, offsets.count(), x);
+  }
 }
 
 }  // namespace nerv

@@ -18,7 +18,7 @@ constexpr int kWide = 4;     // the most columns of a lane
 template <class State>
 struct WalkPlan {
   Offsets offsets;
-  int64_t cols, slabs;
+  int64_t done, cols, slabs;
   Divisor slab_rows, bands;
   int band;
   State* open;  // [slabs, 2, cols]: of the sequence that comes into a slab, and of one that begins in it and goes on
@@ -38,6 +38,22 @@ struct Slab {
   }
 };
 
+// The first part of `rows` that is in a sequence of more than `done`, or an empty range. Such a sequence holds the
+// first row, the last, or one of every `done`.
+__device__ __forceinline__ Range first_longer(const Offsets& offsets, Range rows, int64_t done) {
+  NERV_ROLLED
+  for (int64_t first = rows.begin; rows.size() > 0 && first < rows.end + done; first += kWarp * done) {
+    const int64_t row = std::min(first + threadIdx.x * done, rows.end - 1);
+    const Range own = offsets.sequence(offsets.find(row));
+    if (const unsigned found = __ballot_sync(kAllLanes, own.size() > done && own.begin <= row && row < own.end)) {
+      const int lane = __ffs(found) - 1;
+      return {std::max(__shfl_sync(kAllLanes, own.begin, lane), rows.begin),
+              std::min(__shfl_sync(kAllLanes, own.end, lane), rows.end)};
+    }
+  }
+  return {};
+}
+
 // Merges the states of the lanes that are a multiple of `width` apart.
 template <class Op, class State, int K>
 __device__ __forceinline__ void merge_lanes(State (&states)[K], int width) {
@@ -46,18 +62,15 @@ __device__ __forceinline__ void merge_lanes(State (&states)[K], int width) {
     each_lane<K>([&](int k) { states[k] = Op::merge(states[k], exchange(states[k], step)); });
 }
 
-// `width` lanes share a row, with K columns each, in vectors of V. The other lanes take the next rows.
-template <int K, int V, class Op, class T>
-__global__ void __launch_bounds__(kWalkers* kWarp, 8)
-    walk_kernel(const Op op, const WalkPlan<typename Op::State> plan, const View<const T> x, const RingShape<T> shape,
-                const int width_bits) {
-  using State = typename Op::State;
+// Walks some rows of a slab. `width` lanes share a row, with K columns each, in vectors of V. The other lanes take the
+// next rows.
+template <int K, int V, class Op, class State, class T>
+__device__ __forceinline__ void walk(const Op& op, const WalkPlan<State>& plan, const View<const T>& x,
+                                     const RingShape<T>& shape, int width_bits, Slab slab, Range span) {
   constexpr int kAtOnce = K == 1 ? 8 : 4;
-  await_earlier_kernels();  // for the sake of the next
-  const Slab slab = Slab::of(plan);
-  if (slab.number >= plan.slabs) return;
-  const int rows = std::min(plan.slab_rows.value(), x.rows - slab.top);
-  Ring<T> ring(shape, x.block(slab.top, slab.left, rows, slab.cols));
+  const int64_t top = span.begin;
+  const int rows = span.size();
+  Ring<T> ring(shape, x.block(top, slab.left, rows, slab.cols));
   const int width = 1 << width_bits, depth = kWarp >> width_bits, level = threadIdx.x >> width_bits;
   const auto column = [&](int k) { return ((threadIdx.x & (width - 1)) + k / V * width) * V + k % V; };
 
@@ -72,12 +85,10 @@ __global__ void __launch_bounds__(kWalkers* kWarp, 8)
   const auto start_afresh = [&] { each_lane<K>([&](int k) { states[k] = op.none(); }); };
   start_afresh();
 
-  // Rows count from the top of the slab. Whatever the offsets, each piece has a row, and the last ends with the slab.
-  int64_t b = plan.offsets.find(slab.top);
+  // Rows count from the top. Whatever the offsets, each piece has a row, and the last ends with the span.
+  int64_t b = plan.offsets.find(top);
   Range own{plan.offsets[b], plan.offsets[b + 1]};
-  const auto end_of_piece = [&](int begin) {
-    return static_cast<int>(clamp<int64_t>(own.end - slab.top, begin + 1, rows));
-  };
+  const auto end_of_piece = [&](int begin) { return static_cast<int>(clamp<int64_t>(own.end - top, begin + 1, rows)); };
   const T* staged = nullptr;  // where row 0 would be
   NERV_ROLLED
   for (int row = 0, staged_end = 0, piece_end = end_of_piece(0);;) {
@@ -94,7 +105,7 @@ __global__ void __launch_bounds__(kWalkers* kWarp, 8)
         });
         each_lane<kRows * K>([&](int n) {
           const int i = n / K, k = n % K;
-          states[k] = op.add(states[k], slab.top + row + i * depth, value_of(in[i][k / V][k % V]));
+          states[k] = op.add(states[k], top + row + i * depth, value_of(in[i][k / V][k % V]));
         });
       }
     };
@@ -103,17 +114,35 @@ __global__ void __launch_bounds__(kWalkers* kWarp, 8)
     if ((row = stop) < piece_end) continue;
 
     merge_lanes<Op>(states, width);
-    if (own.begin < slab.top || own.end > slab.top + rows) {
-      State* const open = plan.open + (2 * slab.number + (own.begin >= slab.top)) * plan.cols;
+    if (own.begin < top || own.end > top + rows) {
+      State* const open = plan.open + (2 * slab.number + (own.begin >= top)) * plan.cols;
       hand_over([&](int64_t col, State state) { open[col] = state; });
     } else {
+      own = plan.offsets.sequence(b);
       hand_over([&](int64_t col, State state) { op.finish(b, own, col, state); });
     }
     if (row == rows) return;
     start_afresh();
-    const int64_t next = slab.top + row;
+    const int64_t next = top + row;
     b = b + 1 < plan.offsets.count() && plan.offsets[b + 2] > next ? b + 1 : plan.offsets.find(next);
     own = {plan.offsets[b], plan.offsets[b + 1]}, piece_end = end_of_piece(row);
+  }
+}
+
+// If the caller has done the short sequences, this starts early and looks for long ones while the caller's kernel ends.
+template <int K, int V, class Op, class T>
+__global__ void __launch_bounds__(kWalkers* kWarp, 8)
+    walk_kernel(const Op op, const WalkPlan<typename Op::State> plan, const View<const T> x, const RingShape<T> shape,
+                const int width_bits) {
+  let_next_kernel_start();
+  const Slab slab = Slab::of(plan);
+  NERV_ROLLED
+  for (Range left{slab.top, std::min(slab.top + plan.slab_rows.value(), x.rows)}; left.size() > 0;) {
+    const Range span = plan.done ? first_longer(plan.offsets, left, plan.done) : left;
+    await_earlier_kernels();
+    if (span.size() == 0) return;
+    walk<K, V>(op, plan, x, shape, width_bits, slab, span);
+    left.begin = span.end;
   }
 }
 
@@ -153,8 +182,8 @@ __device__ __forceinline__ void finish_crossing(const Op& op, const WalkPlan<Sta
   }
 }
 
-// Finishes what the walk could not. While that still runs, it checks the offsets and finishes the empty sequences: the
-// walk does not start early, so all that came before it has ended. Bad offsets spoil every result.
+// Finishes what the walk could not. While that still runs, it checks the offsets and finishes the empty sequences,
+// unless the caller has. Bad offsets may have kept the walk from any result, so all are written as NaN.
 template <class Op>
 __global__ void __launch_bounds__(kWalkers* kWarp)
     crossings_kernel(const Op op, const WalkPlan<typename Op::State> plan) {
@@ -167,7 +196,7 @@ __global__ void __launch_bounds__(kWalkers* kWarp)
   const int64_t count = plan.offsets.count();
   bool bad = false;
   NERV_ROLLED
-  for (int64_t first = slab.number * kWarp; first < count; first += plan.slabs * kWarp) {
+  for (int64_t first = slab.number * kWarp; plan.done == 0 && first < count; first += plan.slabs * kWarp) {
     const int64_t size = first + threadIdx.x < count ? plan.offsets.sequence(first + threadIdx.x).size() : 1;
     bad |= __any_sync(kAllLanes, size < 0);
     NERV_ROLLED
@@ -180,7 +209,7 @@ __global__ void __launch_bounds__(kWalkers* kWarp)
   if (bad) {
     NERV_ROLLED
     for (int64_t b = 0; b < count; ++b) finish_without_rows(b, {0, -1});
-  } else if (own.begin < slab.top && slab.top < own.end) {
+  } else if (own.size() > plan.done && own.begin < slab.top && slab.top < own.end) {
     finish_crossing(op, plan, slab, own);
   }
 }
@@ -188,18 +217,18 @@ __global__ void __launch_bounds__(kWalkers* kWarp)
 }  // namespace loops
 
 template <class Op, class T>
-void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>& x) {
+void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>& x, int64_t done) {
   using namespace loops;
   constexpr int N = kVectorWidth<T>, V = std::min(N, kWide);
-  if (offsets.count() == 0 || x.cols == 0) return;
+  if (offsets.count() == 0 || x.cols == 0 || (done > 0 && x.rows <= done)) return;
   const bool one_band = x.cols <= kWide * kWarp && is_dense(x);
   const int64_t bands = one_band ? 1 : ceil_div(x.cols, std::min(kWide * kWarp, RingShape<T>::widest(x)));
   const int band = bands == 1 ? x.cols : round_up(ceil_div(x.cols, bands), N), per_lane = band > kWarp ? kWide : 1;
   const int width = next_power_of_two(ceil_div(band, per_lane));
   const auto shape = RingShape<T>::of(x, band, width * per_lane - band);
-  const auto walk = per_lane == 1            ? walk_kernel<1, 1, Op, T>
-                    : has_aligned_rows<N>(x) ? walk_kernel<kWide, V, Op, T>
-                                             : walk_kernel<kWide, 1, Op, T>;
+  const auto kernel = per_lane == 1            ? walk_kernel<1, 1, Op, T>
+                      : has_aligned_rows<N>(x) ? walk_kernel<kWide, V, Op, T>
+                                               : walk_kernel<kWide, 1, Op, T>;
 
   // Two warps for each of a multiprocessor's schedulers fill the memory's queues. Very narrow rows are more work.
   const Gpu& gpu = current_gpu();
@@ -210,12 +239,13 @@ void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>&
   const int64_t slabs = std::max<int64_t>(ceil_div(x.rows, slab_rows), 1), blocks = ceil_div(slabs * bands, kWalkers);
 
   const Workspace<typename Op::State> open(slabs * 2 * x.cols);
-  const WalkPlan<typename Op::State> plan{offsets,        x.cols, slabs,      Divisor(slab_rows),
-                                          Divisor(bands), band,   open.data()};
+  const WalkPlan<typename Op::State> plan{offsets,        done, x.cols,     slabs, Divisor(slab_rows),
+                                          Divisor(bands), band, open.data()};
   const dim3 threads(kWarp, kWalkers);
-  Launch crossings(grid_of(blocks), threads);
-  if (x.rows > 0) launch(walk, blocks, threads, bytes, op, plan, x, shape, __builtin_ctz(width));
-  if (x.rows > 0 && gpu.architecture >= 90) crossings.early();
+  Launch walks(grid_of(blocks), threads, bytes), crossings(grid_of(blocks), threads);
+  if (gpu.architecture >= 90 && done > 0) walks.early();
+  if (gpu.architecture >= 90 && x.rows > 0) crossings.early();
+  if (x.rows > 0) walks.run(kernel, op, plan, x, shape, __builtin_ctz(width));
   crossings.run(crossings_kernel<Op>, op, plan);
 }
 

@@ -5,7 +5,7 @@ namespace nerv {
 namespace {
 
 Splicing splicing(const Tensor& offsets, Shape shape, int64_t start, int64_t length) {
-  NERV_CHECK(0 < length && length < 1 << 30 && std::abs(start) < 1 << 30,
+  NERV_CHECK(0 < length && length < 1 << 30 && -(1 << 30) < start && start < 1 << 30,
              "length must be in [1, 2^30) and start within 2^30 of 0, got ", length, " and ", start);
   return {Offsets(offsets, shape.rows), start, length, shape.cols};
 }

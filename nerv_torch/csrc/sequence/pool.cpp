@@ -32,9 +32,11 @@ struct Total : ColumnSum<A> {
   }
 };
 
-// Sequences of a few frames are pooled by a gather: the output is a large part of the traffic, and is best written in
-// vectors.
-constexpr int kShortFrames = 8;
+// Sequences of a few frames on average are pooled by a gather: the output is a large part of the traffic, and is best
+// written in vectors. It goes through a sequence frame by frame, so a long one among them is done afterwards.
+constexpr int kShortFrames = 8, kMostGathered = 128;
+
+NERV_HD int gathered(Range rows) { return rows.size() > kMostGathered ? 0 : static_cast<int>(rows.size()); }
 
 template <class T, class A = Acc<T>>
 struct ShortTotal : LaneGatherOp {
@@ -52,7 +54,7 @@ struct ShortTotal : LaneGatherOp {
   NERV_HD Run run(int64_t b, int64_t) const {
     const Range rows = offsets.sequence(b);
     const A weight = unless_empty_or_bad(rows, weight_of_a_frame<A>(mode, rows.size()));
-    return {x.row(rows.begin), static_cast<int>(rows.size()), weight};
+    return {x.row(rows.begin), gathered(rows), weight};
   }
 
   template <int N>
@@ -77,7 +79,7 @@ struct ShortLargest : LaneGatherOp {
 
   NERV_HD Run run(int64_t b, int64_t) const {
     const Range rows = offsets.sequence(b);
-    return {argmax.row(b), rows.size() > 0 ? static_cast<int32_t>(rows.begin) : -1, static_cast<int32_t>(rows.size())};
+    return {argmax.row(b), rows.size() > 0 ? static_cast<int32_t>(rows.begin) : -1, gathered(rows)};
   }
 
   template <int N>
@@ -204,14 +206,16 @@ void sequence_pool(const Tensor& x, const Tensor& offsets, int64_t code, const T
     const View<T> pooled = matrix<T>("out", out, shape);
     const View<int32_t> rows = matrix<int32_t>("argmax", argmax, shape);
     const View<const T> in = frames.view<T>();
-    const bool few = x.size(0) <= std::min<int64_t>(kShortFrames * shape.rows, INT32_MAX);
     if (mode > kMax) return gather(Chosen<T>{{}, in, sequences, mode}, pooled, shape.cols);
-    if (mode < kMax && few) return gather(ShortTotal<T>{{}, in, sequences, mode}, pooled, shape.cols);
-    if (mode < kMax) return reduce_sequences(Total<T>{{}, mode, pooled}, sequences, in);
-    if (few && (!rows || rows.col_stride == 1))
-      return gather(ShortLargest<T>{{}, in, sequences, rows}, pooled, shape.cols);
-    if (!rows) return reduce_sequences(Top<T>{{}, pooled}, sequences, in);
-    reduce_sequences(Largest<T>{{}, pooled, rows}, sequences, in);
+    const bool few = x.size(0) <= kShortFrames * shape.rows && (!rows || rows.col_stride == 1);
+    const int64_t done = few ? kMostGathered : 0;
+    if (mode < kMax) {
+      if (few) gather(ShortTotal<T>{{}, in, sequences, mode}, pooled, shape.cols);
+      return reduce_sequences(Total<T>{{}, mode, pooled}, sequences, in, done);
+    }
+    if (few) gather(ShortLargest<T>{{}, in, sequences, rows}, pooled, shape.cols);
+    if (!rows) return reduce_sequences(Top<T>{{}, pooled}, sequences, in, done);
+    reduce_sequences(Largest<T>{{}, pooled, rows}, sequences, in, done);
   });
 }
 
