@@ -31,6 +31,11 @@ def fuses_update(context: Context, weight: Tensor, rows: int) -> bool:
     return rows <= MOST_UPDATE_ROWS[context.precision][_tiles(weight) >= 64]
 
 
+def has_update_kernel(context: Context, out: Tensor) -> bool:
+    """Whether `affine_update` is one kernel of ours, and calls no cuBLAS, for the layer that makes `out`."""
+    return context.on_hopper and context.precision != "fp64" and out.shape[1] >= 4
+
+
 def updates_last(context: Context, out: Tensor) -> bool:
     """Whether the update of the layer that makes `out` should wait for the end of the backward pass.
 

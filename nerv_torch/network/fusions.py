@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..layers import ActivationLayer, AffineLayer, DropoutLayer, EmbeddingLayer, Layer, SoftmaxCELayer
-from ..layers.affine_kernels import updates_last
+from ..layers.affine_kernels import has_update_kernel, updates_last
 from .flat import FlatGraph, Node, Value
 from .operations import LayerOperation, Operation, Step, Wiring
 
@@ -130,8 +130,7 @@ class UpdatingAffine(Updating):
         update = self.layer.update_in_one_pass if self._one_pass else self.layer.update_in_turn
         run = partial(update, self.errors[0], self.wiring.inputs)
         # Any other way calls cuBLAS, which would need a workspace on each stream.
-        own_kernel = self._one_pass and self.context.on_hopper and self.context.precision != "fp64"
-        own_kernel &= self.layer.dim_out[0] >= 4
+        own_kernel = self._one_pass and has_update_kernel(self.context, self.errors[0])
         last = own_kernel and updates_last(self.context, self.errors[0])
         yield Step(self.name, "update", run, aside=True, independent=own_kernel, last=last)
 
