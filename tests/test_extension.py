@@ -1,4 +1,4 @@
-"""The first-use build, on a one-file stand-in for csrc."""
+"""The first-use build, on a small stand-in for csrc."""
 
 import os
 import signal
@@ -24,8 +24,9 @@ print(extension.libraries["cpu"].nerv_take_fault().decode())
 
 @pytest.fixture
 def start(tmp_path):
-    (tmp_path / "csrc/family").mkdir(parents=True)
-    (tmp_path / "csrc/family/op.cpp").write_text(SOURCE)
+    for family, source in {"family": SOURCE, "other": ""}.items():  # Families may have files of the same name.
+        (tmp_path / "csrc" / family).mkdir(parents=True)
+        (tmp_path / "csrc" / family / "op.cpp").write_text(source)
 
     def start(**variables):
         env = os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")} | variables
@@ -55,6 +56,12 @@ def test_a_killed_build_does_not_hang_the_next(start, tmp_path):
 
     assert start().communicate(timeout=300)[0] == "built\n"
     assert not list(tmp_path.glob("cache/*/*.build-*"))
+
+
+@pytest.mark.parametrize(("kind", "patterns"), [("portable", ["*/*.cpp"]), ("cuda13", ["*/*.cpp", "*/*.cu"])])
+def test_every_source_gets_an_object_of_its_own(kind, patterns, tmp_path):
+    stems = {path.stem for path in targets.Target(kind).stage(tmp_path)}
+    assert len(stems) == sum(len(list(targets.CSRC.glob(pattern))) for pattern in patterns)
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):

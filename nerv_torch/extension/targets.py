@@ -72,14 +72,14 @@ class Target:
         return None
 
     def stage(self, folder: Path) -> list[Path]:
-        """Copies the sources into `folder`, under the suffixes that select their compiler, and lists those to build."""
+        """Copies the sources into `folder`, and lists those to build.
+
+        A suffix selects the compiler. torch names an object after its source's stem alone, so that gets the family too.
+        """
         shutil.copytree(CSRC, folder, dirs_exist_ok=True)
-        shared = sorted(folder.glob("*/*.cpp"))
-        if not self.is_cuda:
-            return shared
-        for path in shared:
-            path.replace(path.with_suffix(".cu"))
-        return sorted(folder.glob("*/*.cu"))
+        suffix = ".cu" if self.is_cuda else ".cpp"
+        sources = sorted(path for path in folder.glob("*/*") if path.suffix in (".cpp", suffix))
+        return [path.replace(path.with_name(f"{path.parent.name}_{path.stem}{suffix}")) for path in sources]
 
 
 def cpu_target() -> Target:
