@@ -156,12 +156,13 @@ struct FoldBoxes {
   int spare = strides.x % N || band * taps % N || !has_aligned_rows<N>(columns) ? N - 1 : 0;
   Divisor bands{ceil_div(w.channels, band)}, words{ceil_div(band * taps + spare, N)}, wide{1};
   Strides<int> in_tile{};
+  const T* end = end_of(columns);
   Side z{w.z, w.z.pixels}, y{w.y, w.y.pixels}, x{w.x, w.x.pixels};
 
   // Shrinks the box until it fits. Declines if positions would then be read more than so many times.
   bool launch(int most_reads) {
     // Not a multiple of two vectors, to spread a warp's positions over the banks.
-    int pitch = pitch_like<T>(strides.x, band * taps + spare);
+    int pitch = pitch_like<T>(strides.x, words.value() * N);
     if (pitch % (2 * N) == 0) pitch += N;
     const auto positions = [&] { return int64_t{z.positions} * y.positions * x.positions; };
     const auto bytes = [&] {
@@ -194,15 +195,10 @@ struct FoldBoxes {
     NERV_ROLLED
     for (int item = threadIdx.x; item < planes.count * x.positions * static_cast<int>(words.value()); item += kBlock) {
       int word = item, px = take_quotient(word, words), pz = take_quotient(px, wide);
-      const int left = channels * taps - word * N;
-      if (left + spare <= 0 || px >= span.count) continue;
-      const T* from = source + strides.to({pz, 0, px}) + word * N;
-      T* to = tile + in_tile.to({pz, 0, px}) + word * N;
-      const auto each_line = [&](const auto& copy) {
-#pragma unroll 4
-        for (int py = 0; py < lines.count; ++py, from += strides.y, to += in_tile.y) copy();
-      };
-      spare ? each_line([&] { start_covering(from, left, to); }) : each_line([&] { start_copy(from, to); });
+      if (word * N >= channels * taps + spare || px >= span.count) continue;
+      const T* const from = source + strides.to({pz, 0, px}) + word * N;
+      T* const to = tile + in_tile.to({pz, 0, px}) + word * N;
+      start_covering<4>(from, strides.y, end, to, in_tile.y, lines.count);
     }
     finish_staging();
 

@@ -2,7 +2,6 @@
 // vectors whatever the band's width and alignment, and needs no barrier.
 #pragma once
 
-#include "loops/lanes.h"
 #include "loops/staging.cuh"
 
 namespace nerv {
@@ -46,12 +45,10 @@ class Ring {
   static constexpr int N = kVectorWidth<T>;
 
  public:
-  // `band` is all that this warp reads. The rings of a block's warps follow each other in its shared memory.
-  __device__ __forceinline__ Ring(const RingShape<T>& shape, const View<const T>& band)
-      : shape_(shape),
-        step_(shape.rows * band.row_stride),
-        next_(band.data),
-        end_(band.row(band.rows - 1) + band.cols) {
+  // `band` is all that this warp reads, of a matrix that ends at `end`. The rings of a block's warps follow each
+  // other in its shared memory.
+  __device__ __forceinline__ Ring(const RingShape<T>& shape, const View<const T>& band, const T* end)
+      : shape_(shape), step_(shape.rows * band.row_stride), next_(band.data), end_(end), left_(band.rows) {
     const int line = threadIdx.x / shape.per_line, col = (threadIdx.x - line * shape.per_line) * N;
     copies_ = line < shape.lines, from_ = line * shape.line_stride + col, to_ = line * shape.line_pitch + col;
     NERV_ROLLED
@@ -79,24 +76,19 @@ class Ring {
   __device__ __forceinline__ int lead_of(const T* first) const { return (in_line(first) & shape_.lead) / sizeof(T); }
 
   __device__ __forceinline__ void start() {
-    const T* from = next_ - lead_of(next_) + from_;
-    T* to = stage() + skew_of(next_) + to_;
+    const T* const from = next_ - lead_of(next_) + from_;
+    T* const to = stage() + skew_of(next_) + to_;
     const int64_t down = shape_.lines * shape_.line_stride;
-    const int pitch = shape_.lines * shape_.line_pitch;
-    if (copies_ && end_ - from >= (kStageCopies - 1) * down + N) {
-      each_lane<kStageCopies>([&](int) { start_copy(vector_at(from), vector_at(to)), from += down, to += pitch; });
-    } else if (copies_) {
-      NERV_ROLLED
-      for (int i = 0; i < kStageCopies; ++i, from += down, to += pitch)
-        start_covering(from, clamp<int64_t>(end_ - from, -N, N), to);
-    }
+    if (copies_ && left_ > 0)
+      start_covering<kStageCopies>(from, down, end_, to, shape_.lines * shape_.line_pitch, kStageCopies);
     commit_copies();
-    next_ += step_;
+    next_ += step_, left_ -= shape_.rows;
   }
 
   const RingShape<T>& shape_;
   const int64_t step_;
   const T *next_, *const end_;
+  int left_;      // the rows that are not yet started
   int64_t from_;  // this lane's first copy of a stage
   int to_, turn_ = 0;
   bool copies_;

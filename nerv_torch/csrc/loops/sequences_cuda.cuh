@@ -70,7 +70,7 @@ __device__ __forceinline__ void walk(const Op& op, const WalkPlan<State>& plan, 
   constexpr int kAtOnce = K == 1 ? 8 : 4;
   const int64_t top = span.begin;
   const int rows = span.size();
-  Ring<T> ring(shape, x.block(top, slab.left, rows, slab.cols));
+  Ring<T> ring(shape, x.block(top, slab.left, rows, slab.cols), end_of(x));
   const int width = 1 << width_bits, depth = kWarp >> width_bits, level = threadIdx.x >> width_bits;
   const auto column = [&](int k) { return ((threadIdx.x & (width - 1)) + k / V * width) * V + k % V; };
 

@@ -66,20 +66,29 @@ __device__ __forceinline__ T* vector_at(T* element) {
   return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(element) & ~uintptr_t{15});
 }
 
-// Starts a copy of that vector, short of the element `from[left]`.
+// Of a matrix with packed rows.
 template <class T>
-__device__ __forceinline__ void start_covering(const T* from, int left, T* to) {
-  const int skew = skew_of(from), count = std::min(left + skew, +kVectorWidth<T>);
-  from = vector_at(from), to -= skew;
-  if (count <= 0) return;
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(count * int{sizeof(T)})
-               : "memory");
-#else
-  if (count == kVectorWidth<T>) return start_copy(from, to);
-  for (int k = 0; k < count; ++k) to[k] = from[k];
-#endif
+NERV_HD T* end_of(const View<T>& m) {
+  return m.row(m.rows - 1) + m.cols;
+}
+
+// Starts copies of the vectors that hold `count` elements a step apart, as far as they lie before the tensor's `end`.
+template <int kUnroll, class T>
+__device__ __forceinline__ void start_covering(const T* from, int64_t from_step, const T* end, T* to, int to_step,
+                                               int count) {
+  constexpr int N = kVectorWidth<T>;
+  if (from + (count - 1) * from_step + N <= end) {
+#pragma unroll kUnroll
+    for (int i = 0; i < count; ++i, from += from_step, to += to_step) start_copy(vector_at(from), vector_at(to));
+    return;
+  }
+  NERV_ROLLED
+  for (int i = 0; i < count; ++i, from += from_step, to += to_step) {
+    const int64_t left = end - vector_at(from);
+    if (left >= N) start_copy(vector_at(from), vector_at(to));
+    NERV_ROLLED
+    for (int k = 0; left < N && k < left; ++k) vector_at(to)[k] = vector_at(from)[k];
+  }
 }
 
 // Waits for the copies that this thread has started.
