@@ -64,6 +64,12 @@ def test_every_source_gets_an_object_of_its_own(kind, patterns, tmp_path):
     assert len(stems) == sum(len(list(targets.CSRC.glob(pattern))) for pattern in patterns)
 
 
+@pytest.mark.parametrize(("compiler", "given"), [("true", True), ("false", False)])
+def test_a_flag_of_gcc_goes_only_to_a_compiler_that_takes_it(compiler, given, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    assert ("-fno-tree-loop-distribute-patterns" in targets.Target("avx2").flags) == given
+
+
 def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(toolchain.BuildError, match=r"apt install g\+\+"), toolchain.activated(False, tmp_path):

@@ -12,6 +12,7 @@ import os
 import platform
 import re
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,14 @@ _INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "avx512": [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mprefer-vector-width=512"],
 }
+# Or else g++ turns a loop that copies an AVX2 register into two half moves, and the next whole load stalls on them.
+_WHOLE_COPIES = "-fno-tree-loop-distribute-patterns"
 DEFAULT_ARCHITECTURES = (75, 80, 90)
+
+
+def _compiler_takes(flag: str) -> bool:
+    command = [*os.environ.get("CXX", "c++").split(), flag, "-E", "-x", "c++", os.devnull]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 @dataclass(frozen=True)
@@ -46,14 +54,15 @@ class Target:
     @property
     def flags(self) -> list[str]:
         if not self.is_cuda:
-            return _STABLE_ABI + _HOST + _INSTRUCTION_SETS[self.kind]
+            tuning = [_WHOLE_COPIES] if self.kind == "avx2" and _compiler_takes(_WHOLE_COPIES) else []
+            return _STABLE_ABI + _HOST + _INSTRUCTION_SETS[self.kind] + tuning
         # Hopper's warpgroup instructions exist only in its "a" variant.
         codes = [f"{number}a" if number == 90 else str(number) for number in self.architectures]
         return _STABLE_ABI + _DEVICE + [f"-gencode=arch=compute_{code},code=sm_{code}" for code in codes]
 
     @functools.cached_property
     def _digest(self) -> str:
-        digest = hashlib.sha256(repr((_STABLE_ABI, _HOST, _DEVICE, _INSTRUCTION_SETS)).encode())
+        digest = hashlib.sha256(repr((_STABLE_ABI, _HOST, _DEVICE, _INSTRUCTION_SETS, _WHOLE_COPIES)).encode())
         for path in sorted(CSRC.glob("*/*")):
             digest.update(path.name.encode() + path.read_bytes())
         return digest.hexdigest()[:16]

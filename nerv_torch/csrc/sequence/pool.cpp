@@ -102,7 +102,7 @@ struct Top : ColumnOp {
   View<T> out;
 
   NERV_HD A none() const { return -kInfinity<A>; }
-  NERV_HD A add(A top, int64_t, A x) const { return merge(top, x); }
+  NERV_HD A add(A top, int64_t, A x) const { return merge(x, top); }  // g++ vectorises only this order
   static NERV_HD A merge(A a, A b) { return max_or_nan(a, b); }
   NERV_HD void finish(int64_t b, Range rows, int64_t col, A top) const {
     out(b, col) = static_cast<T>(unless_empty_or_bad(rows, top));
