@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -12,9 +15,11 @@ from torch import Tensor
 
 from ..data import UtteranceError
 from ..io.source import Array
+from ..layers import MSELayer
 from ..network import Network, Stream
 from . import graph as graphs
 from .devices import pick_device
+from .heads import main_head, prediction_first
 from .model import Model
 
 Output = Literal["loglikes", "posteriors", "network"]
@@ -26,12 +31,45 @@ _FRAMES, _STREAMS, _STEPS = 1024, 32, 64  # the batch of a model without state; 
 _WHOLE_FRAMES = 16_384  # the batch of a model that needs whole utterances
 _WINDOW_FRAMES, _WINDOW_VALUES = 2**16, 2**26  # how far the input is read ahead, to batch utterances of like length
 
+_process = os.getpid()
+
+
+def _adapt_to_fork() -> None:
+    """OpenMP's threads do not survive a fork, and the child's first parallel loop would wait for them for ever."""
+    global _process
+    if _process != os.getpid():
+        _process = os.getpid()
+        torch.set_num_threads(1)  # as a DataLoader's worker does
+
+
+class _Turns:
+    """Lets one thread at a time use an object's networks, whose buffers serve every call.
+
+    All objects on GPUs take turns together, since one thread's wait for the device breaks another's graph capture.
+    """
+
+    _gpu_locks: ClassVar[dict[int, Any]] = {}
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._locks = self._gpu_locks if device.type == "cuda" else {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Turns, (self._device,)
+
+    def take(self) -> contextlib.AbstractContextManager[Any]:
+        """A lock for each process: a fork may have copied the parent's while another thread held it."""
+        _adapt_to_fork()
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
 
 class Predictor:
     """A model's output for whole utterances, with one row for each frame of the input.
 
     `loglikes` is the log posterior minus the log prior. `network` is what the loss reads, or what a model without
-    one outputs. A model with several outputs gives its first.
+    one outputs. With several losses, it is the first in the list of layers; with none, the graph's first output.
+
+    Threads may share a predictor, and take turns. A copy or a pickle holds the model, and none of the buffers.
     """
 
     def __init__(
@@ -40,14 +78,24 @@ class Predictor:
         if output not in OUTPUTS:
             raise ValueError(f"the output must be one of {', '.join(OUTPUTS)}, not {output!r}")
         self.model, self._output, self._device, self._precision = model, output, pick_device(device), precision
-        losses = [loss["type"] for loss in graphs.losses(model.graph)]
-        if output != "network" and losses[:1] == ["mse"]:
+        loss = main_head(model.build()).loss
+        if output != "network" and isinstance(loss, MSELayer):
             raise ValueError(f"a model trained with mse has no {output}; ask for the output `network`")
-        self._graph = model.graph if output == "network" or losses else graphs.without_softmax(model.graph)
+        self._graph = (
+            prediction_first(model.graph) if output == "network" or loss else graphs.without_softmax(model.graph)
+        )
+        self._has_softmax = main_head(graphs.build(self._graph)).is_probabilities  # as from a block_softmax
+        self._turns = _Turns(self._device)
         self._networks: dict[tuple[int, int], Network] = {}
-        self._probe = probe = self._build(1, 2)
+        with self._turns.take():
+            probe = self._build(1, 2)
+        self._is_recurrent, self._look_ahead = probe.is_recurrent, probe.look_ahead
+        self._ports = [torch.empty(0, *port.shape[2:], dtype=port.dtype, device="cpu") for port in probe.inputs]
         self.dim_out: int = probe.outputs[0].shape[-1]
         self._log_priors = _log_priors(model.class_counts, self.dim_out) if output == "loglikes" else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_networks": {}, "_turns": _Turns(self._device)}
 
     def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:
         """`features` are as stored, before the model's transforms; `cmvn` holds the speaker's statistics.
@@ -58,7 +106,7 @@ class Predictor:
 
     def map(self, utterances: Iterable[Sequence[Any]]) -> Iterator[tuple[str, Array]]:
         """From `(key, features)`, `(key, features, cmvn)` or with `others` too, each key and its output, in order."""
-        limit = min(_WINDOW_FRAMES, _WINDOW_VALUES // self.dim_out) if self._probe.is_recurrent else 8 * _FRAMES
+        limit = min(_WINDOW_FRAMES, _WINDOW_VALUES // self.dim_out) if self._is_recurrent else 8 * _FRAMES
         keys: list[str] = []
         window: list[list[Tensor]] = []
         frames = 0
@@ -81,16 +129,28 @@ class Predictor:
         graph, params = graphs.build(self._graph), self.model.params
         return Network(graph, params, streams, steps, self._device, self._precision, predict=True).eval()
 
+    def _prepared(self, streams: int, steps: int) -> Network:
+        """A new network that any thread may run.
+
+        On a GPU, its first pass loads the kernels and its second captures them. One thread must make both, because
+        each thread has its own cuBLAS handle, which cannot be created during a capture.
+        """
+        network, ones = self._build(streams, steps), [1] * streams
+        for _ in range(2 if self._device.type == "cuda" else 0):
+            network.propagate(network.inputs, ones, advance=ones if 0 < self._look_ahead < math.inf else None)
+        return network
+
     def _network(self, streams: int, steps: int) -> Network:
         if (streams, steps) not in self._networks:
             if len(self._networks) >= 4:  # each holds a copy of the weights
                 del self._networks[next(iter(self._networks))]
-            self._networks[streams, steps] = self._build(streams, steps)
+            self._networks[streams, steps] = self._prepared(streams, steps)
         return self._networks[streams, steps]
 
     def _prepare(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> list[Tensor]:
         """The network's inputs for one utterance, with the last frame repeated to cover the target delay."""
-        ports = self._probe.inputs
+        _adapt_to_fork()
+        ports = self._ports
         if 1 + len(others) != len(ports):
             raise ValueError(f"the model takes {len(ports)} input(s), not {1 + len(others)}")
         inputs = [_fitted(self._transform(features, cmvn), ports[0])]
@@ -104,17 +164,19 @@ class Predictor:
         return self.model.transforms(values, cmvn) if len(values) and len(self.model.transforms) else values
 
     def _run(self, window: list[list[Tensor]]) -> list[Array]:
+        with self._turns.take():
+            return self._run_batches(window) if window else []
+
+    def _run_batches(self, window: list[list[Tensor]]) -> list[Array]:
         lengths = [len(inputs[0]) for inputs in window]
-        if not window:
-            return []
-        if not self._probe.is_recurrent:  # frames are independent, so all the utterances are one sequence
+        if not self._is_recurrent:  # frames are independent, so all the utterances are one sequence
             joined = [torch.cat(port) for port in zip(*window, strict=True)]
             outputs = list(self._run_streams(self._network(1, _FRAMES), [joined])[0].split(lengths))
         else:
             outputs = [torch.empty(0)] * len(window)
             waiting = sorted(range(len(window)), key=lengths.__getitem__, reverse=True)
             while waiting:
-                streams, steps = min(_STREAMS, _round_up(len(waiting))), _STEPS + 2 * self._probe.look_ahead
+                streams, steps = min(_STREAMS, _round_up(len(waiting))), _STEPS + 2 * self._look_ahead
                 if steps == math.inf:
                     steps = _round_up(max(lengths[waiting[0]], _STEPS))
                     streams = min(streams, max(1, _WHOLE_FRAMES // steps))
@@ -150,53 +212,78 @@ class Predictor:
         """What was asked for, on the host."""
         output = output.to(torch.promote_types(output.dtype, torch.float32))
         if self._log_priors is not None:
-            output = output.log_softmax(-1).sub_(self._log_priors.to(output))
-        return (output.softmax(-1) if self._output == "posteriors" else output).cpu()
+            logs = (
+                output.clamp_min(torch.finfo(output.dtype).tiny).log() if self._has_softmax else output.log_softmax(-1)
+            )
+            output = logs.sub_(self._log_priors.to(output))
+        return (output.softmax(-1) if self._output == "posteriors" and not self._has_softmax else output).cpu()
 
 
 class Streamer:
-    """Gives the rows of one whole pass, whatever the pieces. Each comes once the frames that it needs have arrived."""
+    """Gives the rows of one whole pass, whatever the pieces. Each comes once the frames that it needs have arrived.
+
+    Each streamer has its own state. A copy or a pickle goes on from the same frame, apart from the original.
+    """
 
     def __init__(self, predictor: Predictor, cmvn: Array | None = None) -> None:
-        model, probe = predictor.model, predictor._probe
+        model, look_ahead = predictor.model, predictor._look_ahead
         before, after = model.transforms.context
-        if math.inf in (before, after, probe.look_ahead):
-            cause = "its network" if probe.look_ahead == math.inf else "its CMVN"
+        if math.inf in (before, after, look_ahead):
+            cause = "its network" if look_ahead == math.inf else "its CMVN"
             raise ValueError(f"this model cannot stream, because {cause} needs the whole utterance")
-        if len(probe.inputs) != 1:
-            raise ValueError(f"streaming needs a model with one input, not {len(probe.inputs)}")
-        self._predictor, self._cmvn = predictor, cmvn
+        if len(predictor._ports) != 1:
+            raise ValueError(f"streaming needs a model with one input, not {len(predictor._ports)}")
+        self._predictor, self._cmvn = predictor, None if cmvn is None else np.array(cmvn)
         self._before, self._after = int(before), int(after)
-        self._stream = Stream(predictor._build(1, 16 + 2 * int(probe.look_ahead)))
-        self.latency = self._after + int(probe.look_ahead) + model.target_delay  # in frames
+        self.latency = self._after + int(look_ahead) + model.target_delay  # in frames
+        self._turns = _Turns(predictor._device)
+        self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
+        with self._turns.take():
+            self._stream: Stream | None = self._open()
         self._restart()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The network stays behind: its buffers are views of each other, which a pickle would part or share."""
+        with self._turns.take():
+            saved = self._saved
+            if self._stream is not None:
+                state = self._stream.network.forward_state() | {"look-ahead": self._stream._held[0]}
+                saved = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            return {**vars(self), "_stream": None, "_saved": saved, "_turns": _Turns(self._predictor._device)}
 
     def push(self, frames: Any) -> Array:
         """Takes the next `[frames, width]` features, and returns the rows that are now ready."""
         piece = _checked(frames)
-        held = (
-            np.concatenate([self._held, piece])
-            if len(self._held) and len(piece)
-            else piece
-            if len(piece)
-            else self._held
-        )
-        return self._rows([self._feed(held, len(held) - self._after)])
+        with self._turns.take():
+            held = np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
+            return self._rows([self._feed(held, len(held) - self._after)])
 
     def finish(self) -> Array:
         """Ends the utterance, and returns the rows held back. The next push starts a new one."""
-        outputs = [self._feed(self._held, len(self._held))]
-        outputs += self._stream.push([torch.cat([self._last[:0], *[self._last] * self._predictor.model.target_delay])])[
-            :1
-        ]
-        rows = self._rows([*outputs, self._stream.finish()[0]])
-        self._restart()
-        return rows
+        with self._turns.take():
+            outputs = [self._feed(self._held, len(self._held))]
+            delay = torch.cat([self._last[:0], *[self._last] * self._predictor.model.target_delay])
+            rows = self._rows([*outputs, self._running().push([delay])[0], self._running().finish()[0]])
+            self._restart()
+            return rows
+
+    def _open(self) -> Stream:
+        stream = Stream(self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead)))
+        if self._saved:
+            for name, tensor in stream.network.forward_state().items():
+                tensor.copy_(self._saved[name])
+            stream._held = [self._saved["look-ahead"].to(stream.network.device)]
+        return stream
+
+    def _running(self) -> Stream:
+        if self._stream is None:
+            self._stream = self._open()
+        return self._stream
 
     def _restart(self) -> None:
         self._held: Array = np.empty(0)  # stored features: `_sent` frames of left context, then those not yet sent
         self._sent = 0
-        self._last = _fitted(self._held, self._predictor._probe.inputs[0])
+        self._last = _fitted(self._held, self._predictor._ports[0])
         self._to_skip = self._predictor.model.target_delay
 
     def _feed(self, held: Array, end: int) -> Tensor:
@@ -204,11 +291,11 @@ class Streamer:
         end, inputs = max(end, self._sent), self._last[:0]
         ready = self._predictor._transform(held, self._cmvn)[self._sent : end]
         if len(ready):
-            inputs = _fitted(ready, self._predictor._probe.inputs[0])
+            inputs = _fitted(ready, self._predictor._ports[0])
             self._last = inputs[-1:]
         self._sent = min(end, self._before)
         self._held = held[end - self._sent :].copy()  # the caller may reuse its buffer
-        return self._stream.push([inputs])[0]
+        return self._running().push([inputs])[0]
 
     def _rows(self, outputs: list[Tensor]) -> Array:
         output = torch.cat(outputs)

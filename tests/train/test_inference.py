@@ -1,3 +1,8 @@
+import copy
+import multiprocessing
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -113,3 +118,83 @@ def test_a_missing_parameter_is_not_made_up():
 def test_a_final_softmax_is_not_applied_twice(kind):
     posteriors, outputs = (Predictor(make(kind), output)(features(5)) for output in ("posteriors", "network"))
     np.testing.assert_allclose(posteriors, outputs, atol=1e-6)
+
+
+def assert_all_close(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-5)
+
+
+def streamed(stream, x):
+    return np.concatenate([*map(stream.push, np.array_split(x, 3)), stream.finish()])
+
+
+@pytest.mark.parametrize("kind", ["feed-forward", "look-ahead", "reverse"])
+def test_threads_that_share_a_predictor_get_the_serial_result(kind, device):
+    model, inputs = make(kind, 2), [features(n) for n in range(40, 100)]
+    shared = Predictor(model, "network", device=device)
+    with ThreadPoolExecutor(3) as pool:
+        assert_all_close(pool.map(shared, inputs), map(Predictor(model, "network", device=device), inputs))
+
+
+def test_threads_that_each_stream_get_the_serial_result(device):
+    predictor, inputs = Predictor(make("look-ahead", 2), "network", device=device), [features(n) for n in range(40, 52)]
+    with ThreadPoolExecutor(3) as pool:
+        assert_all_close(pool.map(lambda x: streamed(predictor.stream(), x), inputs), map(predictor, inputs))
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("duplicate", [pickled, copy.deepcopy, copy.copy])
+@pytest.mark.parametrize("kind", ["feed-forward", "look-ahead"])
+def test_a_copy_of_a_used_predictor_or_stream_goes_its_own_way(kind, duplicate, device):
+    model, x = make(kind, 2), features(50)
+    predictor = Predictor(duplicate(model), "network", device=device)
+    for frames in 7, 8, 9:
+        predictor(features(frames))
+    assert_all_close([duplicate(predictor)(x), predictor(x)], [one_pass(model, x)] * 2)
+
+    stream = predictor.stream()
+    start = stream.push(x[:21])
+    twin = duplicate(duplicate(stream))
+    for each in stream, twin:
+        assert_all_close([np.concatenate([start, each.push(x[21:]), each.finish()])], [one_pass(model, x)])
+
+
+def test_the_workers_of_a_pool_get_the_serial_result():
+    # Wide enough for parallel loops, whose threads a forked worker lacks.
+    graph = graphs.stack(3, [{"type": "affine", "dim_out": 300}, {"type": "affine", "dim_out": 300}, LSTMP, *TOP])
+    predictor = Predictor(Model(graph, nt.Network(graphs.build(graph)).get_params()), "network", device="cpu")
+    inputs = [features(n) for n in range(200, 240)]
+    expected = list(map(predictor, inputs))
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        assert_all_close(pool.map_async(predictor, inputs).get(120), expected)
+    assert_all_close(map(predictor, inputs), expected)
+
+
+@pytest.mark.gpu
+def test_a_spawned_worker_runs_a_predictor_on_the_gpu():
+    predictor, inputs = Predictor(make("recurrent"), "network", device="cuda"), [features(n) for n in range(5, 9)]
+    expected = list(map(predictor, inputs))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert_all_close(pool.map_async(predictor, inputs).get(300), expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_layers_of_kaldis_models_run_in_a_captured_network(device, precision):
+    layers = [
+        {"type": "select", "columns": [2, 0, 0, 1, 2]},
+        {"type": "parametric_relu"},
+        {"type": "length_norm"},
+        {"type": "block_softmax", "blocks": [3, 2]},
+        {"type": "concat"},
+    ]
+    graph, x = graphs.stack(3, layers), features(2100)
+    params = nt.Network(graphs.build(graph)).get_params()
+    params["parametric_relu0_beta"].trans.fill_(0.5)
+    y = torch.nn.functional.normalize(torch.nn.functional.leaky_relu(torch.tensor(x[:, [2, 0, 0, 1, 2]]), 0.5))
+    expected = torch.cat([block.softmax(1) for block in y.split([3, 2], 1)], 1)
+    result = Predictor(Model(graph, params), "posteriors", device=device, precision=precision)(x)
+    np.testing.assert_allclose(result, expected, atol=1e-5 if precision == "fp32" else 1e-2)
