@@ -11,6 +11,7 @@ from ..io import KaldiWriter, read_features
 from ..io.kaldi import Commands
 from .display import Display
 from .inference import Predictor
+from .kaldi_folder import PREPARED_FEATURES
 
 
 def forward(
@@ -38,7 +39,8 @@ def forward(
         raise ValueError(f"{source} is neither a data folder nor an rspecifier such as scp:feats.scp or ark:feats.ark")
     if needs_speaker and not (utt2spk or cmvn):
         raise DataError(
-            "the model removes each speaker's mean, so it needs a data folder with utt2spk, or --utt2spk or --cmvn"
+            "the model removes each speaker's mean, so it needs a data folder with utt2spk, or --utt2spk or --cmvn. "
+            f"A Kaldi model does so if the cmvn_opts beside it say so. {PREPARED_FEATURES}"
         )
 
     utterances: Iterator[Sequence[Any]]

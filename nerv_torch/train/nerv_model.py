@@ -54,6 +54,8 @@ def write(model: Model, path: PathLike) -> Path:
     extras = (MatrixParam(_PREFIX + name, np.array(values, np.float64)) for name, values in arrays.items())
     params = ParamRepo([*model.params.values(), *extras])
     params.foreign = model.params.foreign
+    if not (params or params.foreign):
+        raise ValueError(f"{path}: the model has no parameters, so a .nerv file would be empty; use .safetensors")
     text = [
         _HEADING,
         f"\n[model]\ndim_in = {_toml(model.build().dim_in)}\ntarget_delay = {model.target_delay}\n",

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,16 @@ def test_the_old_form_has_no_options_or_end_marks(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("<Nnet> <BlockSoftmax> 2 2 </Nnet>", "<BlockSoftmax> is not supported"),
+        ("<Nnet> <KlHmm> 2 2 </Nnet>", "<KlHmm> is not supported"),
+        ("<Nnet> <AddShift> 1 1 <Odd> 1 [ 1 ] </Nnet>", "a known option, not <Odd>"),
+        ("<Nnet> <AddShift> 1 1 [ nan ] </Nnet>", "not finite"),
+        ("<Nnet> <AddShift> 2 2 [ 1 2", "cut short"),
+        ("<Nnet> <BlockSoftmax> 4 4 [ 1 2 ] </Nnet>", "add up to its width 4"),
+        ("<Nnet> <Copy> 2 4 [ 0 1 ] </Nnet>", "between 1 and 4"),
+        ("<Nnet> <MaxPoolingComponent> 2 4 <PoolSize> 2 </Nnet>", "positive <PoolStep>"),
+        ("<MaxPoolingComponent> 2 5 <PoolSize> 2 <PoolStep> 2 <PoolStride> 1", "do not cover a length of 5"),
+        ("<ParallelComponent> 1 1 <NestedNnetCount> 0 </ParallelComponent>", "from width 1 to 1"),
+        ("<ParallelComponent> 1 1 <NestedNnetCount> 1 <NestedNnet> 1 " * 20, "nested more than 16"),
         ("<Nnet> <Sigmoid> 2 2 <!EndOfComponent>", "cut short"),
         ("<Nnet> <Sigmoid> 2 2 <Tanh> 3 3 </Nnet>", "takes width 3, but is given 2"),
         ("<Nnet> <AddShift> 2 2 [ 1 ]\n</Nnet>", r"shape \(1,\), not \(2,\)"),
@@ -42,3 +53,34 @@ def test_refusals(tmp_path, text, message):
     (tmp_path / "bad.nnet").write_text(text)
     with pytest.raises(FormatError, match=f"bad.nnet, byte .*{message}"):
         read_nnet1(tmp_path / "bad.nnet")
+
+
+PLAIN = (
+    "<Nnet>\n<AffineTransform> 2 2\n<LearnRateCoef> 0.5 [\n 1 2\n 3 4 ]\n [ 5 6 ]\n<Dropout> 2 2\n<Tanh> 2 2\n</Nnet>\n"
+)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN.lower(),
+        PLAIN.upper(),
+        "\ufeff" + PLAIN.replace("\n", " \r\n\r\n").replace(" ", "\t"),
+        PLAIN.replace("2\n 3", "2; 3").replace("\n", " "),
+        PLAIN.replace("[ 5 6 ]", "[5 +6e0]"),
+        PLAIN + "<Nnet>\n<Sigmoid> 2 2\n</Nnet>\n",  # Kaldi stops at the first </Nnet>
+    ],
+)
+def test_case_and_layout_do_not_matter(tmp_path, text):
+    (tmp_path / "a").write_bytes(text.encode())
+    affine, *rest = read_nnet1(tmp_path / "a")
+    assert [component.type for component in (affine, *rest)] == ["AffineTransform", "Dropout", "Tanh"]
+    assert affine.options == {"LearnRateCoef": 0.5}
+    np.testing.assert_equal(affine.arrays, {"weight": np.array([[1, 2], [3, 4]]), "bias": np.array([5, 6])})
+
+
+def test_a_binary_file_in_double_precision(tmp_path):
+    content = struct.pack("<bibi", 4, 1, 4, 1) + b"<LearnRateCoef> " + struct.pack("<bd", 8, 0.25)
+    (tmp_path / "a").write_bytes(b"\0B<addshift> " + content + b"DV " + struct.pack("<bid", 4, 1, 3))
+    (shift,) = read_nnet1(tmp_path / "a")
+    assert (shift.type, shift.options, shift.arrays["shift"].tolist()) == ("AddShift", {"LearnRateCoef": 0.25}, [3])

@@ -5,7 +5,7 @@ import torch
 from nerv_torch.data import Cmvn, Deltas, Normalize, Pipeline, Rearrange, Splice
 from nerv_torch.io import Component, FormatError, read_kaldi, read_nerv, read_nnet1, write_kaldi, write_nnet1
 from nerv_torch.network import Network
-from nerv_torch.train import graph
+from nerv_torch.train import Predictor, graph
 from nerv_torch.train.convert import convert, load_model, save_model
 from nerv_torch.train.model import Model
 
@@ -20,6 +20,23 @@ STACKS = {
         *({"type": name} for name in ("tanh", "sigmoid")),
     ],
     "lstmp": [{"type": "lstmp", "dim_out": 4, "cell_dim": 6, "cell_clip": 0.3}],
+    "blstm": [
+        {
+            "type": "graph",
+            "layers": [
+                {"type": "lstm", "id": "back", "dim_out": 3, "reverse": True},
+                {"type": "lstm", "id": "forth", "dim_out": 3},
+                {"type": "concat", "id": "both"},
+            ],
+            "connections": [
+                ["<input>[1]", "back[1]"],
+                ["<input>[1]", "forth[1]"],
+                ["forth[1]", "both[1]"],
+                ["back[1]", "both[2]"],
+                ["both[1]", "<output>[1]"],
+            ],
+        }
+    ],
     "nested lstm": [{"type": "graph", "layers": [{"type": "lstm", "dim_out": 4, "peepholes": False}]}],
 }
 
@@ -154,3 +171,38 @@ def test_other_mistakes(data):
         load_model("feats.ark")
     with pytest.raises(ValueError, match="end the name in"):
         convert(folder / "dnn.nnet", "a.bin")
+
+
+def wired_model(layers, connections, **options):
+    description = graph.complete({"layers": layers, "connections": connections}, [3, None, None])
+    return Model(description, Network(graph.build(description)).get_params(), **options)
+
+
+@pytest.mark.parametrize("target", ["a.nnet", "a.nerv", "a.safetensors"])
+@pytest.mark.parametrize(
+    "outputs", [("main_ce", "aux_ce"), ("aux_ce", "main_ce"), ("hidden", "aux_ce", "main_ce"), ("sum",)]
+)
+def test_the_first_loss_keeps_its_priors_however_the_outputs_are_wired(outputs, target):
+    layers = [{"type": "tanh", "id": "hidden"}, *({"type": "affine", "id": id, "dim_out": 4} for id in ("aux", "main"))]
+    layers += [{"type": "softmax_ce", "id": id} for id in ("main_ce", "aux_ce")]
+    edges = [["<input>[1]", "hidden[1]"], *([f"{id}[1]", f"<output>[{n}]"] for n, id in enumerate(outputs, 1))]
+    for port, id in (2, "aux"), (3, "main"):
+        edges += [["hidden[1]", f"{id}[1]"], [f"{id}[1]", f"{id}_ce[1]"], [f"<input>[{port}]", f"{id}_ce[2]"]]
+    if "sum" in outputs:
+        layers.append({"type": "combiner", "id": "sum", "lambdas": [0.3, 1.0]})
+        edges += [["aux_ce[1]", "sum[1]"], ["main_ce[1]", "sum[2]"]]
+    model = wired_model(layers, edges, class_counts=np.arange(1.0, 5))
+    save_model(model, target)
+    logits = torch.tensor(FEATS["a"]).tanh() @ model.params["main_ltp"].trans + model.params["main_bp"].trans
+    expected = logits.log_softmax(1).numpy() - np.log(np.arange(1, 5) / 10)
+    np.testing.assert_allclose(Predictor(load_model(target))(FEATS["a"]), expected, atol=1e-5)
+
+
+def test_an_mse_may_take_its_target_first():
+    layers = [{"type": "affine", "id": "top", "dim_out": 3}, {"type": "mse", "id": "mse", "dim": 3}]
+    edges = [["<input>[1]", "top[1]"], ["<input>[2]", "mse[1]"], ["top[1]", "mse[2]"], ["mse[1]", "<output>[1]"]]
+    model = wired_model(layers, edges)
+    save_model(model, "a.nnet")
+    expected = FEATS["a"] @ model.params["top_ltp"].trans.numpy() + model.params["top_bp"].trans.numpy()
+    for each in model, load_model("a.nnet"):
+        np.testing.assert_allclose(Predictor(each, "network")(FEATS["a"]), expected, atol=1e-5)
