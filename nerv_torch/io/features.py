@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import htk
-from .kaldi import Commands, may_run, parse_specifier, read_kaldi
-from .streams import PathLike, open_input
+from .kaldi import Commands, open_table, parse_specifier, read_kaldi
+from .streams import PathLike
 
 
 def read_features(
@@ -18,7 +18,7 @@ def read_features(
     if form != "htk":
         yield from read_kaldi(specifier, base=base, commands=commands)
         return
-    with open_input(name, base, pipes=may_run(commands)) as source:
+    with open_table(specifier, form, name, base, commands) as source:
         entries = htk.read_script(source, base)
     for key, entry in entries.items():
         yield key, htk.read_htk(entry.path, entry.frames)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 import struct
@@ -11,8 +12,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .source import Array, Source
-from .streams import PathLike, create_file, line_error, open_file, resolve, text_lines
+from .source import Array, EntryError, Source
+from .streams import PathLike, create_file, line_error, open_file, resolve, split_fields, text_lines
 
 ByteOrder = Literal["big", "little"]
 
@@ -36,6 +37,7 @@ _COMPRESSED, _CHECKSUM = 0o2000, 0o10000
 _SHORT_BASES = {"WAVEFORM", "IREFC", "DISCRETE"}  # stored as int16
 _MODULUS = 36897
 _SCRIPT_LINE = re.compile(r"(?:([^=]+)=)?(.+?)(?:\[\s*([0-9]{1,10})\s*,\s*([0-9]{1,10})\s*\])?")
+_SCRIPT_WORD = re.compile(r"""'([^']+)'|"([^"]+)"|(\S+)""", re.ASCII)
 
 
 class Header(NamedTuple):
@@ -84,7 +86,7 @@ def read_header(source: Source, byte_order: ByteOrder | None = None) -> Header:
     if source.size is None:
         raise source.error("an HTK parameter file must be a plain file, not a gzipped one or a pipe", 0)
     header = min(headers, key=lambda header: abs(header.file_bytes - (source.size or 0)))
-    if header.file_bytes != source.size:
+    if not 0 <= source.size - header.file_bytes < header.frame_bytes:  # HTK ignores padding; a frame more is damage
         raise source.error(
             f"the header's {header.frames} frames of {header.kind} need {header.file_bytes} bytes, "
             f"but the file has {source.size}; it is cut short or corrupt",
@@ -108,11 +110,11 @@ def read_htk(path: PathLike, frames: tuple[int, int] | None = None, *, byte_orde
 
     A checksum is verified when the whole file is read.
     """
-    with open_file(path) as source:
+    with open_file(path, "htk") as source:
         header = read_header(source, byte_order)
         first, last = frames or (0, header.frames - 1)
         if frames and not 0 <= first <= last < header.frames:
-            raise source.error(f"frames {first} to {last} are outside the file's {header.frames}", 0)
+            raise EntryError(source.error(f"frames {first} to {last} are outside the file's {header.frames}", 0))
         width = header.frame_bytes // header.element.itemsize
         scales = source.array(np.dtype(header.order + "f4"), header.scale_rows // 2, width)
         stored = source.array_rows(header.element, (header.frames, width), slice(first, last + 1))
@@ -150,21 +152,55 @@ def logical_name(text: str) -> str:
     return posixpath.splitext(text.replace("\\", "/"))[0]
 
 
+def _script_entries(
+    source: Source, number: int, line: str, base: PathLike | None
+) -> Iterator[tuple[bool, ScriptEntry]]:
+    """A line's entries, and whether each is given a name.
+
+    HTK reads white space as a separator unless it is quoted, and CNTK as part of the path. The files that exist decide.
+    """
+
+    def parse(text: str) -> tuple[bool, ScriptEntry]:
+        match = _SCRIPT_LINE.fullmatch(text)
+        if match is None or match[2].endswith("]") or (match[3] and int(match[3]) > int(match[4])):
+            raise line_error(source, number, f"expected `path` or `name=path[first,last]`, not {line[:80]!r}")
+        path = match[2].strip().replace("\\", "/")
+        name = logical_name((match[1] or path.removeprefix(".../")).strip())
+        if not path.startswith(".../"):
+            path = resolve(path, base)
+        elif source.path is None:
+            raise line_error(source, number, "`...` stands for the script's folder, but a pipe has none")
+        else:
+            path = os.path.join(os.path.dirname(source.path), path[4:].lstrip("/"))
+        return bool(match[1]), ScriptEntry(name, path, (int(match[3]), int(match[4])) if match[3] else None)
+
+    if line[0] in "\"'":
+        yield from (parse("".join(groups)) for groups in _SCRIPT_WORD.findall(line))
+    elif len(split_fields(line)) == 1 or (line.count("=") == 1 and not re.search(r"\]\s", line)):
+        yield parse(line)
+    elif os.path.exists((whole := parse(line))[1].path):
+        yield whole
+    else:
+        for groups in _SCRIPT_WORD.findall(line):
+            if not os.path.exists((entry := parse("".join(groups)))[1].path):
+                raise line_error(source, number, f"{line[:80]!r} is neither a file nor a list of files")
+            yield entry
+
+
 def read_script(source: Source, base: PathLike | None = None) -> dict[str, ScriptEntry]:
-    """Lines of `path` or `name=path[first,last]`, by key.
+    """Entries of `path` or `name=path[first,last]`, by key. A path may start at `...`, the script's folder.
 
     A key is the name without its extension. A bare path loses its folders too, unless two would then clash.
     """
     entries: dict[str, ScriptEntry] = {}
     keys = []
     for number, line in text_lines(source):
-        match = _SCRIPT_LINE.fullmatch(line.strip('"'))
-        if match is None or match[2].endswith("]") or (match[3] and int(match[3]) > int(match[4])):
-            raise line_error(source, number, f"expected `path` or `name=path[first,last]`, not {line[:80]!r}")
-        path = match[2].strip()
-        name = logical_name((match[1] or path).strip())
-        entry = ScriptEntry(name, resolve(path, base), (int(match[3]), int(match[4])) if match[3] else None)
-        if entries.setdefault(name, entry) is not entry:
-            raise line_error(source, number, f"{name!r} is listed twice")
-        keys.append(name if match[1] else posixpath.basename(name))
+        if line == "#!MLF!#":
+            raise line_error(source, number, "expected a path")
+        for named, entry in _script_entries(source, number, line, base):
+            if entries.setdefault(entry.name, entry) is not entry:
+                raise line_error(source, number, f"{entry.name!r} is listed twice")
+            keys.append(entry.name if named else posixpath.basename(entry.name))
+            if source.start and os.path.exists(entry.path):
+                source.start = b""
     return dict(zip(keys, entries.values(), strict=True)) if len(set(keys)) == len(keys) else entries

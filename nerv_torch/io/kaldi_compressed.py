@@ -26,6 +26,7 @@ _LINES = np.array([65, 128, 63])
 # Kaldi divides the last line's steps by 63 later, in double precision.
 _STEPS = np.concatenate([np.arange(65) / 64, np.arange(1, 129) / 128, np.arange(1, 64)]).astype(np.float32)
 _BLOCK_COLUMNS = 1024  # bounds the table, which takes 1 KB a column however few the rows
+_SEEK_ROWS = 1 << 15  # seeking past this many unwanted rows of each column is faster than reading them
 
 
 def _decode_columns(percentiles: Array, codes: Array) -> Array:
@@ -44,7 +45,11 @@ def read_compressed(source: Source, token: bytes, wanted: slice) -> Array:
     """The `wanted` rows of the matrix after `token`."""
     start = source.offset
     least, span, rows, columns = _HEADER.unpack(source.read(_HEADER.size))
-    if (rows or columns) and (rows <= 0 or columns <= 0):
+    if not (rows or columns):
+        if source.peek() == b"\0":  # Kaldi writes the header of an empty matrix with one more field
+            source.read(4)
+        return np.empty((0, 0), np.float32)
+    if rows <= 0 or columns <= 0:
         raise source.error("the sizes are corrupt", start)
     if not abs(least) + abs(span) < _LARGEST:
         raise source.error(f"the values start at {least} and span {span}; the matrix is corrupt", start)
@@ -58,7 +63,10 @@ def read_compressed(source: Source, token: bytes, wanted: slice) -> Array:
         source.skip((8 + rows) * columns)
         return np.empty((0, columns), np.float32)
     percentiles = source.array(np.dtype("<u2"), columns, 4) * (np.float32(span) * np.float32(step)) + np.float32(least)
-    codes = source.array(code, columns, rows)[:, wanted]
+    if rows - len(range(rows)[wanted]) > _SEEK_ROWS:  # a segment of a long recording
+        codes = np.stack([source.array_rows(code, (rows,), wanted) for _ in range(columns)])
+    else:
+        codes = source.array(code, columns, rows)[:, wanted]
     if columns <= _BLOCK_COLUMNS:
         return _decode_columns(percentiles, codes)
     blocks = [slice(start, start + _BLOCK_COLUMNS) for start in range(0, columns, _BLOCK_COLUMNS)]

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from . import kaldi_compressed
 from .posterior import Posterior
-from .source import ALL_ROWS, MAX_OBJECT_BYTES, Array, Source, format_rows, show
+from .source import ALL_ROWS, MAX_OBJECT_BYTES, Array, FormatError, Source, format_rows, show
 
 Value = Array | Posterior
 Kind = Literal["auto", "array", "posterior"]
@@ -25,7 +25,7 @@ _PLAIN: dict[bytes, tuple[np.dtype[Any], struct.Struct]] = {  # token: element t
 }
 _FIELD = np.dtype([("width", "u1"), ("value", "<i4")])  # Kaldi puts each number's width before it
 # Kaldi writes a vector as ` [ 1 2 ]`, and a posterior of one frame as `[ 1 2 ] `.
-_ONE_FRAME = re.compile(rb"\[ (?:\d+ \S+ )*+\] \r?\n")
+_ONE_FRAME = re.compile(rb"\[ (?:\d+ \S+ )*+\] \r?\n?")
 _POSTERIOR_LINE = re.compile(rb"(?:\s*+\[[^\[\]]*+\])*+\s*+")
 
 
@@ -78,11 +78,32 @@ def _read_binary_posterior(source: Source, frames: int, first: Array) -> Posteri
     return Posterior.from_counts(values[heads], pairs[::2], pairs.view(np.float32)[1::2])
 
 
+def _starts_posterior(values: Array) -> bool:
+    """Whether integers are the start of a posterior: small counts and classes, with weights in their places."""
+    large = (values < 0) | (values >= 1 << 24)  # as are the bits of any weight but 0
+    if not large.any():
+        return False
+    is_weight, at = np.zeros(len(values), bool), 0
+    while at < len(values) and not large[at]:
+        end = at + 1 + 2 * int(values[at])
+        is_weight[at + 2 : end : 2] = True
+        at = end
+    sizes = np.abs(values.view(np.float32)[large])
+    return bool(is_weight[large].all() and 1e-10 < sizes.max() < 1e4)
+
+
+def could_be_posterior(value: Value) -> bool:
+    """Whether only its table can tell these integers from a posterior: one with no pairs, or one that is cut short."""
+    return isinstance(value, np.ndarray) and value.dtype.kind == "i" and (len(value) < 3 or not value[:-2].any())
+
+
 def _read_binary_list(source: Source, kind: Kind) -> Value:
     count = int(read_fields(source, 1)[0])
     values = read_fields(source, count)
     # The two forms start alike. A posterior has more numbers than frames, and no key starts with a width.
-    if kind == "posterior" or (kind == "auto" and source.peek() == b"\4"):
+    # At the end of the file, a posterior may have been cut just here.
+    ahead = source.peek()
+    if kind == "posterior" or (kind == "auto" and (ahead == b"\4" or (not ahead and _starts_posterior(values)))):
         return _read_binary_posterior(source, count, values)
     return values
 
@@ -105,7 +126,7 @@ def read_text_array(source: Source, dtype: npt.DTypeLike, line: bytes) -> Array:
     rows = [row for text in lines for row in text.split(b";") if row.strip()]
     if not rows:
         return np.empty((0, 0), dtype)
-    if len(lines) == len(rows) == 1:
+    if len(lines) == 1 and b";" not in lines[0]:
         return source.numbers(rows[0], dtype)
     return source.rows(rows, dtype, start)
 
@@ -126,13 +147,21 @@ def _read_text_posterior(source: Source, line: bytes) -> Posterior:
 
 def _read_text(source: Source, kind: Kind, dtype: npt.DTypeLike) -> Value:
     line = source.line()
+    if not line.strip():
+        if not line.endswith(b"\n"):
+            raise source.error("expected an object; the file is cut short")
+        if kind != "posterior" and source.skip_space() == b"[" and not source.head()[1:2].strip():
+            return read_text_array(source, dtype, source.line())  # it starts on the line after its key
     if kind == "posterior" or (kind == "auto" and (line.count(b"[") > 1 or _ONE_FRAME.fullmatch(line))):
         return _read_text_posterior(source, line)
     if line.lstrip().startswith(b"["):
         return read_text_array(source, dtype, line)
-    if not line:
-        raise source.error("expected an object; the file is cut short")
-    return source.numbers(line, np.int32)
+    try:
+        return source.numbers(line, np.int32)
+    except FormatError:
+        word = next((word for word in line.split() if not re.fullmatch(rb"[-+]?\d{1,9}", word)), line)
+        message = f"expected 32-bit integers, or real numbers between `[` and `]`, not {show(word)}"
+        raise source.error(message, source.offset - len(line)) from None
 
 
 def is_binary(source: Source) -> bool:

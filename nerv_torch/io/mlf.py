@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .htk import logical_name
-from .source import Array, FormatError, Source
-from .streams import PathLike, line_error, open_file, text_lines
+from .source import Array, EntryError, Source
+from .streams import PathLike, line_error, open_file, split_fields, text_lines
 
 MAX_FRAMES = 1 << 24  # of one utterance: 46 hours at 10 ms
 
-_TIME = re.compile(r"[0-9]{1,18}(?:\.0*)?")
+_TIME = re.compile(r"[-+]?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")
+_STRING = re.compile(rb"""(["'])((?:\\.|(?!\1)[^\\])*+)\1|(?:\\.|\S)++""")
+_ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
+_PATTERN = re.compile(r"""[^"]*"([^"]+)"(.*)|([^"\s#]\S*)""")
+_WILDCARD = re.compile(r"[*?]")
 
 
 class Label(NamedTuple):
@@ -24,14 +29,26 @@ class Label(NamedTuple):
     line: int
 
 
-def _parse_label(fields: list[str], line: int) -> Label:
-    times: list[int | None] = []
-    while len(times) < 2 and len(fields) > 1 and _TIME.fullmatch(fields[0]):
-        times.append(int(fields.pop(0).partition(".")[0]))
-    name = fields[0]
-    quoted = len(name) > 2 and name[0] == name[-1] and name[0] in "\"'"
+def _strings(line: str) -> list[str]:
+    """A line's fields by HTK's rules: either quote encloses one, and a backslash escapes a character or octal byte."""
+    if "\\" not in line and '"' not in line and "'" not in line:
+        return split_fields(line)
+    fields = (match[2] if match[1] else match[0] for match in _STRING.finditer(line.encode(errors="surrogateescape")))
+    return [_ESCAPE.sub(_unescape, field).decode(errors="surrogateescape") for field in fields]
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match[1], 8)]) if len(match[1]) == 3 else match[1]
+
+
+def _parse_label(line: str, number: int) -> Label:
+    fields, times = _strings(line), []
+    for field in [] if line[0] in "\"'" else fields[:-1][:2]:
+        if not _TIME.fullmatch(field):
+            break
+        times.append(int(field) if field.isdigit() else round(float(field)))
     start, end = [*times, None, None][:2]
-    return Label(name[1:-1] if quoted else name, start, end, line)
+    return Label(fields[len(times)], start, end, number)
 
 
 def scan_mlf(source: Source) -> Iterator[tuple[str, list[Label]]]:
@@ -40,29 +57,46 @@ def scan_mlf(source: Source) -> Iterator[tuple[str, list[Label]]]:
     number, line = next(lines, (1, ""))
     if line != "#!MLF!#":
         raise line_error(source, number, "an MLF starts with #!MLF!#")
-    for start, pattern in lines:
-        if pattern == "#!MLF!#":  # files joined by `cat`
-            continue
-        if not re.fullmatch(r'"[^"]+"|[^"\s]+', pattern) or pattern == ".":
-            raise line_error(
-                source, start, f'expected a name such as "*/a.lab" alone on its line, not {pattern[:80]!r}'
-            )
+    for start, heading in lines:
+        if heading == "." or not (pattern := _PATTERN.fullmatch(heading)):
+            continue  # as HTK does between entries: a comment, or the header of a file joined by `cat`
+        if re.search("[-=]>", pattern[2] or ""):
+            raise line_error(source, start, "`->` and `=>` are not supported; HLEd -i copies label files into an MLF")
         labels, first = [], True
         for number, line in lines:
             if line == ".":
                 break
-            if re.fullmatch(r'".*\.(lab|rec)"', line):
+            if line[0] == '"' and re.fullmatch(r'".*\.(lab|rec)"', line):
                 raise line_error(source, number, f"the entry from line {start} has no closing `.`")
             if first := first and line != "///":
-                labels.append(_parse_label(line.split(), number))
+                labels.append(_parse_label(line, number))
         else:
             raise line_error(source, start, "this entry has no closing `.`; the file is cut short")
-        yield logical_name(pattern.strip('"')).removeprefix("*/"), labels
+        yield logical_name(pattern[1] or pattern[3]).removeprefix("*/"), labels
+
+
+class Patterns:
+    """Finds the entry of an MLF that an utterance's name selects. `*` stands for any text, and `?` for a character."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._positions = {name: position for position, name in enumerate(names)}
+        self._by_ending: dict[str, list[str]] = {}  # by the text after the last wildcard, so that few are tried
+        for name in filter(_WILDCARD.search, self._positions):
+            self._by_ending.setdefault(_WILDCARD.split(name)[-1], []).append(name)
+
+    def find(self, aliases: Sequence[str]) -> str | None:
+        """`aliases` are the name with all its folders, then with fewer. As in HTK, the earliest entry wins."""
+        found = [alias for alias in aliases if alias in self._positions][:1]
+        for start in range(len(aliases[0]) + 1) if self._by_ending else ():
+            for name in self._by_ending.get(aliases[0][start:], ()):
+                if any(fnmatch.fnmatchcase(alias, name.replace("[", "[[]")) for alias in aliases):
+                    found.append(name)
+        return min(found, key=self._positions.__getitem__, default=None)
 
 
 def read_mlf(path: PathLike) -> Iterator[tuple[str, list[Label]]]:
     """Yields each entry's name and labels."""
-    with open_file(path) as source:
+    with open_file(path, "mlf") as source:
         yield from scan_mlf(source)
 
 
@@ -70,9 +104,10 @@ def read_state_list(path: PathLike) -> dict[str, int]:
     """One name a line; its class is its position."""
     states: dict[str, int] = {}
     with open_file(path) as source:
-        for number, name in text_lines(source):
-            if name in states or len(name.split()) > 1:
-                raise line_error(source, number, f"expected one new state name, not {name[:80]!r}")
+        for number, line in text_lines(source):
+            name, *rest = _strings(line)
+            if name in states or rest:
+                raise line_error(source, number, f"expected one new state name, not {line[:80]!r}")
             states[name] = len(states)
     return states
 
@@ -85,15 +120,17 @@ def frame_labels(labels: Sequence[Label], states: Mapping[str, int], period: int
     for label in labels:
         where = f"{name}, line {label.line}"
         if label.start is None or label.end is None:
-            raise FormatError(f"{where}: {label.name!r} has no start and end time; training needs an alignment")
+            raise EntryError(f"{where}: {label.name!r} has no start and end time; training needs an alignment")
         start, end = ((time + period // 2) // period for time in (label.start, label.end))
         if start != edges[-1] or end < start:
-            raise FormatError(f"{where}: expected a label from frame {edges[-1]} on, not from {start} to {end}")
+            raise EntryError(f"{where}: expected a label from frame {edges[-1]} on, not from {start} to {end}")
         if end > MAX_FRAMES:
-            raise FormatError(f"{where}: frame {end} is over the limit of {MAX_FRAMES}")
+            raise EntryError(f"{where}: frame {end} is over the limit of {MAX_FRAMES}")
         if end > start:  # a skipped model, such as `sp`, has no frames
             if label.name not in states:
-                raise FormatError(f"{where}: {label.name!r} is not in the state list")
+                raise EntryError(f"{where}: {label.name!r} is not in the state list")
             ids.append(states[label.name])
             edges.append(end)
+    if not ids and labels and labels[-1].end:
+        raise EntryError(f"{where}: the labels end before the first frame; times are in units of 100 ns")
     return np.array(ids, np.int32).repeat(np.diff(edges))

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import lua
-from .source import BLOCK_BYTES, MAX_WORD_BYTES, Array, Source, format_rows, show
+from .source import BLOCK_BYTES, MAX_OBJECT_BYTES, MAX_WORD_BYTES, Array, FormatError, Source, format_rows, show
 from .streams import PathLike, create_file, open_file
 
 MAX_TABLE_BYTES = 1 << 20
@@ -35,23 +35,39 @@ class Chunk:
         return self.matrices[0]
 
 
-def _number_blocks(source: Source, left: int) -> Iterator[Array]:
-    """The numbers in the next `left` bytes. A carriage return was added later, so it does not count."""
-    tail = b""
-    while left:
-        block = source.read(min(left, BLOCK_BYTES)).replace(b"\r", b"")
-        left -= len(block)
-        block = tail + block
-        cut = max(block.rfind(b" "), block.rfind(b"\n"), block.rfind(b"\t")) + 1 if left else len(block)
-        tail = block[cut:]
-        if len(tail) > MAX_WORD_BYTES:
-            raise source.error(f"expected numbers, not {show(tail)}")
-        yield source.numbers(block[:cut])
+class _Body:
+    """The numbers up to the next chunk or the end of the file, in blocks, and the bytes that they took."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.size = 0  # without carriage returns, which were added later
+        self.printed = 0  # without any white space
+        self.ends_line = True
+
+    def __iter__(self) -> Iterator[Array]:
+        tail = b""
+        while block := self._source.until(b"[", BLOCK_BYTES):
+            block = block.replace(b"\r", b"")
+            self.size += len(block)
+            self.printed += int(np.count_nonzero(np.frombuffer(block, np.uint8) > ord(" ")))
+            block = tail + block
+            cut = max(block.rfind(b" "), block.rfind(b"\n"), block.rfind(b"\t")) + 1
+            tail, self.ends_line = block[cut:], block.endswith(b"\n")
+            if len(tail) > MAX_WORD_BYTES:
+                raise self._source.error(f"expected numbers, not {show(tail)}")
+            yield self._source.numbers(block[:cut])
+        yield self._source.numbers(tail)
+
+    def original_sizes(self, matrices: list[Array]) -> tuple[int, ...]:
+        """The sizes that it may have had before an editor changed its white space."""
+        tight = self.printed + sum(2 + matrix.size for matrix in matrices)  # one separator after each number
+        rows = sum(len(matrix) for matrix in matrices)  # NERV ends each with a space as well
+        return self.size + (not self.ends_line), self.size, tight, tight + rows
 
 
-def read_text_matrices(source: Source, size: int, dtype: npt.DTypeLike) -> list[Array]:
-    """The matrices in the next `size` bytes, each `nrow ncol` and its values."""
-    blocks = _number_blocks(source, size)
+def _read_matrices(source: Source, body: _Body, dtype: npt.DTypeLike) -> list[Array]:
+    """Each is `nrow ncol` and its values."""
+    blocks = iter(body)
     ahead = np.empty(0)
 
     def take(count: int, dtype: npt.DTypeLike) -> Array:
@@ -70,7 +86,7 @@ def read_text_matrices(source: Source, size: int, dtype: npt.DTypeLike) -> list[
         if len(shape) < 2 or not all(0 <= n < 2**31 and n == int(n) for n in shape):
             raise source.error(f"expected a matrix's rows and columns, not {shape.tolist()}")
         rows, columns = map(int, shape)
-        if rows * max(columns, 1) > size or len(values := take(rows * columns, dtype)) < rows * columns:
+        if rows * columns > MAX_OBJECT_BYTES or len(values := take(rows * columns, dtype)) < rows * columns:
             raise source.error(f"a {rows} x {columns} matrix has too few values")
         matrices.append(values.reshape(rows, columns))
     return matrices
@@ -88,14 +104,15 @@ def _read_chunk(source: Source, dtype: npt.DTypeLike) -> Chunk:
     start, source.subject = source.offset, ""
     header = source.read(_HEADER_BYTES - 1)
     if not re.fullmatch(rb"\[\d{13}\]", header) or source.line().strip():
-        hint = "; an edit, even of white space, may have changed the last chunk's" if start else ""
-        raise source.error(f"expected a NERV chunk's length, such as [0000000003676], not {show(header)}{hint}", start)
-    left = int(header[1:-1]) - _HEADER_BYTES
-    source.claim(left)
+        raise source.error(f"expected a NERV chunk's length, such as [0000000003676], not {show(header)}", start)
+    stated = int(header[1:-1]) - _HEADER_BYTES
+    if stated > MAX_OBJECT_BYTES:
+        raise source.error(f"a chunk is over the limit of {MAX_OBJECT_BYTES} bytes; the file is cut short or corrupt")
+    source.skip_space()
     start = source.offset
     line = source.line().replace(b"\r", b"")
-    if len(line) > min(left, MAX_TABLE_BYTES):
-        raise source.error(f"the table is longer than its chunk, or than the limit of {MAX_TABLE_BYTES} bytes", start)
+    if len(line) > MAX_TABLE_BYTES:
+        raise source.error(f"the table is over the limit of {MAX_TABLE_BYTES} bytes", start)
     try:
         table = lua.loads(line)
     except ValueError as error:
@@ -103,13 +120,25 @@ def _read_chunk(source: Source, dtype: npt.DTypeLike) -> Chunk:
     if not (isinstance(table, dict) and isinstance(table.get("id"), str) and isinstance(table.get("type"), str)):
         raise source.error("a chunk's table needs the strings `id` and `type`", start)
     source.subject = f"chunk {table['id']!r}"
-    return Chunk(table.pop("id"), table.pop("type"), read_text_matrices(source, left - len(line), dtype), table)
+    body = _Body(source)
+    wrong = f"the chunk does not have its stated {stated + _HEADER_BYTES} bytes; the file is cut short or was edited"
+    try:
+        matrices = _read_matrices(source, body, dtype)
+    except FormatError:
+        if not source.peek() and len(line) + body.size < stated:
+            raise source.error(wrong) from None
+        raise
+    # The length is not needed to find the next chunk, but only it shows a cut inside a number or between matrices.
+    tables = len(line), len(line.rstrip()) + 1
+    if not any(stated - size in tables for size in body.original_sizes(matrices)):
+        raise source.error(wrong)
+    return Chunk(table.pop("id"), table.pop("type"), matrices, table)
 
 
 def read_nerv(path: PathLike, dtype: npt.DTypeLike = np.float32) -> dict[str, Chunk]:
     """The chunks of a file by id, in the file's order."""
     chunks: dict[str, Chunk] = {}
-    with open_file(path) as source:
+    with open_file(path, "nerv") as source:
         if not source.peek():
             raise source.error("the file is empty")
         source.skip_mark()
@@ -140,8 +169,9 @@ def read_text_matrix(path: PathLike, dtype: npt.DTypeLike = np.float32) -> Array
     """A file that holds one matrix in the chunks' text form, as a NERV matrix's `save` writes it."""
     with open_file(path) as source:
         source.skip_mark()
-        text = b"".join(iter(source.line, b"")).replace(b"\r", b"")
-        matrices = read_text_matrices(Source.of(text, source.name), len(text), dtype)
+        matrices = _read_matrices(source, _Body(source), dtype)
+        if source.peek():
+            raise source.error("expected numbers, not `[`")
         if len(matrices) != 1:
             raise source.error(f"expected one matrix, not {len(matrices)}")
         return matrices[0]

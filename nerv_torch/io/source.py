@@ -29,6 +29,10 @@ class FormatError(ValueError):
     """A file is cut short, corrupt or past a limit. The message names the file and the offset or line."""
 
 
+class EntryError(FormatError):
+    """One entry of a table is unusable, although its file is sound and the other entries can be read."""
+
+
 def show(data: bytes) -> str:
     """A short, printable form of some bytes, for a message."""
     return repr(data[:40])[1:] + ("..." if len(data) > 40 else "")
@@ -43,10 +47,9 @@ class Source:
         self.size = size
         self.offset = 0
         self.subject = ""  # what is being read, such as a key; messages name it
-
-    @classmethod
-    def of(cls, data: bytes, name: str) -> Source:
-        return cls(io.BufferedReader(io.BytesIO(data)), name, len(data))
+        self.path: str | None = None  # of a file, unlike a pipe
+        # The first bytes, which tell a file of the wrong kind. A reader clears them once the kind has proved right.
+        self.start = file.peek(1).removeprefix(_BYTE_ORDER_MARK)
 
     def error(self, message: str, offset: int | None = None) -> FormatError:
         subject = f" ({self.subject})" if self.subject else ""
@@ -126,6 +129,14 @@ class Source:
             raise self.error("lines must end in LF or CRLF, not in CR alone")
         self.offset += len(line)
         return line
+
+    def until(self, mark: bytes, count: int) -> bytes:
+        """About `count` bytes, or fewer if the byte `mark`, which stays unread, or the end comes first."""
+        parts = []
+        while count > 0 and (part := self._file.peek(1).partition(mark)[0]):
+            parts.append(self.read(len(part)))
+            count -= len(part)
+        return b"".join(parts)
 
     def skip_mark(self) -> None:
         """Steps over the byte order mark that some editors put before text."""

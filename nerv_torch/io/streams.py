@@ -6,7 +6,7 @@ import contextlib
 import gzip
 import io
 import os
-import secrets
+import re
 import signal
 import stat
 import subprocess
@@ -16,13 +16,17 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
-from .source import FormatError, Source
+from .atomic import write_atomically
+from .signatures import explain
+from .source import EntryError, FormatError, Source
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
+
+_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
 
 
 class CommandError(OSError):
@@ -72,31 +76,47 @@ class _Gunzip(io.RawIOBase):
             raise FormatError(f"{self._name}, byte {offset}: the gzip data is cut short or corrupt ({error})") from None
 
 
-def _source(file: IO[bytes], name: str, size: int | None = None) -> Source:
+@contextlib.contextmanager
+def _reading(file: IO[bytes], name: str, expected: str | None, size: int | None = None) -> Iterator[Source]:
     reader = cast(io.BufferedReader, file)
     if reader.peek(3).startswith(b"\x1f\x8b\x08"):
-        return Source(io.BufferedReader(_Gunzip(file, name)), name)
-    return Source(reader, name, size)
+        reader, size = io.BufferedReader(_Gunzip(file, name)), None
+    source = Source(reader, name, size)
+    try:
+        yield source
+    except EntryError:
+        raise
+    except FormatError as error:
+        raise explain(error, source, expected) from None
 
 
 @contextlib.contextmanager
-def open_file(path: PathLike) -> Iterator[Source]:
-    """Opens a plain or gzipped file. Its name is never taken for a command."""
+def open_file(path: PathLike, expected: str | None = None) -> Iterator[Source]:
+    """Opens a plain or gzipped file. Its name is never taken for a command.
+
+    If the block raises a FormatError, and the file is not of the format `expected`, the error says what it is.
+    """
     claim(path, writing=False)
     with open(path, "rb", buffering=4096) as file:  # small, so that arrays bypass it
         status = os.fstat(file.fileno())
-        yield _source(file, os.fspath(path), status.st_size if stat.S_ISREG(status.st_mode) else None)
+        size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        with _reading(file, os.fspath(path), expected, size) as source:
+            source.path = source.name
+            yield source
 
 
 class FilePool:
-    """Keeps the latest files open, for reading at offsets in any order. Safe across threads and forks."""
+    """Keeps the latest files open, for reading at offsets in any order. Safe across threads, forks and pickling."""
 
     CAPACITY = 32
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock that is held
         self._open: dict[tuple[int, str], tuple[Source, contextlib.ExitStack]] = {}
         weakref.finalize(self, self._close, self._open)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FilePool, ()
 
     @staticmethod
     def _close(files: dict[tuple[int, str], tuple[Source, contextlib.ExitStack]]) -> None:
@@ -105,7 +125,7 @@ class FilePool:
 
     def read(self, path: str, offset: int, parse: Callable[[Source], T]) -> T:
         key = os.getpid(), path
-        with self._lock:
+        with self._locks.setdefault(key[0], threading.Lock()):
             if (entry := self._open.pop(key, None)) is None:
                 if len(self._open) >= self.CAPACITY:
                     self._open.pop(next(iter(self._open)))[1].close()
@@ -114,8 +134,13 @@ class FilePool:
             self._open[key] = entry
             source = entry[0]
             source.subject = ""
-            source.seek(offset)
-            return parse(source)
+            try:
+                source.seek(offset)
+                return parse(source)
+            except EntryError:
+                raise
+            except FormatError as error:
+                raise explain(error, source, None) from None
 
 
 @contextlib.contextmanager
@@ -157,17 +182,25 @@ def is_command(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def open_input(name: str, base: PathLike | None = None, *, pipes: bool) -> Iterator[Source]:
-    """Opens what Kaldi calls an rxfilename: a path, `-` or `command |`."""
+def open_input(
+    name: str, base: PathLike | None = None, *, pipes: bool, expected: str | None = None
+) -> Iterator[Source]:
+    """Opens a Kaldi rxfilename: a path, `path:offset`, `-` or `command |`. `expected` is as in `open_file`."""
     if is_command(name):
         if not pipes:
             raise CommandError(f"the command `{name}` was not run, because commands are not allowed here")
-        with _running(name.rstrip()[:-1], base, reading=True) as pipe:
-            yield _source(pipe, f"`{name}`")
+        with _running(name.rstrip()[:-1], base, reading=True) as pipe, _reading(pipe, f"`{name}`", expected) as source:
+            yield source
     elif name == "-":
-        yield _source(sys.stdin.buffer, "standard input")
+        with _reading(sys.stdin.buffer, "standard input", expected) as source:
+            yield source
+    elif (inside := _OFFSET.fullmatch(name)) and not os.path.exists(resolve(name, base)):
+        with open_file(resolve(inside[1], base), expected) as source:
+            source.seek(int(inside[2]))
+            source.start = source.head()
+            yield source
     else:
-        with open_file(resolve(name, base)) as source:
+        with open_file(resolve(name, base), expected) as source:
             yield source
 
 
@@ -175,11 +208,14 @@ def line_error(source: Source, number: int, message: str) -> FormatError:
     return FormatError(f"{source.name}, line {number}: {message}")
 
 
-def text_lines(source: Source) -> Iterator[tuple[int, str]]:
-    """The number and the stripped text of each line that is not blank."""
+def text_lines(source: Source, errors: str = "surrogateescape") -> Iterator[tuple[int, str]]:
+    """The number and the stripped text of each line that is not blank.
+
+    Kaldi's and HTK's names are bytes, so by default those that are not UTF-8 are kept, as in Python's file names.
+    """
     for number, line in enumerate(iter(source.line, b""), 1):
         try:
-            text = line.decode("utf-8-sig").strip()
+            text = line.decode(errors=errors).removeprefix("\ufeff").strip()
             if "\0" in text:
                 raise UnicodeError
         except UnicodeError:
@@ -188,34 +224,28 @@ def text_lines(source: Source) -> Iterator[tuple[int, str]]:
             yield number, text
 
 
+def split_fields(line: str, maxsplit: int = -1) -> list[str]:
+    """Splits at ASCII white space alone, as Kaldi and HTK do: a no-break space is part of a name."""
+    if line.isascii():
+        return line.split(None, maxsplit)
+    fields = line.encode(errors="surrogateescape").split(None, maxsplit)
+    return [field.decode(errors="surrogateescape") for field in fields]
+
+
 @contextlib.contextmanager
 def create_file(path: PathLike) -> Iterator[IO[bytes]]:
     """Writes a file whole or not at all: what was there stays until the block ends well. `.gz` is compressed."""
     claim(path, writing=True)
-    target = Path(os.path.realpath(path))
-    if os.path.exists(path) and not target.is_file():  # a device or a named pipe
-        with open(path, "wb") as file:
-            yield file
+    if _DESCRIPTOR.fullmatch(os.fspath(path)) or (os.path.exists(path) and not os.path.isfile(path)):
+        with open(path, "ab") as stream:  # a device, a named pipe, or a file that the shell has opened
+            yield stream
         return
-    draft = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}")
-    try:
-        with open(draft, "xb") as file:
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            if os.fspath(path).endswith(".gz"):
-                with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
-                    yield cast(IO[bytes], packed)
-            else:
-                yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        if error.filename == str(draft):
-            error.filename = os.fspath(path)
-        raise
-    finally:
-        draft.unlink(missing_ok=True)
+    with write_atomically(path) as file:
+        if os.fspath(path).endswith(".gz"):
+            with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                yield cast(IO[bytes], packed)
+        else:
+            yield file
 
 
 @contextlib.contextmanager

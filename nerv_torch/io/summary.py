@@ -1,10 +1,9 @@
-"""Telling a file's format from its first bytes, and saying what it holds."""
+"""Saying what a file holds."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,28 +13,22 @@ from .mlf import read_mlf
 from .nerv import read_nerv
 from .nnet1 import read_nnet1
 from .posterior import Posterior
+from .signatures import FOREIGN, identify, starts_with_token
 from .source import FormatError
 from .streams import PathLike, open_file
 
 _SHOWN = 5  # entries of a table
-_SIGNATURES = {
-    "nerv": rb"\s*\[\d{13}\]",
-    "nnet1": rb"(\0B|\s*)<\w+>\s",
-    "mlf": rb"\s*#!MLF!#",
-    "safetensors": rb'(?s).{4}\0{4}\{\s*"',
-    "kaldi object": rb"\0B|\s*\[\s",
-    "htk script": rb"\s*[^\s=\0]+=[^\0]+$|\s*[^\s\0]+\.\w+[ \t]*(\r?\n|$)",
-    "kaldi archive": rb"\s*[^\0- ]+[ \t]+(\0B|\[|(-?\d+(\s|$)))",
-    "kaldi script": rb"\s*[^\0- ]+[ \t]+[^\0- ][^\0]*$",
-}
 
 
 def sniff(path: PathLike) -> str:
-    """One of the names of `_SIGNATURES`, or "htk": its files have no signature, so it is the last resort."""
+    """The file's format, as `signatures.identify` names it. Raises FormatError for a kind that no reader takes."""
     with open_file(path) as source:
-        source.skip_mark()
-        head = source.head()
-    return next((name for name, signature in _SIGNATURES.items() if re.match(signature, head)), "htk")
+        if starts_with_token(source):
+            return "nnet1"  # its reader names Kaldi's other models
+        kind = identify(source) or "htk"  # its files have no signature, so it is the last resort
+    if kind in FOREIGN:
+        raise FormatError(f"{path}: this is {kind}; it cannot be read here")
+    return kind
 
 
 def _shape(value: Any) -> str:
@@ -70,7 +63,7 @@ def _lines(path: PathLike) -> Iterator[str]:
         case "kaldi archive":
             entries = read_kaldi(f"ark:{os.path.abspath(path)}", commands="none")
             yield from _table("Kaldi archive", ((key, _shape(value)) for key, value in entries))
-        case "kaldi script":
+        case "kaldi script" | "words":
             with open_file(path) as source:
                 yield from _table("Kaldi script or list", ((key, text) for _, key, text in read_pairs(source)))
         case "htk script":

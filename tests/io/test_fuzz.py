@@ -110,5 +110,27 @@ def test_a_cut_is_refused_unless_it_falls_between_entries(tmp_path, case):
             accepted += 1
         except io.FormatError:
             pass
-    # A posterior cut after exactly as many numbers as it has frames is a sound list of integers.
-    assert accepted == {"ark": 3, "posteriors": 2, "compressed": 1}.get(case, 0)
+    # A .nerv file loses only its last space and newline.
+    assert accepted == {"ark": 3, "posteriors": 1, "compressed": 1, "nerv": 2}.get(case, 0)
+
+
+@pytest.mark.parametrize("form", ["ark", "scp"])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_cut_posterior_is_never_read_as_integers(tmp_path, form, seed):
+    rng = random.Random(seed)
+    frames = [[(rng.randrange(9000), rng.random()) for _ in range(rng.randint(1, 3))] for _ in range(3 + seed)]
+    io.write_kaldi(f"ark,scp:{tmp_path}/a.ark,{tmp_path}/a.scp", {"a": io.Posterior.from_frames(frames)})
+    sound = (tmp_path / "a.ark").read_bytes()
+    for size in range(4, len(sound), 5):  # after each number
+        (tmp_path / "a.ark").write_bytes(sound[:size])
+        with pytest.raises(io.FormatError, match="cut short"):
+            list(io.read_kaldi(tmp_path / f"a.{form}"))
+
+
+def test_a_cut_text_matrix_is_refused(tmp_path):
+    io.write_kaldi(f"ark,t:{tmp_path}/a", {"key": MATRIX})
+    sound = (tmp_path / "a").read_bytes()
+    for size in range(1, len(sound) - 1):
+        (tmp_path / "a").write_bytes(sound[:size])
+        with pytest.raises(io.FormatError, match="cut short"):
+            list(io.read_kaldi(tmp_path / "a"))

@@ -134,3 +134,55 @@ def test_mlf_rules(tmp_path, body, outcome):
 )
 def test_describe_tells_every_format(data, name, text):
     assert text in describe(data / name)
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("x=.../a.mfc[0,1]", {"x": [0, 1]}),
+        ("x.mfc=...\\a.mfc[1,1]\n.../b c.mfc", {"x": [1], "b c": [7]}),
+        ("d/a.mfc 'd/b c.mfc'", {"a": [0, 1, 2], "b c": [7]}),
+        ('"d/b c.mfc"\t"x=d/a.mfc[2,2]"', {"b c": [7], "x": [2]}),
+        ("x=d/a.mfc[0,0] y=d/a.mfc[1,2]", {"x": [0], "y": [1, 2]}),
+        ("x = d/b c.mfc[0, 0]", {"x": [7]}),
+    ],
+)
+def test_scripts_of_htk_and_cntk(tmp_path, script, expected):
+    (tmp_path / "d").mkdir()
+    write_htk(tmp_path / "d/a.mfc", [[0], [1], [2]])
+    write_htk(tmp_path / "d/b c.mfc", [[7]])
+    (tmp_path / "d/list").write_text(script)
+    assert {key: x.ravel().tolist() for key, x in read_features("htk:d/list", base=tmp_path)} == expected
+
+
+def test_padding_is_ignored_but_not_another_frame(tmp_path):
+    write_htk(tmp_path / "a", [[1, 2]])
+    sound = (tmp_path / "a").read_bytes()
+    (tmp_path / "a").write_bytes(sound + bytes(2))
+    assert read_htk(tmp_path / "a").tolist() == [[1, 2]]
+    (tmp_path / "a").write_bytes(sound + bytes(8))
+    with pytest.raises(FormatError, match="corrupt"):
+        read_htk(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        (b'"a b"', "a b"),
+        (b"'a \"b'", 'a "b'),
+        (rb'"a\"b"', 'a"b'),
+        (rb"\'em", "'em"),
+        (b"don't", "don't"),
+        (rb"caf\303\251", "café"),
+        (rb"r\\", "r\\"),
+        (b'"7"', "7"),
+        (b"\xd6\xd0", "\udcd6\udcd0"),
+        ("a\u00a0b".encode(), "a\u00a0b"),
+    ],
+)
+def test_labels_and_states_follow_htks_quoting(tmp_path, written, name):
+    (tmp_path / "a.mlf").write_bytes(b'#!MLF!#\nmade by HVite\n"*/u.lab" first\n+0 2.0e+05 %s -1.5\n.\n.\n' % written)
+    (tmp_path / "states").write_bytes(b"sil\n%s\n" % written)
+    ((key, labels),) = read_mlf(tmp_path / "a.mlf")
+    assert (key, labels[0].name) == ("u", name)
+    assert frame_labels(labels, read_state_list(tmp_path / "states")).tolist() == [1, 1]

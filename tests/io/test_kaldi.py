@@ -229,3 +229,63 @@ def test_a_missing_archive_says_where_relative_paths_start(tmp_path):
 def test_a_writer_needs_its_block(tmp_path):
     with pytest.raises(RuntimeError, match="`with` block"):
         KaldiWriter(f"ark:{tmp_path}/a.ark").write("a", np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("specifier", "content"),
+    [
+        ("ark:f", b"a\n[ 1 2\n 3 4 ]\n"),
+        ("ark:f", b"a [ -1 2e0 ; ]\nb []\n"),
+        ("ark t:f", b"a\t[\n1 2]\n"),
+        ("ark:f:12", b"x [\n 9 9 ]\n\na [\n 1 2 ]\n"),
+        ("ark: < f", b"a [\n 1 2 ]\n"),
+        ("scp:f", b"caf\xe9 m.ark:2\n"),
+        ("scp:f", "a\u00a0b\u3000c m.ark:2[1:2,:]\n".encode()),
+    ],
+)
+def test_reads_what_real_kaldi_reads(kaldi, tmp_path, monkeypatch, specifier, content):
+    write_kaldi("ark:m.ark", MATRICES)
+    (tmp_path / "f").write_bytes(content)
+    specifier, _, redirected = specifier.partition(" < ")
+    kaldi(f"copy-feats '{specifier}' ark:theirs.ark < f")
+    if redirected:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(content))))
+    assert plain(read_kaldi(specifier)) == plain(read_kaldi("ark:theirs.ark")) != []
+
+
+def test_an_empty_compressed_matrix_in_mid_archive(kaldi):
+    kaldi(r"printf 'e [ ]\na [ 1 2 ]\n' | copy-feats --compress=true ark:- ark,scp:a.ark,a.scp")
+    for name in "a.ark", "a.scp":
+        assert [(key, value.tolist()) for key, value in read_kaldi(name)] == [("e", []), ("a", [[1, 2]])]
+
+
+def test_a_segment_of_a_long_compressed_recording(tmp_path):
+    rows = 40_000
+    percentiles = np.array([0, 100, 200, 65535] * 2, "<u2").tobytes()
+    (tmp_path / "a.ark").write_bytes(
+        b"a \0BCM " + struct.pack("<ffii", 0, 1, rows, 2) + percentiles + RANDOM.bytes(2 * rows)
+    )
+    (tmp_path / "a.scp").write_text("a a.ark:2[30000:30009]\n")
+    assert plain(read_kaldi("a.scp")) == plain({"a": dict(read_kaldi("a.ark"))["a"][30000:30010]})
+
+
+def test_an_object_at_an_offset():
+    write_kaldi("ark:a.ark", MATRICES)
+    assert read_kaldi_object("a.ark:2").tolist() == MATRICES["a"].tolist()
+
+
+def test_the_later_of_text_and_binary_holds(tmp_path):
+    write_kaldi("ark,t,b:a.ark", MATRICES)
+    assert (tmp_path / "a.ark").read_bytes().startswith(b"a \0B")
+
+
+def test_a_posterior_with_no_pairs_follows_the_entries_before_it():
+    table = {"a": Posterior.from_frames(FRAMES), "b": Posterior.from_frames([[], []])}
+    write_kaldi("ark,scp:a.ark,a.scp", table)
+    assert plain(read_kaldi("a.ark")) == plain(read_kaldi("a.scp")) == plain(table)
+
+
+def test_large_integers_at_the_end_of_a_file_are_not_a_cut_posterior():
+    for values in [1, 5, 2**31 - 1], [1, 5, -1], [2**30, 1, 2**30], RANDOM.integers(2**31, size=50):
+        write_kaldi("ark:a.ark", {"a": values})
+        assert dict(read_kaldi("a.ark"))["a"].tolist() == list(values)

@@ -33,7 +33,15 @@ def test_round_trip_keeps_the_bits(tmp_path, dtype, monkeypatch):
 
 @pytest.mark.parametrize(
     "edit",
-    [lambda b: b.replace(b"\n", b"\r\n"), lambda b: b"\xef\xbb\xbf" + b + b"\n\n", lambda b: b.replace(b" ", b"\t")],
+    [
+        lambda b: b.replace(b"\n", b"\r\n"),
+        lambda b: b"\xef\xbb\xbf" + b + b"\n\n",
+        lambda b: b.replace(b" ", b"\t"),
+        lambda b: b[:-1],
+        lambda b: b.replace(b"\n", b"  \n"),
+        lambda b: b.replace(b" \n", b"\n").strip(),
+        lambda b: b.replace(b"\n", b"\n\n"),
+    ],
 )
 def test_reads_files_as_editors_save_them(tmp_path, edit):
     (tmp_path / "a").write_bytes(edit(chunk('{type="t",id="a"}') + chunk('{id="b",type="t"}')))
@@ -51,6 +59,8 @@ def test_reads_files_as_editors_save_them(tmp_path, edit):
         (chunk('{id="a",type="t"}', "1 2\n1 2 3\n"), "rows and columns"),
         (chunk('{id="a",type="t"}')[:-3], "cut short"),
         (chunk('{id="a",type="t"}') * 2, "same id"),
+        (chunk('{id="a",type="t"}', "1 2\n1 234 \n")[:-3], "cut short"),
+        (chunk('{id="a",type="t"}', "1 1\n5 \n" * 2)[:-7], "cut short"),
         (b"", "empty"),
         (b"[9999999999999]\n{}\n", "cut short"),
     ],
