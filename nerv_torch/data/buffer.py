@@ -136,18 +136,25 @@ class Buffer(abc.ABC):
                 raise UtteranceError(self.reader.keys[index], f"expected integers in {slot!r}, not {values.dtype}")
         return slots
 
-    def _load(self, plan: Plan) -> tuple[list[int], dict[_Name, Array]]:
+    def _load(self, plan: Plan, unfinished: dict[int, dict[str, Array]]) -> tuple[list[int], dict[_Name, Array]]:
+        """`unfinished` carries the utterances that a pool cuts to the next pool, so that each is read only once."""
         margin = max((tail.context for _, tail in self._real.values()), default=0)
         starts = np.maximum(plan.starts - margin, 0)
         ends = np.minimum(plan.ends + margin, self._lengths[plan.utterances])
         edges = np.concatenate([[0], np.cumsum(ends - starts)])
         stored: dict[str, Array] = {}
+        continuing = set(plan.utterances[plan.ends < self._lengths[plan.utterances]].tolist())
         for index, start, end, at in np.stack([plan.utterances, starts, ends, edges[:-1]], axis=1).tolist():
-            for slot, values in self._read(index).items():
+            slots = unfinished.get(index) or self._read(index)
+            if index in continuing:
+                unfinished[index] = slots
+            for slot, values in slots.items():
                 if slot not in stored:
                     kind = self._stored if slot in self._real else np.int64
                     stored[slot] = np.empty((edges[-1], *values.shape[1:]), kind)
                 stored[slot][at : at + end - start] = values[start:end]
+        for index in unfinished.keys() - continuing:
+            del unfinished[index]
 
         arrays = {("batch", name): values for name, values in plan.fields.items()}
         origins = (edges[:-1] - starts)[plan.pieces]
@@ -196,7 +203,9 @@ class Buffer(abc.ABC):
             raise ValueError(f"the epoch and the first batch cannot be negative, as in {epoch} and {start}")
         if absent := [slot for slot in out or () if slot not in self._shapes]:
             raise ValueError(f"the reader has the slots {list(self._shapes)}, and no {absent[0]!r}")
-        with contextlib.closing(feed(map(self._load, self._plans(epoch, start)), self.device)) as pools:
+        unfinished: dict[int, dict[str, Array]] = {}
+        loaded = (self._load(plan, unfinished) for plan in self._plans(epoch, start))
+        with contextlib.closing(feed(loaded, self.device)) as pools:
             for counts, pool in pools:
                 takers = [(slot, self._taker(pool, slot, (out or {}).get(slot))) for slot in self._shapes]
                 lengths, resets, masks = (

@@ -6,6 +6,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable
+from multiprocessing import context, reduction
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,20 @@ Ticket = tuple[int, tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]]  # an off
 class Spool:
     """Arrays in a nameless temporary file, so that a pipe is shuffled without being held in memory."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the spool)
+    def __init__(self, shared: Any = None) -> None:
+        """`shared` is the file descriptor that a parent process has passed on."""
+        self._file = tempfile.TemporaryFile() if shared is None else open(shared.detach(), "rb")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that is being spawned, such as a DataLoader worker, shares the file. Other pickles copy it."""
+        if context.get_spawning_popen() is not None:
+            return Spool, (reduction.DupFd(self._file.fileno()),)
+        size = os.fstat(self._file.fileno()).st_size
+        return Spool, (), self.get((0, ((np.dtype(np.uint8), (size,)),)))
+
+    def __setstate__(self, content: list[Array]) -> None:
+        self.put(content)
 
     def put(self, arrays: Iterable[Array]) -> Ticket:
         offset, layout = self._file.tell(), []

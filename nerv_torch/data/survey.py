@@ -15,11 +15,14 @@ _LISTED = 20  # problems in one message
 
 
 class CorpusError(DataError):
-    """Some utterances are unusable. The message names the first ones, and `problems` holds them all."""
+    """Some utterances are unusable. The message names the first ones, and `problems` holds them all.
 
-    def __init__(self, problems: list[UtteranceError], total: int) -> None:
-        super().__init__(problems, total)
-        self.problems, self.total = problems, total
+    `usable` counts the utterances that skipping them would leave.
+    """
+
+    def __init__(self, problems: list[UtteranceError], total: int, usable: int = 0) -> None:
+        super().__init__(problems, total, usable)
+        self.problems, self.total, self.usable = problems, total, usable
 
     def __str__(self) -> str:
         lines = [f"{len(self.problems)} of {self.total} utterances are unusable:", *map(str, self.problems[:_LISTED])]
@@ -65,7 +68,7 @@ def survey(
     skip: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> Survey:
-    """Finds missing keys, unequal lengths and widths, labels outside `classes` and non-finite values.
+    """Finds missing keys, unequal lengths and widths, labels outside `classes`, non-finite values and bad entries.
 
     They raise a `CorpusError`, unless `skip` leaves those utterances out. A corrupt file always raises, at once.
     `progress` is called with 1 for each utterance.
@@ -107,7 +110,7 @@ def survey(
         if progress:
             progress(1)
     if problems and not (skip and lengths):
-        raise CorpusError(problems, len(reader))
+        raise CorpusError(problems, len(reader), len(lengths))
     if not lengths:
         raise DataError("the data holds no frames")
     for slot, fitter in fitters.items():

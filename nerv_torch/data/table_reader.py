@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Self
 
+import numpy as np
+
 from ..io.kaldi import Commands, read_pairs
+from ..io.kaldi_objects import Value
 from ..io.posterior import Posterior
-from ..io.source import Array
-from ..io.streams import PathLike, line_error, open_file, resolve
+from ..io.source import Array, EntryError
+from ..io.streams import PathLike, line_error, open_file, resolve, split_fields
 from .reader import Reader, Slots, UtteranceError
 from .table import Table
 
@@ -21,7 +24,7 @@ def read_speakers(path: PathLike) -> dict[str, str]:
     speakers: dict[str, str] = {}
     with open_file(path) as source:
         for number, key, speaker in read_pairs(source):
-            if key in speakers or len(speaker.split()) > 1:
+            if key in speakers or len(split_fields(speaker)) > 1:
                 raise line_error(source, number, f"expected a new utterance and one speaker, not {key} {speaker[:80]}")
             speakers[key] = speaker
     return speakers
@@ -30,7 +33,8 @@ def read_speakers(path: PathLike) -> dict[str, str]:
 class TableReader(Reader):
     """One table for each slot; see `Table` for the specifiers. The first table's keys are the utterances.
 
-    `cmvn` is a table of the first slot's statistics, by speaker or by utterance; without it they are computed.
+    `cmvn` is a table of the first slot's statistics, by speaker or by utterance, or a file of global statistics with
+    no key; without it they are computed.
     A posterior becomes class ids, or soft labels if `classes` gives its slot a width.
     """
 
@@ -55,11 +59,15 @@ class TableReader(Reader):
         self._first_slot = next(iter(slots))
         self._first = self._tables[self._first_slot]
         self.classes = dict(classes or {})
-        self._statistics = None if cmvn is None else Table(cmvn, base=base, commands=commands)
+        self._statistics = None
+        if cmvn is not None:
+            self._statistics = Table(cmvn, base=base, commands=commands, dtype=np.float64, keyless=True)
         self.keys = list(self._first)
         if utt2spk is not None:
             listed = read_speakers(resolve(utt2spk, base))
-            self.speakers = {key: listed[name] for key in self.keys if (name := self._match(key, listed))}
+            self.speakers = {  # the longest name that is listed comes last, and so stays
+                key: listed[name] for key in self.keys for name in self._first.aliases(key)[::-1] if name in listed
+            }
         self.notes = [note for table in self._tables.values() if (note := self._unused(table))]
 
     @classmethod
@@ -81,11 +89,15 @@ class TableReader(Reader):
             commands=commands,
         )
 
-    def _match(self, key: str, table: Container[str]) -> str | None:
-        for name in (key,) if table is self._first else self._first.aliases(key):
-            if name in table:
-                return name
-        return None
+    def _match(self, key: str, table: Table) -> str | None:
+        return key if table is self._first else table.find(self._first.aliases(key))
+
+    @staticmethod
+    def _read(key: str, table: Table, name: str) -> Value:
+        try:
+            return table[name]
+        except EntryError as error:
+            raise UtteranceError(key, str(error)) from None
 
     def _unused(self, table: Table) -> str | None:
         used = {self._match(key, table) for key in self.keys}
@@ -100,7 +112,7 @@ class TableReader(Reader):
         key, table = self.keys[index], self._tables[slot]
         if (name := self._match(key, table)) is None:
             raise UtteranceError(key, f"it is missing from {table.name}")
-        value = table[name]
+        value = self._read(key, table, name)
         if not isinstance(value, Posterior):
             return value
         if slot in self.classes:
@@ -121,12 +133,13 @@ class TableReader(Reader):
         if self._statistics is None or slot != self._first_slot:
             return super().cmvn(index, slot)
         key, speaker = self.keys[index], self.speaker(index)
-        if (speaker, slot) in self._cmvn:
-            return self._cmvn[speaker, slot]
         name = speaker if speaker in self._statistics else self._match(key, self._statistics)
-        if name is None or isinstance(statistics := self._statistics[name], Posterior):
+        if name is not None and (name, slot) in self._cmvn:
+            return self._cmvn[name, slot]
+        if name is None or isinstance(statistics := self._read(key, self._statistics, name), Posterior):
             hint = "; utt2spk is needed to find its speaker" if self.speakers is None else ""
             raise UtteranceError(key, f"{self._statistics.name} has no statistics for {speaker}{hint}")
+        statistics = np.atleast_2d(statistics)
         if name != key:  # an utterance's own are not worth keeping
-            self._cmvn[speaker, slot] = statistics
+            self._cmvn[name, slot] = statistics
         return statistics

@@ -17,7 +17,7 @@ UNKNOWN = "<unk>"
 
 def _sentences(path: PathLike) -> Iterator[tuple[int, list[str]]]:
     with open_file(path) as source:
-        for number, line in text_lines(source):
+        for number, line in text_lines(source, errors="strict"):
             yield number, [*line.split(), END]
 
 

@@ -65,6 +65,8 @@ class Cmvn(Transform):
             cmvn = cmvn_statistics(x)
         if cmvn is None:
             raise ValueError("speaker CMVN needs the speaker's statistics, from cmvn.scp or through utt2spk")
+        if cmvn.shape == (1, x.shape[1] + 1) and not self.variance:  # the sums of squares are not needed
+            cmvn = cmvn.repeat(2, axis=0)
         if cmvn.shape != (2, x.shape[1] + 1):
             raise ValueError(f"CMVN statistics of shape {cmvn.shape} do not suit features of width {x.shape[1]}")
         if not (cmvn[0, -1] >= 1 and np.isfinite(cmvn).all()):

@@ -226,3 +226,13 @@ def test_a_dataset_needs_its_reader():
 def test_a_delay_needs_a_target():
     with pytest.raises(ValueError, match="no slot to delay"):
         SeqBuffer(corpus([3]), batch_size=1, chunk_size=2, target_delay=1, targets=[])
+
+
+@pytest.mark.parametrize("kind", ["frames", "streams"])
+def test_an_utterance_that_spans_many_pools_is_read_once(kind):
+    reader, reads = corpus([400, 3, 300, 500]), []
+    buffer = BUFFERS[kind](reader, batch_size=2, buffer_size=16)
+    load = reader.load
+    reader.load = lambda index: reads.append(index) or load(index)
+    assert sorted(used(buffer.epoch())) == list(range(1203))
+    assert sorted(reads) == [0, 1, 2, 3]

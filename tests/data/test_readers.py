@@ -1,3 +1,6 @@
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +16,7 @@ from nerv_torch.data import (
     TextReader,
     survey,
 )
-from nerv_torch.io import FormatError, Posterior, write_htk, write_kaldi
+from nerv_torch.io import FormatError, Posterior, write_htk, write_kaldi, write_kaldi_object
 from nerv_torch.io.streams import FilePool
 
 RANDOM = np.random.default_rng(0)
@@ -165,3 +168,89 @@ def test_text(tmp_path):
     assert "1 words" in small.notes[0]
     with pytest.raises(DataError, match=r"line 3.*'é'"):
         TextReader("a.txt", ["<eos>", "a", "b"])
+
+
+def htk_reader(entries, script=None):
+    """Two frames for each name of `script`, with the MLF `entries` over the states a, b and c."""
+    write_htk("all.mfc", np.zeros((2, 1)))
+    Path("list").write_text("".join(f"{name}=all.mfc[0,{last}]\n" for name, last in script or [("u", 1)]))
+    Path("states").write_text("a\nb\nc\n")
+    Path("a.mlf").write_text("#!MLF!#\n" + "".join(f'"{name}.lab"\n{labels}\n.\n' for name, labels in entries))
+    return TableReader({"feats": "htk:list", "labels": "mlf:a.mlf"}, states="states")
+
+
+def test_the_earliest_mlf_pattern_that_matches_is_used():
+    entries = [("*/x/*/u?", "0 200000 a"), ("*/u1", "0 200000 b"), ("*[2]", "0 200000 b"), ("*", "0 200000 c")]
+    names = ["d/x/s/u1", "d/y/s/u1", "x/s/u22", "u[2]"]
+    reader = htk_reader(entries, [(name, 1) for name in names])
+    assert [slots["labels"][0] for slots in reader] == [0, 1, 2, 1]
+
+
+def test_bad_entries_can_be_skipped():
+    bad = {
+        "not in the state list": "0 200000 z",
+        "from frame 0 on": "100000 200000 a",
+        "no start and end": "a",
+        "units of 100 ns": "0.00 2.00 a",
+    }
+    entries = [(f"u{i}", labels) for i, labels in enumerate(bad.values())]
+    entries += [(name, "0 200000 a") for name in ("twice", "long", "good", "good")]
+    entries += [("twice", "0 200000 b"), ("unused", "z")]
+    reader = htk_reader(entries, [*((f"u{i}", 1) for i in range(4)), ("twice", 1), ("long", 2), ("good", 1)])
+    with pytest.raises(CorpusError) as caught:
+        survey(reader)
+    result = survey(reader, skip=True)
+    assert (result.reader.keys, caught.value.usable) == (["good"], 1)
+    for reason, problem in zip([*bad, "comes twice", "outside the file"], result.problems, strict=True):
+        assert reason in problem.reason
+    Path("a.scp").write_text("a feats.ark:5[0:99]\nb feats.ark:5\n")
+    assert survey(TableReader({"feats": "a.scp"}), skip=True).reader.keys == ["b"]
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("cmvn", ["global.cmvn", "ark:global.cmvn", "cat global.cmvn |"])
+def test_global_statistics_with_no_key(binary, cmvn):
+    write_kaldi_object("global.cmvn", np.array([[10.0, -20, 10], [50, 50, 0]]), binary=binary)
+    for utt2spk in None, "utt2spk":
+        reader = TableReader({"feats": "scp:feats.scp"}, cmvn=cmvn, utt2spk=utt2spk)
+        result = Pipeline([Cmvn(variance=True)]).read(reader, 5, "feats")
+        np.testing.assert_allclose(result, (FEATS["s2-5"] - [1, -2]) / [2, 1], rtol=1e-6)
+
+
+def test_statistics_of_one_row_give_the_mean():
+    Path("mean").write_text("[ 10 -20 10 ]\n")
+    reader = TableReader({"feats": "scp:feats.scp"}, cmvn="mean")
+    np.testing.assert_allclose(Pipeline([Cmvn()]).read(reader, 0, "feats"), FEATS["s0-0"] - [1, -2], rtol=1e-6)
+    with pytest.raises(DataError, match="do not suit"):
+        Pipeline([Cmvn(variance=True)]).read(reader, 0, "feats")
+
+
+@pytest.mark.parametrize("table", ["ark:p.ark", "scp:p.scp", "ark:cat p.ark |"])
+def test_a_posterior_with_no_pairs_is_not_class_zero(table):
+    frames = {"silent": [[], [], []], "speech": [[(1, 1)]]}
+    write_kaldi("ark,scp:p.ark,p.scp", {key: Posterior.from_frames(value) for key, value in frames.items()})
+    assert plain(TableReader({"labels": table}, classes={"labels": 2})) == [[[[0, 0]] * 3], [[[0, 1]]]]
+
+
+def test_a_short_posterior_that_is_cut_is_told_by_its_table():
+    write_kaldi("ark,scp:p.ark,p.scp", {key: Posterior.from_frames([[(1, 1)]]) for key in "ab"})
+    Path("p.ark").write_bytes(Path("p.ark").read_bytes()[:-10])
+    with pytest.raises(FormatError, match="'b' is cut short"):
+        TableReader({"labels": "scp:p.scp"})[1]
+
+
+def test_readers_reach_spawned_workers_and_survive_pickling():
+    Path("a.txt").write_text("a b\n")
+    parts = [
+        TableReader.from_folder(".", "ark:ali.gz").subset([5, 0]),
+        TableReader({"feats": "ark:cat feats.ark |", "labels": "ark:ali.txt"}),
+        htk_reader([("*", "0 200000 b")]),
+        DatasetReader(iter(FEATS.values())),
+        TextReader("a.txt"),
+    ]
+    reader = MixedReader(parts)
+    expected = plain(reader)
+    loader = torch.utils.data.DataLoader(
+        reader, batch_size=None, num_workers=1, multiprocessing_context="spawn", collate_fn=dict
+    )
+    assert plain(loader) == plain(pickle.loads(pickle.dumps(reader))) == expected
