@@ -151,10 +151,13 @@ def test_kaldis_other_files_are_named(kaldi, binary):
         f"nnet-init {form} 2.conf 2.raw && nnet-am-init {form} tree topo 2.raw 2.mdl &&"
         f"nnet3-init {form} 3.conf 3.raw && nnet3-am-init {form} transitions 3.raw 3.mdl"
     )
-    kinds = {"exp": "GMM", "transitions": "transition model", "proto": "prototype", "bare.proto": "prototype"}
+    kinds = {"exp/final.mdl": "GMM", "transitions": "transition model", "proto": "prototype", "bare.proto": "prototype"}
     kinds |= {f"{number}.{ending}": f"nnet{number}" for number in (2, 3) for ending in ("raw", "mdl")}
     for path, kind in kinds.items():
         with pytest.raises(FormatError, match=f"{path}.*: this is .*{kind}"):
+            read_nnet1(path)
+    for path in "exp", "proto", "2.raw", "3.raw":
+        with pytest.raises(FormatError, match=f"this is .*{kinds.get(path, 'GMM')}"):
             load_model(path)
 
 
