@@ -25,7 +25,8 @@ struct Softmax : ColumnOp {
     const A ratio = falloff(-std::abs(a.top - b.top));
     return {rises ? b.top : a.top, (rises ? b.sum : a.sum) + (rises ? a.sum : b.sum) * ratio};
   }
-  NERV_HD State settled(State state) const { return {state.top, divide(A(1), state.sum)}; }
+  // top - top is NaN for a top of infinity, which then makes its whole column NaN.
+  NERV_HD State settled(State state) const { return {state.top, divide(A(1), state.sum + (state.top - state.top))}; }
   NERV_HD A result(State state, A x) const { return falloff(x - state.top) * state.sum; }
 };
 
