@@ -15,8 +15,9 @@ from torch import Tensor
 from .io.nerv import format_text_matrix, read_text_matrix
 from .io.streams import PathLike, create_file
 from .ops import ACTIVATIONS, bare, raise_faults
-from .ops._library import eager
+from .ops._modes import detached, in_forward_ad, refuse_tangents
 from .ops._op import mark_written
+from .ops._torch_private import eager
 
 _SIGMOID, _TANH, _RELU = (ACTIVATIONS[name].code for name in ("sigmoid", "tanh", "relu"))
 _EAGER = SimpleNamespace(**{name: eager(kernel) for name, kernel in vars(bare).items()})
@@ -123,7 +124,7 @@ class Matrix:
 
     def trans(self) -> Self:
         """A transposed copy."""
-        return _over(type(self), self.tensor.detach().t().clone(memory_format=torch.contiguous_format))
+        return _over(type(self), detached("trans", self.tensor).t().clone(memory_format=torch.contiguous_format))
 
     def __add__(self, other: Matrix) -> Self:
         result = self.create()
@@ -314,7 +315,7 @@ class Matrix:
 
     def _apart(self, tensor: Tensor) -> Tensor:
         """`tensor`, outside autograd, and copied if writing into this matrix might change it."""
-        tensor = tensor.detach() if tensor.requires_grad else tensor
+        tensor = detached("Matrix", tensor) if tensor.requires_grad else tensor
         (begin, end), (own_begin, own_end) = _addresses(tensor), _addresses(self.tensor)
         return tensor.clone() if begin < own_end and own_begin < end else tensor
 
@@ -353,7 +354,7 @@ class Matrix:
         return result
 
     def new_to_host(self) -> Matrix:
-        copy = self.tensor.detach().to("cpu", copy=True)
+        copy = detached("new_to_host", self.tensor).to("cpu", copy=True)
         raise_faults()
         return Matrix.wrap(copy)
 
@@ -466,7 +467,15 @@ _CLASSES = {cls._kind: cls for cls in Matrix.__subclasses__()}
 
 
 def _kernels() -> SimpleNamespace:
-    return bare if _is_traced() else _EAGER
+    return _CHECKED if in_forward_ad() else bare if _is_traced() else _EAGER
+
+
+def _run_without_tangents(name: str, *args: Any) -> None:
+    refuse_tangents(name, *args)
+    getattr(bare, name)(*args)
+
+
+_CHECKED = SimpleNamespace(**{name: functools.partial(_run_without_tangents, name) for name in vars(bare)})
 
 
 def _over(cls: type[Any], tensor: Tensor, dim: int = 2) -> Any:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from .. import extension
+from ._modes import check_one_device, refuse_torch_func
+from ._torch_private import register_for_torch_func
 
 library = torch.library.Library("nerv", "DEF")
 
@@ -17,14 +19,18 @@ bare = SimpleNamespace()
 """Every kernel by name. These write into given tensors, and know nothing of autograd or version counters."""
 
 
-def kernel(name: str, arguments: str) -> OpOverload:
+def kernel(name: str, arguments: str) -> Callable[..., None]:
     """Declares `torch.ops.nerv.<name>_out`, which `NERV_OP(<name>)` implements in csrc."""
     library.define(f"{name}_out({arguments}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.nerv, f"{name}_out").default
 
     def load_then_run(*args: Any) -> None:
         # Serves any backend that has no kernel of its own, so it runs only until that backend's library is loaded.
-        devices = {arg.device.type for arg in args if isinstance(arg, torch.Tensor)}
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        for tensor in tensors:
+            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+                raise NotImplementedError(f"{name}: no kernel for sparse, quantized, nested or oneDNN tensors")
+        devices = {tensor.device.type for tensor in tensors}
         device = "cuda" if "cuda" in devices else "cpu"
         if devices <= {"cpu", "cuda"}:
             extension.load(device)
@@ -33,19 +39,11 @@ def kernel(name: str, arguments: str) -> OpOverload:
         raise NotImplementedError(f"{name}: no kernel for tensors on {' and '.join(sorted(devices))}")
 
     library.impl(op, load_then_run, "CompositeExplicitAutograd")
-    library.impl(op, _write_nothing, "Meta")
+    library.impl(op, lambda *args: check_one_device(name, args), "Meta")
+    register_for_torch_func(library, op, functools.partial(refuse_torch_func, name))
     library.impl(op, torch.library.fallthrough_kernel, "Autograd")
     setattr(bare, name, op)
     return op
-
-
-def eager(write: Callable[..., None]) -> Callable[..., None]:
-    """A kernel without its Python wrapper, which is a tenth of a small call. Dynamo cannot trace the result."""
-    return write._op if isinstance(write, OpOverload) else write
-
-
-def _write_nothing(*args: Any) -> None:
-    """The fake kernel of every op that only writes into its arguments."""
 
 
 def raise_faults() -> None:

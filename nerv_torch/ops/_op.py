@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._library import eager, kernel, library
+from ._library import kernel, library
+from ._modes import check_one_device, in_forward_ad, is_ordinary, refuse_tangents
+from ._torch_private import any_requires_grad, below_autograd, bump_versions, eager, in_torch_func, is_batched_gradient
 
 Needs = Sequence[bool]
 
 _is_compiling = torch.compiler.is_compiling
 _is_dynamo = torch.compiler.is_dynamo_compiling
 _is_grad_enabled = torch.is_grad_enabled
-_requires_grad = torch._C._any_requires_grad
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_bump_versions = torch._C._increment_version
 
 
 def mark_written(name: str, *tensors: Tensor) -> None:
@@ -27,7 +27,7 @@ def mark_written(name: str, *tensors: Tensor) -> None:
         if tensor.requires_grad and _is_grad_enabled():
             raise RuntimeError(f"{name}: cannot write into a tensor that requires grad; use torch.no_grad()")
     if not _is_dynamo():
-        _bump_versions(tensors)
+        bump_versions(tensors)
 
 
 def beside(x: Tensor, other: Tensor) -> Tensor:
@@ -71,10 +71,10 @@ class Op:
         library.define(f"{name}({arguments}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.functional = getattr(torch.ops.nerv, name).default
         # The dispatcher leaves out trailing arguments that have their default values.
-        defaults = tuple(argument.default_value for argument in self.functional._schema.arguments)
+        defaults = [ast.literal_eval(argument.partition("=")[2] or "None") for argument in arguments.split(",")]
         for key, body in {
             "CompositeExplicitAutograd": self._run,
-            "Meta": self._outputs,
+            "Meta": self._run_on_meta,
             "Autograd": self._record,
         }.items():
             library.impl(self.functional, lambda *args, body=body: body(*args, *defaults[len(args) :]), key)
@@ -95,22 +95,23 @@ class Op:
             outputs = (out,) if isinstance(out, Tensor) else tuple(out)
             both = args + outputs
             # Dynamo cannot trace torch's quick test, which spares most calls the checks one by one.
-            if _is_dynamo() or _requires_grad(*both):
+            if _is_dynamo() or any_requires_grad(*both) or in_forward_ad():
                 self._check_out(args, outputs)
                 self.write(*both)
             else:
-                _bump_versions(outputs)
+                bump_versions(outputs)
                 self._write(*both)
             return out
-        if _is_compiling():
+        if _is_compiling() or not is_ordinary(args):
             return self.functional(*args)
-        if self.differentiable and _is_grad_enabled() and _requires_grad(*args):
+        if self.differentiable and _is_grad_enabled() and any_requires_grad(*args):
             return self._function.apply(self, self._run, *args)
         return self._run(*args)
 
     def _check_out(self, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
         if _is_grad_enabled() and self.differentiable and any(getattr(arg, "requires_grad", False) for arg in args):
             raise RuntimeError(f"{self.name}: out= records no gradient, but an argument requires grad")
+        refuse_tangents(self.name, *(args if self.differentiable else ()), *outputs)
         mark_written(self.name, *outputs)
 
     def _outputs(self, *args: Any) -> Any:
@@ -127,21 +128,34 @@ class Op:
 
     def _run(self, *args: Any) -> Any:
         result = self._outputs(*args)
-        if type(result) is tuple:
-            self._write(*args, *result)
-        else:
-            self._write(*args, result)
+        try:
+            if type(result) is tuple:
+                self._write(*args, *result)
+            else:
+                self._write(*args, result)
+        except RuntimeError:
+            if any(isinstance(arg, Tensor) and is_batched_gradient(arg) for arg in args):
+                return self.functional(*args)  # Torch can loop over the batch only for an op that returns its result.
+            raise
         return result
 
+    def _run_on_meta(self, *args: Any) -> Any:
+        check_one_device(self.name, args)
+        return self._outputs(*args)
+
     def _record(self, *args: Any) -> Any:
-        # Only a tracer needs to see the functional op again.
-        run = self._run_below_autograd if _count_dispatch_modes() else self._run
-        if self.differentiable and _is_grad_enabled() and _requires_grad(*args):
-            return self._function.apply(self, run, *args)
+        # Only tracers, tensor subclasses and the outer levels of torch.func need to see the functional op again.
+        run = self._run if is_ordinary(args) or below_autograd is None else self._run_below_autograd
+        if self.differentiable:
+            refuse_tangents(self.name, *args)
+            if _is_grad_enabled() and any_requires_grad(*args):
+                if in_torch_func():
+                    raise NotImplementedError(f"torch.func cannot differentiate {self.name}; use torch.autograd.grad")
+                return self._function.apply(self, run, *args)
         return run(*args)
 
     def _run_below_autograd(self, *args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return self.functional(*args)
 
     def _no_backward(self, *_: Any) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._library import kernel
+from ._modes import refuse_tangents
 from ._op import Needs, Op, like, mark_written
 
 
@@ -67,6 +68,7 @@ def sum_rows_by_idx(x: Tensor, idx: Tensor, nrow: int, *, out: Tensor | None = N
 
 def update_select_rows(weight: Tensor, err: Tensor, idx: Tensor, alpha: float, beta: float) -> None:
     """For each listed `r`, `weight[r] = (1 - alpha beta) weight[r] + alpha (sum of the rows of err with idx r)`."""
+    refuse_tangents("update_select_rows", weight, err)
     mark_written("update_select_rows", weight)
     _update_select_rows(err, idx, alpha, beta, weight)
 

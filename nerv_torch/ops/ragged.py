@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ._library import kernel
 from ._op import Needs, Op, like
+from ._torch_private import assume
 from .index import copy_rows_by_idx
 from .sequence import sequence_scale
 
@@ -150,7 +151,7 @@ def conjugate(sizes: Tensor) -> Tensor:
 def _size(count: Tensor, limit: int) -> int:
     """Bad offsets must reach the kernel, which names them, and not the allocator."""
     size = int(count.clamp(0, limit).item())
-    torch._check(size >= 0)
+    assume(size >= 0)
     return size
 
 

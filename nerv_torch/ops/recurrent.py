@@ -21,7 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import recurrent_stack, recurrent_traced
+from . import recurrent_stack, recurrent_traced, recurrent_unrolled
+from ._modes import is_ordinary
+from ._torch_private import any_requires_grad
 from .ragged import sequence_pad, sequence_unpad
 from .recurrent_pass import Cell, Weights
 from .recurrent_stack import SLOTS, Plan, RecurrentStack
@@ -124,7 +126,8 @@ def run_layers(
     """
     if precision not in ("tf32", "fp32", None):
         raise ValueError(f"{cell.kind}: precision must be 'tf32', 'fp32' or None, got {precision!r}")
-    dtype, on_gpu, traced = x.dtype, x.is_cuda, torch.compiler.is_compiling()
+    dtype, on_gpu, tensors = x.dtype, x.is_cuda, (x, h0, c0, *weights)
+    traced = torch.compiler.is_compiling() or not is_ordinary((*tensors, lengths, reset))
     device = "cuda" if on_gpu else "cpu"
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)  # The kernels cast their operands as they read them.
@@ -141,9 +144,11 @@ def run_layers(
     if cell.clip is not None:  # a remembered plan's key is hashed, which an array cannot be
         cell = cell._replace(clip=float(cell.clip))
     plan = (_plan if traced else _remembered_plan)(cell, reversals, tf32, dtype, dropout, stacked)
+    if traced and recurrent_unrolled.is_needed():
+        return recurrent_unrolled.forward(plan, x, h0, c0, lengths, reset, weights)
     if traced:
         return recurrent_traced.forward(plan, x, h0, c0, lengths, reset, weights)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(x, h0, c0, *weights):
+    if torch.is_grad_enabled() and any_requires_grad(*tensors):
         return RecurrentStack.apply(plan, x, h0, c0, lengths, reset, *weights)
     return recurrent_stack.forward(plan, x, h0, c0, lengths, reset, weights, math.inf)[:3]
 

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._library import bare, eager
+from . import recurrent_unrolled
+from ._library import bare
+from ._torch_private import eager, free_saved_tensors
 from .recurrent_pass import Weights, empty, has_cell, room_to_save
 
 SLOTS = len(Weights._fields)
@@ -43,7 +45,10 @@ class Plan(NamedTuple):
 def forward(
     plan: Plan, x: Tensor, h0: Any, c0: Any, lengths: Any, reset: Any, weights: Sequence[Any], train_from: float
 ) -> tuple[Tensor, Tensor, Any, list[Any]]:
-    """y, h_n, c_n, and for each layer from `train_from` on: its input, dropout mask and directions' activations."""
+    """y, h_n, c_n, and a flat list of what the backward pass needs.
+
+    That is each layer's input, dropout mask and directions' activations. Layers below `train_from` give the mask alone.
+    """
     directions, clip, dtype, dropout, stacked = plan
     try:
         (steps, batch, _), (_, outputs) = x.shape, weights[1].shape
@@ -58,6 +63,8 @@ def forward(
         y, room = empty(x, dtype, steps, batch, len(directions) * outputs), None
         if train := layer >= train_from:
             kept += x, mask
+        else:
+            kept.append(mask)
         for settings, side in zip(directions, plan.sides(y), strict=True):
             own = weights[run * SLOTS : (run + 1) * SLOTS]
             if train:
@@ -70,11 +77,6 @@ def forward(
 
 def output_error(dy: Tensor | None, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """What a backward pass starts from."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "nerv_torch's recurrent layers have no double backward. For second derivatives, call "
-            "nerv_torch.nn.swap_recurrent(model, to='torch') and run under torch.backends.cudnn.flags(enabled=False)."
-        )
     return x.new_zeros((), dtype=dtype).expand(x.size(0), x.size(1), width) if dy is None else dy
 
 
@@ -88,18 +90,25 @@ class RecurrentStack(torch.autograd.Function):
         # Frozen layers at the bottom of the stack need no backward pass.
         first = max(ctx.needs_input_grad.index(True) - 6, 0) // (SLOTS * len(plan.settings))
         y, h_n, c_n, kept = forward(plan, x, h0, c0, lengths, reset, weights, first)
-        ctx.plan = plan
-        ctx.save_for_backward(lengths, reset, *weights, *kept)
+        ctx.plan, ctx.first = plan, first
+        ctx.save_for_backward(x, h0, c0, lengths, reset, *weights, *kept)
         ctx.set_materialize_grads(False)
         return y, h_n, c_n
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dh_n: Any, dc_n: Any) -> tuple[Any, ...]:
         plan, (_, needs_x, needs_h, needs_c, _, _, *needs) = ctx.plan, ctx.needs_input_grad
-        lengths, reset, *kept = ctx.saved_tensors
-        ctx.maybe_clear_saved_tensors()  # Each layer's activations are then freed as it is done.
-        weights, kept = kept[: len(needs)], kept[len(needs) :]
+        x, h0, c0, lengths, reset, *kept = ctx.saved_tensors
+        free_saved_tensors(ctx)  # Each layer's activations are then freed as it is done.
         directions, run = len(plan.settings), len(needs) // SLOTS
+        weights, frozen_masks, kept = (
+            kept[: len(needs)],
+            kept[len(needs) :][: ctx.first],
+            kept[len(needs) + ctx.first :],
+        )
+        if recurrent_unrolled.is_needed_backward(dy, dh_n, dc_n):
+            inputs, masks = (x, h0, c0, lengths, reset, *weights), [*frozen_masks, *kept[1 :: 2 + directions]][1:]
+            return None, *recurrent_unrolled.backward(plan, inputs, ctx.needs_input_grad[1:], masks, (dy, dh_n, dc_n))
         gradients: list[Tensor | None] = [None] * len(needs)
         dy = output_error(dy, kept[0], directions * weights[1].shape[1], plan.dtype)
         dh0, dc0 = plan.new_states(kept[0], weights, needs_h, needs_c) if needs_h or needs_c else (None, None)

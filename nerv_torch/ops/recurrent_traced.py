@@ -11,6 +11,8 @@ from torch import Tensor
 
 from . import recurrent_pass, recurrent_stack
 from ._library import library
+from ._modes import in_forward_ad
+from ._torch_private import cudnn_enabled, fp32_precision
 from .recurrent_pass import OPTIONS, WEIGHTS, Saved, Settings, Weights
 from .recurrent_stack import SLOTS, Plan
 
@@ -20,8 +22,8 @@ _TF32 = Settings._fields.index("tf32")
 
 
 def cudnn_uses_tf32() -> bool:
-    """What torch.backends.cudnn.rnn.fp32_precision says, in a tenth of the time."""
-    return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+    """Whether torch's own recurrent modules would use TF32: by cuDNN's flag, or by matmul's if cuDNN is off."""
+    return fp32_precision("cuda", "rnn" if cudnn_enabled() else "matmul") == "tf32"
 
 
 def forward(
@@ -53,6 +55,8 @@ def _resolved(settings: Sequence[int]) -> Sequence[int]:
 
 def _forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *weights, h0, c0, lengths, reset, settings, clip, dtype, train = rest
+    if in_forward_ad():
+        raise NotImplementedError("an exported recurrent layer has no forward-mode derivative; call the module itself")
     plan = Plan([_resolved(settings)], clip, dtype)
     y, h_n, c_n, kept = recurrent_stack.forward(plan, x, h0, c0, lengths, reset, weights, 0 if train else math.inf)
     return y, h_n, x.new_empty(0) if c_n is None else c_n, kept[-1] if train else x.new_empty(0)
@@ -73,6 +77,8 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
 
 def _differentiate(ctx: Any, dy: Any, dh_n: Any, dc_n: Any, _: Any) -> tuple[Any, ...]:
     x, w_ih, w_hh, *others, activations = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        raise RuntimeError("an exported recurrent layer has no double backward; call the module itself")
     dy = recurrent_stack.output_error(dy, x, w_hh.size(1), ctx.dtype)
     if not ctx.train:
         raise RuntimeError("this recurrent layer was exported for inference: export it with gradients on to train it")

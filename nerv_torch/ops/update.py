@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ._library import kernel
+from ._modes import refuse_tangents
 from ._op import mark_written
 
 _momentum_update = kernel(
@@ -36,6 +37,7 @@ def momentum_update(
     `rule` is float64 `(step, momentum, keep, clip)` on the weight's device; `keep` counts as 1 without `decay`. `copy`
     receives the new weight in bfloat16. Nothing changes unless every value of `guard` (float64) is finite.
     """
+    refuse_tangents("momentum_update", grad, weight, velocity, rule, copy)
     mark_written("momentum_update", weight, velocity, *([] if copy is None else [copy]))
     _momentum_update(grad, weight, velocity, copy, rule, decay, guard)
 
@@ -47,5 +49,6 @@ def update_rows(
 
     A row's gradient is the sum of the rows of `err` that have its id, leaving out those whose `mask` is False.
     """
+    refuse_tangents("update_rows", err, weight, rule)
     mark_written("update_rows", weight)
     _update_rows(err, ids, mask, weight, rule, guard)

@@ -224,18 +224,6 @@ def test_bad_arguments_are_clear_errors(device):
         nn.LSTM(3, 4, cell_clip=0)
 
 
-def test_double_backward_says_what_to_do(device):
-    ours, _ = pair("lstm", device)
-    x = randn(ours, 5, 2, 3)
-
-    def penalty():
-        (grad,) = torch.autograd.grad(ours(x)[0].sum(), x, create_graph=True)
-        (grad.square().sum() + x.sum()).backward()
-
-    with pytest.raises(RuntimeError, match="swap_recurrent"):
-        penalty()
-
-
 @main_kinds
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(kind, dtype, device):

@@ -1,0 +1,74 @@
+"""The private names of torch that the ops and modules use, each with what serves if a release drops it.
+
+A substitute is slower, or gives up the feature that its comment names. None stops the import or an eager call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NAMES: list[str] = []
+"""Every name that has been looked up, as "module:attribute"."""
+
+
+def find(name: str, substitute: Any = None) -> Any:
+    """The object called "module:attribute", or `substitute` if this torch has none."""
+    NAMES.append(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return substitute
+
+
+def _any_requires_grad(*args: Any) -> bool:
+    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+
+
+def _fp32_precision(backend: str, op: str) -> str:
+    settings: Any = torch.backends.cudnn
+    return (settings.rnn if op == "rnn" else torch.backends.cuda.matmul).fp32_precision
+
+
+# These have public equivalents, which take up to ten times as long.
+any_requires_grad = find("torch._C:_any_requires_grad", _any_requires_grad)
+bump_versions = find("torch._C:_increment_version", torch.autograd.graph.increment_version)
+cudnn_enabled = find("torch._C:_get_cudnn_enabled", lambda: torch.backends.cudnn.enabled)
+fp32_precision = find("torch._C:_get_fp32_precision_getter", _fp32_precision)
+is_jit_tracing = find("torch._C:_is_tracing", torch.jit.is_tracing)
+
+# Its `_current_level` is negative outside forward-mode AD. Without that, every call looks for tangents.
+forward_ad: Any = torch.autograd.forward_ad
+if find("torch.autograd.forward_ad:_current_level") is None:
+    forward_ad = SimpleNamespace(_current_level=0)
+
+# Without these, torch.func and batched gradients are errors.
+in_torch_func = find("torch._C:_are_functorch_transforms_active", lambda: False)
+is_batched_gradient = find("torch._C._functorch:is_legacy_batchedtensor", lambda tensor: False)
+
+# Without these, a dispatch mode or a tracer sees the kernels that write into tensors, and not the functional ops.
+count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack", lambda: 0)
+below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
+
+# Without this, torch.export cannot bound a size that depends on the data.
+assume = find("torch:_check", lambda condition: None)
+
+# Without this, a stack's activations are freed after its backward pass, and not layer by layer.
+free_saved_tensors = find("torch._C:_FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
+
+
+def eager(kernel: Callable[..., None]) -> Callable[..., None]:
+    """A kernel without its Python wrapper, which is a tenth of a small call. Dynamo cannot trace the result."""
+    return getattr(kernel, "_op", kernel)
+
+
+def register_for_torch_func(library: torch.library.Library, op: Any, kernel: Callable[..., None]) -> None:
+    """Makes `kernel` take every call of `op` inside a torch.func transform."""
+    with contextlib.suppress(RuntimeError):  # The dispatch key's name is private.
+        library.impl(op, kernel, "FuncTorchDynamicLayerFrontMode")
