@@ -102,7 +102,7 @@ class Table(Mapping[str, Value]):
     @functools.cached_property
     def _holds_posteriors(self) -> bool:
         """Judged by the first entry that can be only one thing."""
-        for key in self:
+        for key in () if self.form == "mlf" else self:
             with contextlib.suppress(FormatError, FileNotFoundError):  # raised when it is read for itself
                 if not could_be_posterior(value := self._read(key)):
                     return isinstance(value, Posterior)
@@ -110,10 +110,10 @@ class Table(Mapping[str, Value]):
 
     def __getitem__(self, key: str) -> Value:
         value = self._read(key)
-        if isinstance(value, Posterior) or self.form == "mlf":
+        if isinstance(value, Posterior) or not (could_be_posterior(value) and self._holds_posteriors):
             return value
-        if not (could_be_posterior(value) and self._holds_posteriors):
-            return value
+        if value.dtype.kind == "f":
+            return Posterior.from_counts([len(value) // 2], value[::2], value[1::2])
         if value.any():
             raise FormatError(f"{self.name}: the posterior of {key!r} is cut short")
         return Posterior.from_counts(value, np.empty(0), np.empty(0))  # every frame has no pairs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ UNKNOWN = "<unk>"
 def _sentences(path: PathLike) -> Iterator[tuple[int, list[str]]]:
     with open_file(path) as source:
         for number, line in text_lines(source, errors="strict"):
-            yield number, [*line.split(), END]
+            yield number, [*unicodedata.normalize("NFC", line).split(), END]
 
 
 def build_vocabulary(path: PathLike, size: int | None = None) -> list[str]:
@@ -41,6 +42,7 @@ class TextReader(Reader):
         ids = {word: index for index, word in enumerate(self.vocabulary)}
         if END not in ids or len(ids) != len(self.vocabulary):
             raise ValueError(f"a vocabulary needs {END}, and each word once")
+        ids = {unicodedata.normalize("NFC", word): index for word, index in ids.items()} | ids
         tokens, edges, unknown = array.array("i", [ids[END]]), [0], 0
         self.keys = []
         for number, words in _sentences(path):

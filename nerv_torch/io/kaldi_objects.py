@@ -26,6 +26,7 @@ _PLAIN: dict[bytes, tuple[np.dtype[Any], struct.Struct]] = {  # token: element t
 _FIELD = np.dtype([("width", "u1"), ("value", "<i4")])  # Kaldi puts each number's width before it
 # Kaldi writes a vector as ` [ 1 2 ]`, and a posterior of one frame as `[ 1 2 ] `.
 _ONE_FRAME = re.compile(rb"\[ (?:\d+ \S+ )*+\] \r?\n?")
+_NEXT_HAS_FRAMES = re.compile(rb"\s*+\S++[ \t]++\[[^\[\]\n]*+\][ \t]*+\[")
 _POSTERIOR_LINE = re.compile(rb"(?:\s*+\[[^\[\]]*+\])*+\s*+")
 
 
@@ -93,8 +94,16 @@ def _starts_posterior(values: Array) -> bool:
 
 
 def could_be_posterior(value: Value) -> bool:
-    """Whether only its table can tell these integers from a posterior: one with no pairs, or one that is cut short."""
-    return isinstance(value, np.ndarray) and value.dtype.kind == "i" and (len(value) < 3 or not value[:-2].any())
+    """Whether only the rest of its table can tell this vector from a posterior.
+
+    Integers could be a posterior with no pairs, or one that is cut short. Real numbers could be one frame of text.
+    """
+    if isinstance(value, Posterior) or value.ndim != 1:
+        return False
+    if value.dtype.kind == "i":
+        return not value[:-2].any()
+    ids = value[::2]
+    return len(value) % 2 == 0 and bool(((ids == np.trunc(ids)) & (np.abs(ids) < 2**31)).all())
 
 
 def _read_binary_list(source: Source, kind: Kind) -> Value:
@@ -145,6 +154,13 @@ def _read_text_posterior(source: Source, line: bytes) -> Posterior:
         return Posterior.from_counts(counts // 2, ids, values[1::2])
 
 
+def _is_text_posterior(source: Source, line: bytes) -> bool:
+    """One frame is told from a vector by Kaldi's spacing or, since editors change that, by the entry after it."""
+    if line.count(b"[") > 1 or _ONE_FRAME.fullmatch(line):
+        return True
+    return line.startswith(b"[") and b"]" in line and bool(_NEXT_HAS_FRAMES.match(source.head()))
+
+
 def _read_text(source: Source, kind: Kind, dtype: npt.DTypeLike) -> Value:
     line = source.line()
     if not line.strip():
@@ -152,7 +168,7 @@ def _read_text(source: Source, kind: Kind, dtype: npt.DTypeLike) -> Value:
             raise source.error("expected an object; the file is cut short")
         if kind != "posterior" and source.skip_space() == b"[" and not source.head()[1:2].strip():
             return read_text_array(source, dtype, source.line())  # it starts on the line after its key
-    if kind == "posterior" or (kind == "auto" and (line.count(b"[") > 1 or _ONE_FRAME.fullmatch(line))):
+    if kind == "posterior" or (kind == "auto" and _is_text_posterior(source, line)):
         return _read_text_posterior(source, line)
     if line.lstrip().startswith(b"["):
         return read_text_array(source, dtype, line)

@@ -47,11 +47,12 @@ class _Body:
     def __iter__(self) -> Iterator[Array]:
         tail = b""
         while block := self._source.until(b"[", BLOCK_BYTES):
-            block = block.replace(b"\r", b"")
+            if b"\r" in block:
+                self.size -= block.count(b"\r")
             self.size += len(block)
             self.printed += int(np.count_nonzero(np.frombuffer(block, np.uint8) > ord(" ")))
             block = tail + block
-            cut = max(block.rfind(b" "), block.rfind(b"\n"), block.rfind(b"\t")) + 1
+            cut = max(map(block.rfind, b" \n\t\r")) + 1
             tail, self.ends_line = block[cut:], block.endswith(b"\n")
             if len(tail) > MAX_WORD_BYTES:
                 raise self._source.error(f"expected numbers, not {show(tail)}")

@@ -216,10 +216,10 @@ def text_lines(source: Source, errors: str = "surrogateescape") -> Iterator[tupl
     for number, line in enumerate(iter(source.line, b""), 1):
         try:
             text = line.decode(errors=errors).removeprefix("\ufeff").strip()
-            if "\0" in text:
-                raise UnicodeError
         except UnicodeError:
             raise line_error(source, number, "expected UTF-8 text") from None
+        if "\0" in text:
+            raise line_error(source, number, "expected UTF-8 text, not a NUL byte")
         if text:
             yield number, text
 

@@ -254,3 +254,14 @@ def test_readers_reach_spawned_workers_and_survive_pickling():
         reader, batch_size=None, num_workers=1, multiprocessing_context="spawn", collate_fn=dict
     )
     assert plain(loader) == plain(pickle.loads(pickle.dumps(reader))) == expected
+
+
+def test_composed_and_decomposed_accents_are_one_word():
+    Path("a.txt").write_text("caf\u00e9 cafe\u0301\n", "utf-8")
+    assert TextReader("a.txt").vocabulary == ["<eos>", "<unk>", "caf\u00e9"]
+    assert TextReader("a.txt", ["<eos>", "cafe\u0301"])[0]["next"].tolist() == [1, 1, 0]
+
+
+def test_text_posteriors_of_one_frame_without_kaldis_spacing():
+    Path("p.txt").write_text("a [ 1 1 ]\nb [ 0 1 ] [ 2 1 ]\nc [ 2 1 ]\n")
+    assert plain(TableReader({"labels": "ark:p.txt"})) == [[[1]], [[0, 2]], [[2]]]

@@ -289,3 +289,9 @@ def test_large_integers_at_the_end_of_a_file_are_not_a_cut_posterior():
     for values in [1, 5, 2**31 - 1], [1, 5, -1], [2**30, 1, 2**30], RANDOM.integers(2**31, size=50):
         write_kaldi("ark:a.ark", {"a": values})
         assert dict(read_kaldi("a.ark"))["a"].tolist() == list(values)
+
+
+@pytest.mark.parametrize("end", ["", "   "])
+def test_one_frame_of_text_is_told_by_the_next_entry(tmp_path, end):
+    (tmp_path / "a.ark").write_text(f"a [ 1 0.5 ]{end}\nb [ 0 1 ] [ 2 1 ]{end}\n")
+    assert plain(read_kaldi("a.ark")) == [("a", [[(1, 0.5)]]), ("b", [[(0, 1)], [(2, 1)]])]

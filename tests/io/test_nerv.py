@@ -92,3 +92,8 @@ def test_lua_literals():
 )
 def test_lua_round_trip(value):
     assert lua.loads(lua.dumps(value).encode()) == value
+
+
+def test_a_carriage_return_separates_numbers(tmp_path):
+    (tmp_path / "a").write_bytes(b"2 1\r3\r4\r")
+    assert nerv.read_text_matrix(tmp_path / "a").tolist() == [[3], [4]]
