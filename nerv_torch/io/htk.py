@@ -175,7 +175,7 @@ def _script_entries(
         return bool(match[1]), ScriptEntry(name, path, (int(match[3]), int(match[4])) if match[3] else None)
 
     if line[0] in "\"'":
-        yield from (parse("".join(groups)) for groups in _SCRIPT_WORD.findall(line))
+        yield from map(parse, map("".join, _SCRIPT_WORD.findall(line)))
     elif len(split_fields(line)) == 1 or (line.count("=") == 1 and not re.search(r"\]\s", line)):
         yield parse(line)
     elif os.path.exists((whole := parse(line))[1].path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 
-from .source import FormatError, Source
+from .source import EntryError, FormatError, Source
 
 _KEY = rb"\s*[^\0- ]+[ \t]+"
 _ENTRY = rb"(?:%s)?(?:\0B)?\s*" % _KEY  # an object, alone or as the first of an archive
@@ -84,7 +84,7 @@ def description(kind: str) -> str:
 def explain(error: FormatError, source: Source, expected: str | None) -> FormatError:
     """The error to raise when the reader of the format `expected` has failed: it names a file of another kind."""
     kind = identify(source)
-    if kind is None or kind == expected:
+    if kind is None or kind == expected or isinstance(error, EntryError):
         return error
     if expected is None:
         named = "this is " in str(error)  # by the reader itself

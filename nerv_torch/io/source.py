@@ -132,6 +132,10 @@ class Source:
 
     def until(self, mark: bytes, count: int) -> bytes:
         """About `count` bytes, or fewer if the byte `mark`, which stays unread, or the end comes first."""
+        if self.size is not None and mark not in self.head():  # one large read, and a step back
+            data = self._file.read(count).partition(mark)[0]
+            self.seek(self.offset + len(data))
+            return data
         parts = []
         while count > 0 and (part := self._file.peek(1).partition(mark)[0]):
             parts.append(self.read(len(part)))

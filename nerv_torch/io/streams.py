@@ -20,7 +20,7 @@ from typing import IO, Any, TypeVar, cast
 
 from .atomic import write_atomically
 from .signatures import explain
-from .source import EntryError, FormatError, Source
+from .source import FormatError, Source
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -76,18 +76,21 @@ class _Gunzip(io.RawIOBase):
             raise FormatError(f"{self._name}, byte {offset}: the gzip data is cut short or corrupt ({error})") from None
 
 
-@contextlib.contextmanager
-def _reading(file: IO[bytes], name: str, expected: str | None, size: int | None = None) -> Iterator[Source]:
-    reader = cast(io.BufferedReader, file)
-    if reader.peek(3).startswith(b"\x1f\x8b\x08"):
-        reader, size = io.BufferedReader(_Gunzip(file, name)), None
-    source = Source(reader, name, size)
-    try:
-        yield source
-    except EntryError:
-        raise
-    except FormatError as error:
-        raise explain(error, source, expected) from None
+class _Reading:
+    """A stream as a Source, gunzipped if need be. A FormatError in the block names a file of the wrong kind."""
+
+    def __init__(self, file: IO[bytes], name: str, expected: str | None, size: int | None = None) -> None:
+        reader = cast("io.BufferedReader", file)
+        if reader.peek(3).startswith(b"\x1f\x8b\x08"):
+            reader, size = io.BufferedReader(_Gunzip(file, name)), None
+        self._source, self._expected = Source(reader, name, size), expected
+
+    def __enter__(self) -> Source:
+        return self._source
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, FormatError):
+            raise explain(error, self._source, self._expected) from None
 
 
 @contextlib.contextmanager
@@ -100,7 +103,7 @@ def open_file(path: PathLike, expected: str | None = None) -> Iterator[Source]:
     with open(path, "rb", buffering=4096) as file:  # small, so that arrays bypass it
         status = os.fstat(file.fileno())
         size = status.st_size if stat.S_ISREG(status.st_mode) else None
-        with _reading(file, os.fspath(path), expected, size) as source:
+        with _Reading(file, os.fspath(path), expected, size) as source:
             source.path = source.name
             yield source
 
@@ -137,8 +140,6 @@ class FilePool:
             try:
                 source.seek(offset)
                 return parse(source)
-            except EntryError:
-                raise
             except FormatError as error:
                 raise explain(error, source, None) from None
 
@@ -189,10 +190,10 @@ def open_input(
     if is_command(name):
         if not pipes:
             raise CommandError(f"the command `{name}` was not run, because commands are not allowed here")
-        with _running(name.rstrip()[:-1], base, reading=True) as pipe, _reading(pipe, f"`{name}`", expected) as source:
+        with _running(name.rstrip()[:-1], base, reading=True) as pipe, _Reading(pipe, f"`{name}`", expected) as source:
             yield source
     elif name == "-":
-        with _reading(sys.stdin.buffer, "standard input", expected) as source:
+        with _Reading(sys.stdin.buffer, "standard input", expected) as source:
             yield source
     elif (inside := _OFFSET.fullmatch(name)) and not os.path.exists(resolve(name, base)):
         with open_file(resolve(inside[1], base), expected) as source:

@@ -71,6 +71,13 @@ def test_refuses_bad_files(tmp_path, content, message):
         read_nerv(tmp_path / "bad.nerv")
 
 
+@pytest.mark.parametrize("name", ["a.nerv", "a.nerv.gz"])
+def test_chunks_larger_than_the_read_buffer(tmp_path, name):
+    values = np.random.default_rng(0).standard_normal((50, 40), np.float32)
+    write_nerv(tmp_path / name, [Chunk(key, "t", [values]) for key in "abc"])
+    assert [c.matrix.tolist() for c in read_nerv(tmp_path / name).values()] == [values.tolist()] * 3
+
+
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     (tmp_path / "a").write_text("old")
     with pytest.raises(ValueError, match="two chunks"):
