@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
 from torch import Tensor
 
 from ._library import kernel
@@ -10,16 +14,28 @@ from ._op import mark_written
 
 _momentum_update = kernel(
     "momentum_update",
-    "Tensor grad, Tensor(a!) weight, Tensor(b!) velocity, Tensor(c!)? copy, Tensor rule, bool decay, Tensor? guard",
+    "Tensor grad, Tensor(a!) weight, Tensor(b!) velocity, Tensor(c!)? copy, Tensor(d!) rule, bool decay, Tensor? guard",
 )
 kernel(  # momentum_update for the gradient x.T @ err, and for its column sums on the bias, in one pass
     "affine_update",
     "Tensor x, Tensor err, Tensor(a!) weight, Tensor(b!) velocity, Tensor(c!)? copy, Tensor(d!)? bias, "
-    "Tensor(e!)? bias_velocity, Tensor rule, bool tf32, Tensor? guard",
+    "Tensor(e!)? bias_velocity, Tensor(f!) rule, bool tf32, Tensor? guard",
 )
 _update_rows = kernel(
-    "update_rows", "Tensor err, Tensor ids, Tensor? mask, Tensor(a!) weight, Tensor rule, Tensor? guard"
+    "update_rows", "Tensor err, Tensor ids, Tensor? mask, Tensor(a!) weight, Tensor(b!) rule, Tensor? guard"
 )
+_check_gradient_flag = kernel("check_gradient_flag", "Tensor(a!) flag")
+
+
+@contextlib.contextmanager
+def _flagged(rule: Tensor) -> Iterator[Tensor]:
+    """`rule` with a flag: the caller's, or one that becomes an error."""
+    if rule.numel() != 4:
+        yield rule
+        return
+    rule = torch.nn.functional.pad(rule.reshape(4), (0, 1))
+    yield rule
+    _check_gradient_flag(rule[4:])
 
 
 def momentum_update(
@@ -36,10 +52,14 @@ def momentum_update(
 
     `rule` is float64 `(step, momentum, keep, clip)` on the weight's device; `keep` counts as 1 without `decay`. `copy`
     receives the new weight in bfloat16. Nothing changes unless every value of `guard` (float64) is finite.
+
+    An element of `grad` that is not finite counts as zero, and is then an error, raised as that of a bad index is. If
+    `rule` has a fifth element, that is set to 1 instead.
     """
     refuse_tangents("momentum_update", grad, weight, velocity, rule, copy)
     mark_written("momentum_update", weight, velocity, *([] if copy is None else [copy]))
-    _momentum_update(grad, weight, velocity, copy, rule, decay, guard)
+    with _flagged(rule) as flagged:
+        _momentum_update(grad, weight, velocity, copy, flagged, decay, guard)
 
 
 def update_rows(
@@ -51,4 +71,5 @@ def update_rows(
     """
     refuse_tangents("update_rows", err, weight, rule)
     mark_written("update_rows", weight)
-    _update_rows(err, ids, mask, weight, rule, guard)
+    with _flagged(rule) as flagged:
+        _update_rows(err, ids, mask, weight, flagged, guard)

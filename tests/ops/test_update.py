@@ -42,3 +42,33 @@ def test_update_rows(dtype, device):
         weight.cpu()
         ops.raise_faults()
     assert_close(weight, expected)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_an_element_that_is_not_finite_counts_as_zero_wherever_it_is(dtype, bad, device):
+    rule, shape = [STEP, MOMENTUM, KEEP, CLIP, 0], (301, 133)
+    start = torch.randn(2, *shape, device=device, dtype=torch.promote_types(dtype, torch.float32))
+    for place in [0, *torch.randint(301 * 133, (12,)).tolist(), -1]:
+        grad, results = torch.randn(shape, device=device).to(dtype), []
+        for value in bad, 0:
+            grad.view(-1)[place] = value
+            state, flagged = start.clone(), float64(rule, device)
+            ops.momentum_update(grad, *state, flagged)
+            assert flagged.tolist() == [*rule[:4], value != 0]
+            results.append(state)
+        assert_close(*results)
+
+
+@pytest.mark.parametrize("rows", [False, True])
+def test_without_a_flag_such_an_element_is_an_error(rows, device):
+    weight, velocity, grad = torch.ones(3, 2, 2, device=device)
+    grad[0, 0], rule = torch.nan, float64([1, 0, 1, torch.inf], device)
+    with pytest.raises(RuntimeError, match="a gradient was not finite"):  # noqa: PT012
+        if rows:
+            ops.update_rows(grad, torch.arange(2, device=device), weight, rule)
+        else:
+            ops.momentum_update(grad, weight, velocity, rule)
+        weight.cpu()
+        ops.raise_faults()
+    assert weight.tolist() == [[1, 0], [0, 0]]
