@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from .weight import Weight
 
 PRECISIONS = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
+
+
+class GradientWarning(RuntimeWarning):
+    """A gradient was not finite, though the loss was."""
 
 
 class Context:
@@ -63,9 +68,14 @@ class Context:
         self.advance: Tensor | None = None  # int64 [B]: after how many steps to keep the state, if not after all
 
         self.random = torch.tensor([seed if dropout_seed is None else dropout_seed, 0], device=self.device)
-        self.rule = torch.zeros(4, dtype=torch.float64, device=self.device)
+        self.rule = torch.zeros(5, dtype=torch.float64, device=self.device)  # the coefficients, then the flag
         self.guard: Tensor | None = None  # the step's losses: no update happens unless all are finite
         self._coefficients: tuple[float, ...] = ()
+
+    @property
+    def gradient_flag(self) -> Tensor:
+        """A scalar that an update sets to 1 on meeting a gradient that is not finite."""
+        return self.rule[4]
 
     @property
     def steps(self) -> int:
@@ -115,8 +125,18 @@ class Context:
             raise TypeError(f"the rule must be a nerv_torch.SGD; for torch's optimisers use NetworkModule. Got {rule}")
         coefficients = rule.coefficients(self.batch_size)
         if coefficients != self._coefficients:
-            self.rule.copy_(torch.tensor(coefficients, dtype=torch.float64))
+            self.rule[:4].copy_(torch.tensor(coefficients, dtype=torch.float64))
             self._coefficients = coefficients
+
+    def check_gradients(self, *, wait: bool) -> None:
+        """Warns if `gradient_flag` is set. On a GPU it looks only if it may `wait`."""
+        if (wait or self.device.type == "cpu") and self.gradient_flag.item():
+            warnings.warn(
+                "a gradient was not finite, though the loss was, as happens with sqrt or log at 0; "
+                "those elements counted as zero",
+                GradientWarning,
+                stacklevel=1,
+            )
 
     def multiply(self, x: Tensor, weight: Tensor, out: Tensor, *, transposed: bool = False, add: bool = False) -> None:
         """`out (+)= x @ weight`, or `x @ weight.T`."""

@@ -247,7 +247,12 @@ class BatchNormLayer(_ChannelLayer):
         scale, bias, mean, variance = (weight.trans[0] for weight in self.weights.values())
         batch = aten.MaskedBatch(self._maps(input[0]), self.context.mask)
         training = self.context.training and self.frozen is not True
-        normal, factor = batch.normalized(mean, variance, training, self.momentum, self.epsilon)
+        moved = torch.stack([mean, variance])
+        normal, factor = batch.normalized(moved[0], moved[1], training, self.momentum, self.epsilon)
+        if training:  # a batch that is not finite must not spoil the running statistics
+            finite = moved.isfinite().all()
+            for kept, new in zip((mean, variance), moved, strict=True):
+                torch.where(finite, new, kept, out=kept)
         torch.addcmul(bias.unsqueeze(1), normal, scale.unsqueeze(1), out=self._maps(output[0]))
         self._saved = batch, normal, factor * scale.unsqueeze(1), training
 

@@ -108,9 +108,11 @@ class Layer:
         self.context.set_rule(rule)
         for weight in dict.fromkeys(self.weights.values()):
             weight.update()
+        self.context.check_gradients(wait=False)
 
     def get_params(self) -> ParamRepo:
         """Copies of the parameters, on the host."""
+        self.context.check_gradients(wait=True)
         return ParamRepo(weight.to_param() for weight in dict.fromkeys(self.weights.values()))
 
     def scratch(self, name: str, width: int | None, dtype: torch.dtype | None = None) -> Tensor:

@@ -133,7 +133,10 @@ class Weight:
 
     @cached_property
     def _adding_rule(self) -> Tensor:
-        """A step of -1 with no decay makes the row update a scatter-add that gives the same bits on every run."""
+        """A step of -1 with no decay makes the row update a scatter-add that gives the same bits on every run.
+
+        It has no flag, so a gradient that is not finite stays so.
+        """
         return torch.tensor([-1, 0, 1, math.inf], dtype=torch.float64, device=self.trans.device)
 
     def update(self) -> None:

@@ -52,26 +52,28 @@ class Batch:
             if source is not own:
                 own.copy_(source.round() if source.is_floating_point() and not own.is_floating_point() else source)
 
+        had_lengths, had_reset, had_mask = self._had_lengths, self._had_reset, self._had_mask
+        self._had_lengths = self._had_reset = self._had_mask = True  # in case a GPU's report ends this half way
         if lengths is not None:
-            self._lengths.copy_(lengths).clamp_(0, self._steps)
+            self._store(lengths, self._lengths)
             torch.lt(self._times, self._lengths, out=self.mask)
             for matrix in self._matrices:
                 self.clear_padding(matrix)
-        elif self._had_lengths:
+        elif had_lengths:
             self._lengths.fill_(self._steps)
             self.mask.fill_(True)
 
         if mask is not None:
             torch.logical_and(mask, self.mask, out=self._loss_mask)
-        elif lengths is not None or self._had_lengths or self._had_mask:
+        elif lengths is not None or had_lengths or had_mask:
             self._loss_mask.copy_(self.mask)
 
         if reset is not None:
             torch.logical_and(reset, self.mask, out=self._reset)
-        elif self._had_reset:
+        elif had_reset:
             self._reset.zero_()
 
-        self._context.advance = None if advance is None else self._advance.copy_(advance).clamp_(0, self._steps)
+        self._context.advance = None if advance is None else self._store(advance, self._advance)
         self._had_lengths, self._had_reset, self._had_mask = lengths is not None, reset is not None, mask is not None
 
     def clear_padding(self, matrix: Tensor) -> None:
@@ -97,11 +99,18 @@ class Batch:
             )
         return tensor.reshape(own.shape)
 
+    def _store(self, counts: Tensor, own: Tensor) -> Tensor:
+        """A count on the GPU that is out of range is reported as a bad label is, and meanwhile counts as 0."""
+        if counts.is_cpu:
+            return own.copy_(counts)
+        bare.check_indices(counts.to(own), self._steps + 1, own)
+        return own.clamp_(min=0)
+
     def _flags(self, given: Any, name: str) -> Tensor | None:
         return None if given is None else self.fitted(given, self.mask, name).to(self.mask.device)
 
     def _counts(self, given: Any, name: str) -> Tensor | None:
-        """Counts on the host are checked. Those on a GPU are clamped, since reading them would stall the step."""
+        """Counts on the host are checked. Reading those on a GPU would stall the step."""
         if given is None:
             return None
         counts = torch.as_tensor(as_tensor(given))

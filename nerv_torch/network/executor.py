@@ -14,6 +14,7 @@ import torch
 
 from ..layers import Context
 from ..ops import raise_faults
+from .cuda_streams import new_stream
 from .operations import Step
 
 SIDE_STREAMS = 3  # an update's last blocks leave most of the GPU idle, unless another update can start
@@ -23,6 +24,11 @@ SIDE_STREAMS = 3  # an update's last blocks leave most of the GPU idle, unless a
 _idle_streams: dict[torch.device, list[list[torch.cuda.Stream]]] = defaultdict(list)
 
 
+def _release(graphs: dict[Hashable, Any], device: torch.device, streams: list[torch.cuda.Stream]) -> None:
+    graphs.clear()  # first, or it could free the workspace of the streams' next owner
+    _idle_streams[device].append(streams)
+
+
 class Executor:
     def __init__(self, context: Context, graphs: bool, overlap: bool) -> None:
         self._context = context
@@ -30,11 +36,12 @@ class Executor:
         self.uses_graphs, self.overlaps = graphs and on_gpu, overlap and on_gpu
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         if on_gpu:
-            device, idle = context.device, _idle_streams[context.device]
-            priorities = [-1, *[0] * SIDE_STREAMS]
-            streams = idle.pop() if idle else [torch.cuda.Stream(device, priority) for priority in priorities]
+            try:
+                streams = _idle_streams[context.device].pop()
+            except IndexError:
+                streams = [new_stream(context.device, priority) for priority in (-1, *[0] * SIDE_STREAMS)]
             self._main, *self._sides = streams
-            weakref.finalize(self, idle.append, streams)
+            weakref.finalize(self, _release, self.graphs, context.device, streams).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy captures its own graphs: these hold the original's addresses."""

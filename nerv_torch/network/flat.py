@@ -53,6 +53,13 @@ class FlatGraph:
     def losses(self) -> list[Node]:
         return [node for node in self.nodes if isinstance(node.layer, LossLayer)]
 
+    def objective(self) -> list[Value]:
+        """What training minimises the sum of: the outputs computed from losses, and the losses that nothing reads."""
+        losses = [node.outputs[0] for node in self.losses()]
+        scored, readers = self.downstream(losses), self.readers()
+        unread = [loss for loss in losses if not readers[loss]]
+        return list(dict.fromkeys([*(value for value in self.outputs if value in scored), *unread]))
+
     def downstream(self, values: Iterable[Value], *, shifts_only: bool = False) -> set[Value]:
         """These values, and all that depend on them."""
         readers, pending, found = self.readers(), list(values), set()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ops import bare
 from .network import Network
 
 
@@ -21,13 +22,17 @@ class NetworkModule(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
-        self._names = {id: id.replace(".", "_") for id in network.weights}
+        self._names: dict[str, str] = {}
         for id, weight in network.weights.items():
+            name = id.replace(".", "_")  # torch allows no dot
+            while hasattr(self, name) or (name != id and name in network.weights):
+                name += "_"
+            self._names[id] = name
             values = weight.trans.clone(memory_format=torch.contiguous_format)
             if weight.frozen:
-                self.register_buffer(self._names[id], values)
+                self.register_buffer(name, values)
             else:
-                self.register_parameter(self._names[id], nn.Parameter(values))
+                self.register_parameter(name, nn.Parameter(values))
 
     def forward(
         self, *inputs: Tensor, lengths: Tensor | None = None, reset: Tensor | None = None, mask: Tensor | None = None
@@ -39,6 +44,11 @@ class NetworkModule(nn.Module):
     def _run(
         self, inputs: Sequence[Tensor], lengths: Tensor | None, reset: Tensor | None, mask: Tensor | None
     ) -> Tensor | tuple[Tensor, ...]:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            raise RuntimeError(
+                "a NetworkModule cannot be exported or traced: its buffers and recurrent state would stay inside the "
+                "program. Use the modules of nerv_torch.nn or torch.nn, with the values of its parameters"
+            )
         network = self.network
         weights = {id: getattr(self, name) for id, name in self._names.items()}
         for id, tensor in weights.items():
@@ -55,8 +65,9 @@ class NetworkModule(nn.Module):
                     f"the inputs must share leading sizes within {list(full)}, not {[list(x.shape) for x in inputs]}"
                 )
             steps = given[0] if len(full) == 2 else 1
-            lengths = torch.full(given[-1:], steps) if lengths is None else torch.as_tensor(lengths).clamp(max=steps)
-            lengths = _grown(lengths, full[-1:])
+            lengths = torch.full(given[-1:], steps) if lengths is None else torch.as_tensor(lengths)
+            bare.check_indices(counts := lengths.reshape(-1).long(), steps + 1, torch.empty_like(counts))
+            lengths = _grown(lengths.clamp(max=steps), full[-1:])
             inputs = tuple(_grown(x, full) for x in inputs)
             reset, mask = (None if flags is None else _grown(flags.view(given), full) for flags in (reset, mask))
 

@@ -22,6 +22,7 @@ from .program import Program
 
 P = ParamSpec("P")
 R = TypeVar("R")
+WEIGHTED_TOTALS = "totals/<weighted>"  # in the state of a network that computes its objective from its losses
 GradientHook = Callable[[Tensor, Tensor], Any]
 
 
@@ -194,6 +195,7 @@ class Network:
             self._finish_step(self._plan("forward"), rule)
         finally:
             self.zero_grad()
+        self._context.check_gradients(wait=False)
 
     @_outside_autograd
     def train_step(
@@ -214,6 +216,7 @@ class Network:
             if self._hook:
                 self._finish_step(plan, rule)
         raise_faults()
+        self._context.check_gradients(wait=False)
 
     def zero_grad(self) -> None:
         """Forgets the gradients gathered since the last update."""
@@ -241,11 +244,24 @@ class Network:
 
     def totals(self) -> dict[str, Totals]:
         """Each loss layer's loss, correct rows and frames since `reset_totals`. Waits for the device."""
+        self._context.check_gradients(wait=True)
         return {name: layer.read_totals() for name, layer in self.losses.items()}
+
+    def total_loss(self) -> float:
+        """What training minimises, with the losses' weights, summed since `reset_totals`. Waits for the device."""
+        program = self._program
+        plain = [self.losses[node.name] for node in program.graph.losses() if node.outputs[0] in program.objective]
+        return sum(layer.read_totals().loss for layer in plain) + program.weighted_totals[0].item()
+
+    def gradients_finite(self) -> bool:
+        """Whether every gradient applied since `reset_totals` was finite. Waits for the device."""
+        return not self._context.gradient_flag.item()
 
     def reset_totals(self) -> None:
         for layer in self.losses.values():
             layer.totals.zero_()
+        self._program.weighted_totals.zero_()
+        self._context.gradient_flag.zero_()
 
     @property
     def is_recurrent(self) -> bool:
@@ -268,6 +284,7 @@ class Network:
 
     def get_params(self) -> ParamRepo:
         """Copies of the parameters, on the host."""
+        self._context.check_gradients(wait=True)
         return ParamRepo(weight.to_param() for weight in self.weights.values())
 
     def set_params(self, params: Mapping[str, Param]) -> None:
@@ -286,6 +303,8 @@ class Network:
         """The part of `state_dict` that a forward pass changes."""
         state = {f"weight/{id}": weight.trans for id, weight in self.weights.items() if weight.statistic}
         state |= {f"state/{name}": tensor for name, tensor in self._program.stream_state().items()}
+        if self._program.weighted:
+            state[WEIGHTED_TOTALS] = self._program.weighted_totals
         return (
             state
             | {f"totals/{name}": layer.totals for name, layer in self.losses.items()}
@@ -308,6 +327,7 @@ class Network:
         if extra := sorted(state.keys() - own.keys()):
             raise ValueError(f"the network has no {', '.join(extra)}")
         self._overwrite(own, state)
+        self._context.gradient_flag.zero_()
 
     # Reports
 

@@ -35,7 +35,9 @@ class Plan:
         self._program, context, graph = program, program.context, program.graph
         self._errors: dict[Value, list[Tensor]] = defaultdict(list)
         self.output_errors: list[Tensor | None] = []  # for the caller to fill
-        ones = {value: self._new_error(value) for value in self._objective()} if objective == "losses" else {}
+        if objective == "losses" and not graph.losses():
+            raise ValueError("the network has no loss layer; give back_propagate the errors of its outputs")
+        ones = {value: self._new_error(value) for value in program.objective} if objective == "losses" else {}
         if objective == "outputs":
             self.output_errors = [None if value.ids else self._new_error(value) for value in graph.outputs]
 
@@ -57,16 +59,6 @@ class Plan:
         self.forward = list(self._forward())
         self.backward = sorted([*seeds, *self._backward()], key=lambda step: step.last)
         self.update = list(self._update())
-
-    def _objective(self) -> list[Value]:
-        """The outputs computed from losses, and the losses that nothing reads."""
-        graph = self._program.graph
-        losses = [node.outputs[0] for node in graph.losses()]
-        if not losses:
-            raise ValueError("the network has no loss layer; give back_propagate the errors of its outputs")
-        scored, readers = graph.downstream(losses), graph.readers()
-        unread = [loss for loss in losses if not readers[loss]]
-        return list(dict.fromkeys([*(value for value in graph.outputs if value in scored), *unread]))
 
     def _wire(self, input_errors: bool) -> dict[Node, Wiring]:
         """Gives each port an error buffer if an error reaches it and something before it wants one."""
@@ -119,6 +111,9 @@ class Plan:
             for node, t in stage.calls(context.chunk_size):
                 yield from self.operations[node].forward(t)
             yield from (step for operation in operations for step in operation.carry())
+        for value in self._program.weighted:
+            assert value.producer
+            yield Step(value.producer.name, "forward", partial(self._program.tally, value))
 
     def _backward(self) -> Iterator[Step]:
         for stage in reversed(self._program.stages):

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ..layers import Context, DropoutLayer, Layer, LossLayer, Param
+from ..ops import bare
 from .flat import Value, flatten, mark_ids, remove_copies, remove_losses
 from .fusions import drop_in_place, fold_activation_gradients, fold_activations
+from .naming import parameter_ids
 from .schedule import look_ahead, schedule
 from .shift import Shift
 
@@ -24,6 +26,7 @@ class Program:
         self.context = context
         self.graph = graph = flatten(root)
         schedule(graph.nodes)  # refuses a bad cycle while the error can still name every layer on it
+        ids = parameter_ids(graph, params if isinstance(params, Mapping) else ())
         remove_copies(graph)
         if predict:
             remove_losses(graph)
@@ -34,9 +37,7 @@ class Program:
         self.layers: dict[str, Layer] = {}
         for node in graph.nodes:
             if node.layer:
-                node.layer.init(params, context)
-                # The copy keeps this binding when the caller's layer goes on to another use or another network.
-                self.layers[node.name] = node.layer = copy.copy(node.layer)
+                self.layers[node.name] = node.layer = self._bound(node.layer, ids[node.name], params)
                 if isinstance(node.layer, DropoutLayer):
                     node.layer.stream_name = node.name
                 if isinstance(node.layer, LossLayer):
@@ -44,6 +45,11 @@ class Program:
         if "activation" in fusions:
             fold_activations(graph)
             fold_activation_gradients(graph)
+
+        self.objective = graph.objective()
+        # Its terms that are computed from losses. A loss layer keeps the total of its own.
+        self.weighted = [value for value in self.objective if value.producer not in losses]
+        self.weighted_totals, self._unread_loss = self.step_losses.new_zeros(3), self.step_losses.new_zeros(1)
 
         self.stages = schedule(graph.nodes)
         self.look_ahead = look_ahead([node for stage in self.stages for node in stage.nodes])
@@ -62,6 +68,20 @@ class Program:
         """All that carries over from one chunk to the next."""
         state = {f"{name}/{key}": held for name, layer in self.layers.items() for key, held in layer.state.items()}
         return state | {node.name: shift.history for node, shift in self.shifts.items() if node.shift > 0}
+
+    def tally(self, value: Value) -> None:
+        """Adds the valid rows of one of the `weighted` values to `weighted_totals`, which are laid out as a loss's."""
+        rows = self.buffers[value].sum(1, dtype=self.context.master_dtype)
+        bare.tally(rows, None, None, self.context.chunk_mask, self.weighted_totals, self._unread_loss)
+
+    def _bound(self, layer: Layer, ids: dict[str, str], params: Mapping[str, Param] | None) -> Layer:
+        """A copy, which keeps this binding when the caller's layer goes on to another use or another network."""
+        named, layer.param_ids = layer.param_ids, ids
+        try:
+            layer.init(params, self.context)
+            return copy.copy(layer)
+        finally:
+            layer.param_ids = named
 
     def _allocate(self, value: Value, read: bool) -> Tensor:
         context = self.context

@@ -62,6 +62,40 @@ def test_one_layer_used_twice_shares_its_parameters(device):
     assert_close(net.weights["affine_ltp"].grad.cpu(), torch.autograd.grad(expected.sum(), w)[0])
 
 
+def blocks(*make_layers):
+    """Nested graphs a, b and so on, each a stack of new layers."""
+    inner = [stack(*make(), extra_inputs=0) for make in make_layers]
+    return [L.GraphLayer(id, graph.layers, graph.connections) for id, graph in zip("abc", inner, strict=False)]
+
+
+def test_layers_of_equal_ids_in_nested_graphs_have_their_own_parameters(device):
+    nested = blocks(lambda: [L.ProjectionLayer("p", 3, 4)], lambda: [L.ProjectionLayer("p", 4, 2)])
+    graph = stack(L.ProjectionLayer("p", 3, 3), *nested, L.ProjectionLayer("q", 2, 2), extra_inputs=0)
+    net, x = nt.Network(graph, None, 2, 1, device, "fp64"), torch.randn(2, 3).double()
+    w = weights_of(net)
+    assert list(w) == ["p_ltp", "a/p_ltp", "b/p_ltp", "q_ltp"]
+    again = nt.Network(graph, net.get_params(), 2, 1, device, "fp64", seed=1, predict=True)
+    assert_close(again.propagate([x])[0].cpu(), torch.linalg.multi_dot([x, *w.values()]))
+
+
+def test_a_named_parameter_is_the_nearest_of_that_id():
+    def pair():
+        return [L.ProjectionLayer("p", 3, 3), L.ProjectionLayer("q", 3, 3, params={"ltp": "p_ltp"})]
+
+    net = nt.Network(stack(*blocks(pair, pair), extra_inputs=0))
+    assert {id: weight.uses for id, weight in net.weights.items()} == {"a/p_ltp": 2, "b/p_ltp": 2}
+    with pytest.raises(ValueError, match="'p_ltp' could be any of a/p_ltp, b/p_ltp"):
+        nt.Network(stack(*blocks(pair, pair), pair()[1], extra_inputs=0))
+
+
+def test_blocks_that_were_stored_as_one_stay_so():
+    graph = stack(*blocks(*[lambda: [L.ProjectionLayer("p", 3, 3)]] * 2), extra_inputs=0)
+    w, x = torch.randn(3, 3), torch.randn(1, 3)
+    net = nt.Network(graph, nt.ParamRepo([L.LinearTransParam("p_ltp", w)]))
+    assert list(net.weights) == ["p_ltp"]
+    assert_close(net.propagate([x])[0], x @ w @ w)
+
+
 def test_a_reverse_layer_is_a_forward_one_on_reversed_frames(device):
     forward, reverse = (nt.Network(L.GRULayer("gru", 3, 4, reverse=r), None, 2, 6, device) for r in (False, True))
     for _ in range(2):

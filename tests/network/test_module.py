@@ -78,6 +78,31 @@ def test_a_compiled_model_runs_it_as_it_is():
     assert_close(*grads)
 
 
+@pytest.mark.parametrize("ids", [("a.b", "a_b"), ("a_b", "a.b"), ("a.b_c", "a_b.c")])
+def test_ids_that_differ_only_in_dots_stay_apart(ids):
+    layers = [*(L.ProjectionLayer(id, 2, 2) for id in ids), L.ProjectionLayer("c", 2, 2, params={"ltp": "training"})]
+    module, x = wrapped(*layers, device="cpu"), torch.randn(3, 2).double()
+    weights = [param.trans for param in module.network.get_params().values()]
+    assert_close(list(module.parameters()), weights)
+    assert_close(module(x), torch.linalg.multi_dot([x, *weights]))
+
+
+@pytest.mark.parametrize("trace", [torch.export.export, torch.jit.trace])
+def test_exporting_is_refused_and_leaves_the_module_as_it_was(trace):
+    module, fresh = (wrapped(L.LSTMLayer("lstm", 4, 5), device="cpu", chunk_size=6) for _ in range(2))
+    x = torch.randn(6, 3, 4).double()
+    with pytest.raises(RuntimeError, match="cannot be exported or traced"):
+        trace(module, (x,))
+    assert_close(module(x), fresh(x))
+
+
+def test_a_length_beyond_a_short_batch_is_reported(device):
+    module = wrapped(L.TanhLayer("t", 2), device=device, chunk_size=6)
+    with pytest.raises(RuntimeError, match=r"5 is outside \[0, 5\)"):  # noqa: PT012
+        module(torch.ones(4, 2, 2, device=device), lengths=torch.tensor([4, 5], device=device)).cpu()
+        nt.ops.raise_faults()
+
+
 def test_a_batch_that_is_too_large_is_refused():
     with pytest.raises(ValueError, match=r"within \[3\], not \[\[4, 2\]\]"):
         wrapped(L.TanhLayer("t", 2), device="cpu")(torch.ones(4, 2))
