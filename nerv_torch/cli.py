@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
+import sys
 import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
-import torch
 
 from . import __version__, extension, io
 from .extension.toolchain import BuildError
+from .io.source import Array
 from .io.streams import protect_inputs
 from .layers import PRECISIONS
 from .train import Model, Predictor, Recipe, RunError, Trainer, storage, synthetic
 from .train import convert as conversion
 from .train.forward import forward as write_outputs
 from .train.inference import OUTPUTS, Output
+from .train.memory import is_out_of_memory, memory_note
 
 _FILE = click.Path(exists=True, dir_okay=False)
 _device = click.option("--device", help="auto, cpu, cuda or cuda:N.  [default: a GPU if there is one]")
@@ -36,10 +42,55 @@ class _Commands(click.Group):
             resume = "; run the same command again to resume" if ctx.invoked_subcommand == "train" else ""
             click.echo(f"Interrupted{resume}.", err=True)
             ctx.exit(130)
-        except (ValueError, OSError, RunError, BuildError, torch.OutOfMemoryError) as error:
-            named = isinstance(error, OSError) and error.filename and error.strerror
-            message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
+        except BrokenPipeError:  # the reader, such as `head`, has had enough
+            for stream in sys.stdout, sys.stderr:
+                try:
+                    stream.flush()
+                except BrokenPipeError:  # Python would try again as it exits, and complain
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            ctx.exit(128 + signal.SIGPIPE)
+        except (ValueError, OSError, RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                cause = str(error).strip().partition("\n")[0]
+                message = f"out of memory ({cause})" if cause else "out of memory"
+            elif isinstance(error, OSError) and error.filename and error.strerror:
+                message = f"{error.filename}: {error.strerror}"
+            elif isinstance(error, ValueError | OSError | RunError | BuildError):
+                message = str(error)
+            else:
+                raise
             raise click.ClickException("\n".join([message, *getattr(error, "__notes__", ())])) from None
+
+
+class _Predictor(Predictor):
+    """Names the utterance for which memory ran out."""
+
+    def map(self, utterances: Iterable[Sequence[Any]]) -> Iterator[tuple[str, Array]]:
+        pending: deque[tuple[int, str]] = deque()  # the frames and key of each that has been read, but not written
+        reading: str | None = None
+
+        def read() -> Iterator[Sequence[Any]]:
+            nonlocal reading
+            reading = "the first utterance"
+            for utterance in utterances:
+                pending.append((len(utterance[1]), utterance[0]))
+                reading = None
+                yield utterance
+                reading = f"the utterance after {utterance[0]}"
+            reading = None
+
+        def note() -> str:
+            if reading or not pending:
+                return f"It was reading {reading or 'the input'}."
+            frames, key = max(pending)
+            return (
+                f"The longest utterance at hand was {key}, with {frames:,} frames. Split it, or try another --device."
+            )
+
+        with memory_note(note):
+            for result in super().map(read()):
+                pending.popleft()
+                yield result
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -116,7 +167,7 @@ def forward(
     if recipe and (Path(model).is_dir() or storage.is_container(model)):
         raise ValueError(f"{model} holds its own wiring and transforms, so it takes no --recipe")
     loaded = conversion.load_model(model, recipe, feature_transform, class_frame_counts)
-    predictor = Predictor(loaded, output, device=device or "auto", precision=precision)
+    predictor = _Predictor(loaded, output, device=device or "auto", precision=precision)
     commands: Any = "all" if allow_scp_commands else "specifier"
     utterances, frames = write_outputs(predictor, input, wspecifier, commands=commands, **tables)
     click.echo(f"wrote {output} for {utterances:,} utterances, {frames:,} frames", err=True)

@@ -1,9 +1,11 @@
+import os
 import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
 import nerv_torch as nt
@@ -134,6 +136,53 @@ def test_forward_never_replaces_its_input(demo, tmp_path, monkeypatch, output):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert "is an input" in run("forward", model, ".", output, status=1)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("setting", [f"train.batch_size={2**31}", f"model.layers.0.dim_out={2**24}"])
+def test_training_out_of_memory_names_the_settings(demo, tmp_path, device, setting):
+    wide = "--set", "data.transforms.1.context=1000"  # with which either asks for terabytes
+    arguments = "train", DEMO_RECIPE, "--data", demo[1], "--out", tmp_path, "--device", device
+    output = run(*arguments, *wide, "--set", setting, status=1)
+    assert "Error: out of memory" in output
+    assert "train.batch_size (" in output
+    assert "The longest utterance is speaker" in output
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
+@pytest.mark.parametrize("command", ["train", "forward"])
+def test_an_utterance_too_long_for_memory_is_named(demo, tmp_path, monkeypatch, command, allocate):
+    _, corpus, model = demo
+    feats = read(corpus / "feats.ark") | {"speaker0003-0002": np.ones((5000, 13), np.float32)}
+    labels = read(corpus / "labels.ark") | {"speaker0003-0002": np.ones(5000, np.int32)}
+    nt.io.write_kaldi(f"ark,scp:{tmp_path}/feats.ark,{tmp_path}/feats.scp", feats)
+    nt.io.write_kaldi(f"ark:{tmp_path}/labels.ark", labels)
+    (tmp_path / "utt2spk").write_bytes((corpus / "utt2spk").read_bytes())
+    real = nt.data.Cmvn.__call__
+    monkeypatch.setattr(nt.data.Cmvn, "__call__", lambda t, x, s: allocate(2**59) if len(x) > 4000 else real(t, x, s))
+    arguments = {
+        "train": (DEMO_RECIPE, "--data", tmp_path, "--out", tmp_path / "run"),
+        "forward": (model, tmp_path, f"ark:{tmp_path}/out.ark"),
+    }
+    output = run(command, *arguments[command], status=1)
+    assert "Error: out of memory" in output
+    assert "speaker0003-0002" in output
+
+
+@pytest.mark.parametrize("command", ["forward", "info", "train"])
+def test_a_closed_pipe_ends_quietly(demo, tmp_path, command):
+    _, corpus, model = demo
+    arguments = {
+        "forward": [model, corpus, "ark,t:-"],
+        "info": [model],
+        "train": [DEMO_RECIPE, "--data", corpus, "--out", tmp_path],
+    }
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        line = [sys.executable, "-m", "nerv_torch", command, *arguments[command]]
+        result = subprocess.run(line, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert result.stderr == b""
+    assert result.returncode != 0
 
 
 def test_the_version():

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .devices import pick_device
+from .memory import is_out_of_memory
 from .recipe import Distributed
 
 State = dict[str, Tensor]
@@ -27,11 +29,16 @@ class WorkerLost(ConnectionError):
 class Group:
     """The processes of a job. Without torchrun there is one, and every collective is the identity."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.joined else (0, 1)
         self.leads = self.rank == 0
-        self._wire = torch.device("cuda" if self.joined and dist.get_backend() == "nccl" else "cpu")
+        # Such as "cpu:gloo,cuda:nccl". After a plain `init_process_group()`, the backend's name is "undefined".
+        config = dist.get_backend_config() if self.joined else f"cpu:,{device.type}:"
+        self._carried = {entry.partition(":")[0] for entry in config.split(",")}  # the device types that it can send
+        self._wire = torch.device("cpu")
+        if "cpu" not in self._carried:
+            self._wire = device if device.type == "cuda" else pick_device("cuda")
 
     @classmethod
     @contextlib.contextmanager
@@ -44,12 +51,15 @@ class Group:
                 backend = options.backend or ("nccl" if device.type == "cuda" else "gloo")
                 dist.init_process_group(backend, timeout=datetime.timedelta(seconds=options.timeout_seconds))
                 stack.callback(dist.destroy_process_group)
-            yield cls()
+            yield cls(device)
 
     def add_up(self, *tensors: Tensor) -> None:
         """Replaces each tensor with its sum over the processes."""
         for tensor in tensors:
-            self._run(dist.all_reduce, tensor)
+            sent = tensor if tensor.device.type in self._carried else tensor.to(self._wire)
+            self._run(dist.all_reduce, sent)
+            if sent is not tensor:
+                tensor.copy_(sent)
 
     def total(self, values: Sequence[float]) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._wire)
@@ -105,6 +115,8 @@ class Group:
         try:
             collective(*arguments)
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             cause = str(error).strip().splitlines()[0]
             raise WorkerLost(f"lost touch with another process; run the command again to resume ({cause})") from error
 

@@ -15,10 +15,11 @@ from ..io.streams import PathLike, create_file
 from . import curves, storage
 from .distributed import State
 from .model import CHECKPOINT_FILE, MODEL_FILE
-from .schedule import Schedule
+from .schedule import MAX_DIVERGENCES, Schedule
 
 METRICS_FILE = "metrics.jsonl"
 CURVES_FILE = "curves.svg"
+_LIMIT = "schedule.max_iter"
 
 
 class RunError(RuntimeError):
@@ -35,6 +36,9 @@ class Progress(msgspec.Struct):
     history: list[dict[str, Any]] = []  # the lines of metrics.jsonl
     batch: int = 0  # how many batches of the epoch are done
     seconds: float = 0.0  # and how long they took
+    # The checkpoints of version 0.1.0 have neither of these.
+    content: dict[str, str] | None = None  # the task's digests
+    transforms: list[dict[str, Any]] | None = None  # their arrays are among the tensors
 
 
 class Folder:
@@ -58,7 +62,10 @@ class Folder:
             yield
 
     def load(self, settings: dict[str, Any], processes: int) -> tuple[Progress | None, list[State]]:
-        """The checkpoint, if there is one, with each process's tensors. It must come from the same recipe."""
+        """The checkpoint, if there is one, with each process's tensors.
+
+        It must come from the same recipe, but for the number of epochs.
+        """
         if not self.checkpoint.exists():
             for name in MODEL_FILE, METRICS_FILE:
                 if (self.path / name).exists():
@@ -69,6 +76,14 @@ class Folder:
             progress = msgspec.convert(header, Progress)
         except msgspec.ValidationError as error:
             raise FormatError(f"{self.checkpoint}: not a valid checkpoint ({error})") from None
+        schedule, limit = progress.schedule, settings[_LIMIT]
+        if progress.content is None:  # it does not say why it finished
+            early = schedule.epoch <= progress.settings.get(_LIMIT, 0)
+            schedule.settled = schedule.finished and (early or schedule.divergences >= MAX_DIVERGENCES)
+        if limit < (begun := schedule.epoch - (not progress.batch)):
+            raise RunError(f"{self.path} holds a run that has reached epoch {begun}, so {_LIMIT} cannot be {limit}")
+        progress.settings[_LIMIT] = limit
+        schedule.limit(limit)
         before = progress.settings | {"the number of processes": progress.processes}
         now = settings | {"the number of processes": processes}
         if changed := [key for key in before | now if before.get(key) != now.get(key)]:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, SoftmaxCELayer
 from ..layers.graph import INPUT, OUTPUT
+from ..network.flat import flatten
+from ..network.naming import parameter_ids
 from .recipe import RecipeError, Table, choose, construct, keyed
 
 MAX_LAYERS = 10_000
@@ -61,6 +63,20 @@ def complete(
             raise RecipeError(f"{at}: softmax_ce applies the softmax itself, so leave this one out")
     filled = {"layers": [layer for _, layer in layers], "connections": [list(edge) for edge in wiring]}
     return {"type": "graph", "id": "net", **graph, **filled}
+
+
+def with_parameter_ids(graph: Table, stored: Container[str] = ()) -> Table:
+    """A full description in which layers of equal ids state their `params`, as `parameter_ids` gives them."""
+    ids = parameter_ids(flatten(build(graph)), stored)
+
+    def stated(layer: Table, prefix: str) -> Table:
+        path = prefix + layer["id"]
+        if layer["type"] == "graph":
+            return {**layer, "layers": [stated(inner, f"{path}/") for inner in layer["layers"]]}
+        takes_params = ids[path] and "params" in inspect.signature(LAYER_TYPES[layer["type"]]).parameters
+        return {**layer, "params": ids[path]} if takes_params else layer
+
+    return {**graph, "layers": [stated(layer, "") for layer in graph["layers"]]} if "layers" in graph else graph
 
 
 def with_loss(graph: Table) -> Table:

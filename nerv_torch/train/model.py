@@ -14,7 +14,7 @@ from ..io import FormatError
 from ..io.streams import PathLike
 from ..layers import BiasParam, GraphLayer, LinearTransParam, MatrixParam, ParamRepo
 from . import storage
-from .graph import build
+from .graph import build, with_parameter_ids
 from .recipe import Delay, Table
 
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
@@ -32,7 +32,7 @@ class Model:
 
     def build(self) -> GraphLayer:
         """New layers for a `Network`, wired as the model describes."""
-        return build(self.graph)
+        return build(with_parameter_ids(self.graph, self.params))
 
     def save(self, path: PathLike) -> None:
         if Path(path).is_file() and Path(path).name == CHECKPOINT_FILE:

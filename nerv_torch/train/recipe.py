@@ -25,6 +25,7 @@ Delay = Annotated[int, Meta(ge=0, le=10_000)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
+_GROUP_KEYS = ("repeat", "type", "id", "connections")
 
 
 class RecipeError(ValueError):
@@ -147,6 +148,36 @@ class Recipe(Section, kw_only=True):
                 key, message = f"{key}.{unknown[1]}".lstrip("."), f"unknown key{suggest(unknown[1], _keys(cls))}"
             raise RecipeError(f"{key}: {message}" if key else message) from None
 
+    def check_effects(self, speaker_cmvn: bool, warn: Callable[[str], object]) -> None:
+        """Finds keys that would do nothing. Those that were meant to change the features or wiring are errors."""
+        data, model = self.data, self.model
+        idle = {
+            "model.dim_in": model.dim_in and "training takes the widths from the data",
+            "data.valid_fraction": data.valid
+            and data.valid_fraction != Data().valid_fraction
+            and "there is data.valid",
+        }
+        has_text = False
+        for name, corpora in ("data.train", data.train), ("data.valid", data.valid):
+            for index, corpus in enumerate(corpora if isinstance(corpora, list) else [corpora]):
+                key, text = f"{name}[{index}]" if isinstance(corpora, list) else name, corpus.text is not None
+                if corpus.cmvn is not None and not speaker_cmvn:
+                    raise RecipeError(
+                        f"{key}.cmvn: no transform uses these statistics; "
+                        'begin data.transforms with { type = "cmvn" }, or leave this key out'
+                    )
+                mlf = any(table.startswith("mlf") for table in corpus.tables.values())
+                idle[f"{key}.states"] = corpus.states and not mlf and "it is for an MLF"
+                idle[f"{key}.streams"] = corpus.streams and not text and "it is for a text"
+                idle[f"{key}.utt2spk"] = corpus.utt2spk and text and "a text has no speakers"
+                has_text |= text
+        idle["data.vocabulary_size"] = data.vocabulary_size and not has_text and "it is for a text"
+        if model.connections and not model.layers:
+            raise RecipeError("model.connections: without model.layers, the wiring is that of model.init")
+        for key, reason in idle.items():
+            if reason:
+                warn(f"{key} has no effect: {reason}")
+
     def settings(self) -> dict[str, Any]:
         """The values that decide a run's result, by dotted key."""
         free = ("device", "train.checkpoint_seconds", "distributed.backend", "distributed.timeout_seconds")
@@ -209,6 +240,8 @@ def _override(table: Table, override: str) -> None:
     parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     for depth, part in enumerate(parts, 1):
         place: str | int = part
+        if depth == len(parts) and _is_group(node, parts) and part not in (*node, *_GROUP_KEYS):
+            return _set_in_group(node, part, value, ".".join(parts[:-1]))
         if isinstance(node, dict):
             node.setdefault(part, {})
         elif isinstance(node, list) and part.isdecimal() and int(part) < len(node):
@@ -218,6 +251,26 @@ def _override(table: Table, override: str) -> None:
         if depth == len(parts):
             node[place] = value
         node = node[place]
+
+
+def _is_group(node: Any, parts: list[str]) -> bool:
+    return parts[-3:-2] == ["layers"] and isinstance(node, dict) and isinstance(node.get("layers"), list)
+
+
+def _set_in_group(group: Table, name: str, value: Any, key: str) -> None:
+    """A group of layers has no such key itself, so this changes the layers in it that state one."""
+
+    def members(node: Table) -> Iterator[Table]:
+        for layer in node["layers"] if isinstance(node.get("layers"), list) else ():
+            if isinstance(layer, dict):
+                yield from [layer] if name in layer else members(layer)
+
+    layers = list(members(group))
+    if not layers or any(layer[name] != layers[0][name] for layer in layers):
+        fault = "they differ in" if layers else "none of them states"
+        raise ValueError(f"{key} is a group of layers, and {fault} {name}; name one, as in {key}.layers.0.{name}")
+    for layer in layers:
+        layer[name] = value
 
 
 def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:

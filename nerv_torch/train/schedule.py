@@ -27,6 +27,7 @@ class Schedule(msgspec.Struct):
     halving: bool = False
     divergences: int = 0  # the epochs in a row whose loss was not finite
     finished: bool = False
+    settled: bool = False  # finished by its gains or divergences, which more epochs would not change
 
     def gain(self, score: Score, rules: Halving) -> float:
         """How much better `score` is than the best: in points of accuracy, or in per cent of the loss."""
@@ -42,13 +43,17 @@ class Schedule(msgspec.Struct):
             if keep := gain >= 0:
                 self.best, self.best_epoch = score, self.epoch
             self.divergences = 0
-            self.finished = self.halving and gain < rules.end_halving_inc
+            self.settled = self.halving and gain < rules.end_halving_inc
             self.halving |= self.epoch >= rules.min_halving and gain < rules.start_halving_inc
         else:
             self.divergences += 1
-            self.finished = self.divergences >= MAX_DIVERGENCES
+            self.settled = self.divergences >= MAX_DIVERGENCES
         if self.halving or self.divergences:
             self.lrate *= rules.halving_factor
-        self.finished |= self.epoch >= rules.max_iter
         self.epoch += 1
+        self.limit(rules.max_iter)
         return keep
+
+    def limit(self, max_iter: int) -> None:
+        """Finishes a run that has had `max_iter` epochs, and reopens one that only a lower limit had finished."""
+        self.finished = self.settled or self.epoch > max_iter

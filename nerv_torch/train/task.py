@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,11 +25,14 @@ from ..data import (
 )
 from ..io.streams import PathLike, resolve
 from ..layers import EmbeddingLayer, GraphLayer, LossLayer, ParamRepo, SoftmaxCELayer
+from ..network.flat import flatten
 from . import graph as graphs
 from .convert import load_model
 from .display import Display
+from .fingerprint import DigestReader
+from .memory import memory_note
 from .model import Model
-from .recipe import Corpus, Data, Recipe, RecipeError, keyed
+from .recipe import Corpus, Data, Recipe, RecipeError, Table, keyed
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Task:
     valid: Reader
     inputs: list[str]  # the slot that feeds each of the graph's inputs
     targets: list[str]  # those of them that only losses read
+    content: dict[str, str]  # digests of the values, by names such as "the training data's 'feats'"
 
     def fingerprint(self) -> str:
         """Changes with the utterances, their lengths or the class counts."""
@@ -50,10 +55,20 @@ class Task:
 
 
 def prepare(
-    recipe: Recipe, base: PathLike, display: Display, train: Reader | None = None, valid: Reader | None = None
+    recipe: Recipe,
+    base: PathLike,
+    display: Display,
+    train: Reader | None = None,
+    valid: Reader | None = None,
+    resumed: Container[str] | None = None,
 ) -> Task:
-    """Reads all the data once. `train` and `valid` take the place of the recipe's corpora."""
+    """Reads all the data once. `train` and `valid` take the place of the recipe's corpora.
+
+    `resumed` holds the ids of the parameters in the checkpoint, if there is one.
+    """
     model = _starting_model(recipe, base)
+    if resumed is None:
+        recipe.check_effects(model.transforms.needs_speaker, display.warn)
     sources = _Sources(recipe.data, base, model.vocabulary)
     train = sources.open(recipe.data.train) if train is None else train
     valid = sources.open(recipe.data.valid) if valid is None else valid
@@ -71,7 +86,9 @@ def prepare(
             widths[0] = model.transforms.output_dim(widths[0])
         description = {"layers": recipe.model.layers, "connections": recipe.model.connections}
         names = {"vocabulary": len(model.vocabulary)} if model.vocabulary else {}
-        model.graph = graphs.complete(description, widths, names=names)
+        init_graph, model.graph = model.graph, graphs.complete(description, widths, names=names)
+        model.graph = graphs.with_parameter_ids(model.graph, resumed or ())
+        _copy_into_blocks(model.params, model.graph, init_graph)
     if not graphs.losses(model.graph):
         raise RecipeError('model.layers: training needs a loss, such as { type = "softmax_ce" }')
     graph = model.build()
@@ -85,8 +102,14 @@ def prepare(
     for table in sources.tables:
         table.classes |= {slot: layer.dim_in[0] for slot, layer in scored if not layer.compressed}
 
-    def check(name: str, reader: Reader) -> Survey:
-        with display.bar(f"checking the {name} data", len(reader)) as advance:
+    content = {"the vocabulary": hashlib.sha1(ascii(model.vocabulary).encode()).hexdigest()}
+
+    def check(name: str, source: Reader) -> Survey:
+        reader = DigestReader(source)
+        with (
+            display.bar(f"checking the {name} data", len(reader)) as advance,
+            memory_note(lambda: f"It was reading utterance {reader.latest}, and applying data.transforms to it."),
+        ):
             try:
                 found = survey(
                     reader, {inputs[0]: model.transforms}, classes, skip=recipe.data.skip_bad, progress=advance
@@ -94,6 +117,7 @@ def prepare(
             except CorpusError as error:
                 error.add_note("Set data.skip_bad = true to train without them.")
                 raise
+        content.update({f"the {name} data's {slot!r}": digest for slot, digest in reader.finish().items()})
         for note in (*found.notes, *(f"left out {problem}" for problem in found.problems)):
             display.warn(note)
         _check_widths(found, graph, inputs, model.transforms)
@@ -103,11 +127,25 @@ def prepare(
     if valid is None:
         train, valid = train.hold_out(recipe.data.valid_fraction)  # the same speakers for every seed
     seen = check("training", train)
-    first_loss = graphs.losses(model.graph)[0]["id"]
-    model.class_counts = next((seen.class_counts[slot] for slot, layer in scored if layer.id == first_loss), None)
+    first_loss = flatten(graph).losses()[0].layer
+    model.class_counts = next((seen.class_counts[slot] for slot, layer in scored if layer is first_loss), None)
     features = {inputs[0], *(slot for slot, layer, _ in readers if not isinstance(layer, LossLayer))}
     targets = [slot for slot in inputs if slot not in features]
-    return Task(model, seen.reader, check("validation", valid).reader, inputs, targets)
+    return Task(model, seen.reader, check("validation", valid).reader, inputs, targets, content)
+
+
+def _copy_into_blocks(params: ParamRepo, graph: Table, init_graph: Table) -> None:
+    """Repeated blocks each start from a copy of what `model.init` has for tied blocks, or for a single one."""
+    layers = {node.name: node.layer for node in flatten(graphs.build(graph)).nodes if node.layer}
+    init_paths = {node.name for node in flatten(graphs.build(init_graph)).nodes} if init_graph else set()
+    existing = {f"{path}_{slot}" for path in init_paths & layers.keys() for slot in layers[path].param_ids}
+    used = {id for layer in layers.values() for id in layer.param_ids.values()}
+    for id in sorted(used - params.keys()):
+        short = id.rpartition("/")[2]
+        if short in params and (id in existing or short not in used):
+            param = copy.copy(params[short])
+            param.id = id
+            params.add(param)
 
 
 def _starting_model(recipe: Recipe, base: PathLike) -> Model:

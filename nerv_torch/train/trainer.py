@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import time
+import warnings
 from typing import Any
 
 import msgspec
+import numpy as np
+import torch
 
-from ..data import DatasetReader, Reader
+from ..data import DatasetReader, Pipeline, Reader
 from ..io.streams import PathLike
+from ..layers.context import GradientWarning
 from . import storage
 from .devices import pick_device
 from .display import Display
-from .distributed import Group
+from .distributed import Group, State
+from .fingerprint import differing
 from .folder import Folder, Progress, RunError
+from .memory import memory_note
 from .model import Model
 from .recipe import Recipe, RecipeError
 from .schedule import MAX_DIVERGENCES, Schedule, Score
 from .task import prepare
-from .worker import Worker, make_evaluators
+from .worker import Worker, make_evaluators, memory_advice
 
 _LOOK_SECONDS = 0.5  # between two looks at the loss and the clock, each of which waits for the GPU
 
@@ -64,42 +71,96 @@ class Trainer:
             self._display = Display(quiet=self._quiet or not group.leads)
             if group.leads:
                 stack.enter_context(self._folder.claim())
-            self._start()
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore", GradientWarning)  # the epoch's end reports it
+            with memory_note(lambda: "It was opening data.train, data.valid, model.init or the checkpoint."):
+                saved, state = self._load()
+            stack.enter_context(memory_note(lambda: memory_advice(self._recipe, self._task)))
+            self._start(saved, state)
             while not self._progress.schedule.finished:
                 self._epoch()
             return self._finish()
 
-    def _start(self) -> None:
-        recipe, group, display = self._recipe, self._group, self._display
-        settings = recipe.settings()
+    def _load(self) -> tuple[Progress | None, State]:
+        """Makes the task, and gives the checkpoint with this process's tensors if it is of the same task."""
+        group, settings = self._group, self._recipe.settings()
         saved, states = self._folder.load(settings, group.size) if group.leads else (None, [])
         saved = msgspec.json.decode(group.share(msgspec.json.encode(saved)), type=Progress | None)
-        self._task = task = prepare(recipe, self._data, display, *self._readers)
-        fingerprint = task.fingerprint()
-        if not group.agrees([settings, fingerprint]):
-            raise RunError("the processes of this job have different recipes or data")
-        if saved and saved.data != fingerprint:
-            raise RunError(
-                f"{self._folder.path} holds a run on other data: the utterances or their labels have changed"
-            )
-        self._worker = Worker(recipe, task, self._device, group)
-        self._introduce()
+        state = group.scatter(states) if saved else {}
+        resumed = storage.under("best/network/weight", state).keys() if saved else None
+        self._task = task = prepare(self._recipe, self._data, self._display, *self._readers, resumed)
 
+        @functools.cache
+        def random() -> set[str]:
+            """The digests that change with every reading, as those of augmented data do. They identify nothing."""
+            again = prepare(self._recipe, self._data, Display(quiet=True), *self._readers, resumed)
+            return differing(task.content, again.content)
+
+        if not group.agrees([settings, task.fingerprint()]) or not (
+            group.agrees(task.content) or group.agrees(task.content | dict.fromkeys(random()))
+        ):
+            raise RunError("the processes of this job have different recipes or data")
         if saved is None:
-            score, _ = self._worker.validate()
+            return None, state
+
+        fitted = self._saved_transforms(saved, state)
+        if saved.data != task.fingerprint():
+            changed = {"the utterances or their labels"}
+        elif saved.content is not None:
+            changed = differing(saved.content, task.content)
+            changed -= random() if changed else set()
+        else:  # all that such a checkpoint tells of its features is the normalisation
+            now, before = task.model.transforms.state()[1], fitted.state()[1]
+            same = now.keys() == before.keys() and all(
+                now[name].shape == before[name].shape and np.allclose(now[name], before[name], 1e-4, 1e-6)
+                for name in now
+            )
+            changed = set() if same or random() else {"the features"}
+        if changed:
+            raise RunError(
+                f"{self._folder.path} holds a run on other data, with a change in {' and '.join(sorted(changed))}. "
+                "Choose another folder; to go on from this run's model, name it as model.init"
+            )
+        task.model.transforms = fitted
+        return saved, state
+
+    def _saved_transforms(self, saved: Progress, state: State) -> Pipeline:
+        """Those that the checkpoint's weights were trained with. If it holds none, the model beside it does."""
+        if saved.transforms is not None:
+            arrays = {name: tensor.numpy() for name, tensor in storage.under("transforms", state).items()}
+            return Pipeline.from_state(saved.transforms, arrays)
+        kept = self._group.leads and self._folder.model.exists()
+        entries, arrays = (Model.load(self._folder.model) if kept else self._task.model).transforms.state()
+        content = self._group.share(msgspec.json.encode({name: array.tolist() for name, array in arrays.items()}))
+        return Pipeline.from_state(entries, msgspec.json.decode(content))
+
+    def _start(self, saved: Progress | None, state: State) -> None:
+        recipe, task = self._recipe, self._task
+        self._worker = worker = Worker(recipe, task, self._device, self._group)
+        self._introduce()
+        if saved is None:
+            score, _ = worker.validate()
             if not math.isfinite(score.loss):
                 raise RunError("the validation loss is not finite before any training")
-            self._progress = Progress(settings, group.size, fingerprint, Schedule(recipe.train.lrate, score))
-            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in self._worker.state_dict().items()}
-            return
-        self._progress, state = saved, group.scatter(states)
-        self._best = storage.under("best", state)
-        self._worker.load_state_dict(self._best)
-        self._publish(model=saved.schedule.best_epoch > 0)  # a crash may have come before these were written
-        if saved.batch:
-            self._worker.load_state_dict(storage.under("latest", state))
-        place = f"resuming epoch {saved.schedule.epoch} at batch {saved.batch}"
-        display.say("this run has already finished" if saved.schedule.finished else place)
+            schedule = Schedule(recipe.train.lrate, score)
+            self._progress = Progress(recipe.settings(), self._group.size, task.fingerprint(), schedule)
+        else:
+            self._progress, schedule = saved, saved.schedule
+            worker.load_state_dict(storage.under("best", state))
+        self._best = {name: tensor.to("cpu", copy=True) for name, tensor in worker.state_dict().items()}
+        if saved:
+            if saved.content is None:  # its best loss left the losses' weights out
+                schedule.best = schedule.best._replace(loss=worker.validate()[0].loss)
+            self._publish(model=schedule.best_epoch > 0)  # a crash may have come before these were written
+            if saved.batch:
+                worker.load_state_dict(storage.under("latest", state))
+            if schedule.finished:
+                reason = "its schedule ended it" if schedule.settled else "raise schedule.max_iter to go on"
+                self._display.say(f"this run has already finished: {reason}")
+            else:
+                self._display.say(f"resuming epoch {schedule.epoch} at batch {saved.batch}")
+            state.clear()
+        self._progress.content, self._progress.transforms = task.content, task.model.transforms.state()[0]
 
     def _introduce(self) -> None:
         recipe, network, display = self._recipe, self._worker.network, self._display
@@ -113,7 +174,8 @@ class Trainer:
                 )
             if fresh := [id for id in network.weights if id not in given]:
                 display.warn(f"model.init has no {', '.join(fresh)}, so they start from their initialisers")
-            if unused := [id for id in given if id not in network.weights]:
+            used = {id.rpartition("/")[2] for id in network.weights} | network.weights.keys()
+            if unused := [id for id in given if id not in used]:
                 display.warn(f"no layer uses {', '.join(unused)} of model.init")
         if network.look_ahead == math.inf and recipe.train.chunk_size != "whole":
             display.warn('this model looks to the end of the utterance, but sees only chunks; see chunk_size = "whole"')
@@ -127,9 +189,10 @@ class Trainer:
         epoch, lrate = progress.schedule.epoch, progress.schedule.lrate
         worker.rule.lrate = lrate
         trained, frames = self._train(epoch)
-        validated, extras = worker.validate() if math.isfinite(trained.loss) else (trained, {})
-        if self._task.model.vocabulary:
-            extras = {"perplexity": math.exp(min(validated.loss, 700)), **extras}
+        if worker.bad_gradient:
+            self._display.warn(f"epoch {epoch} met a gradient that was not finite, as that of sqrt or log is at 0")
+        undefined = {"perplexity": math.nan} if self._task.model.vocabulary else {}
+        validated, extras = worker.validate() if math.isfinite(trained.loss) else (trained, undefined)
         accepted = progress.schedule.judge(validated, self._recipe.schedule)
         record = {
             "epoch": epoch,
@@ -154,7 +217,7 @@ class Trainer:
         self._display.epoch(progress.history[-1])
 
     def _train(self, epoch: int) -> tuple[Score, int]:
-        """The rest of an epoch, in bursts of steps. A loss that is not finite ends it."""
+        """The rest of an epoch, in bursts of steps. A loss or gradient that is not finite ends it."""
         progress, worker = self._progress, self._worker
         total, interval = worker.train_buffer.batches(epoch), self._recipe.train.checkpoint_seconds
         saved_at = time.perf_counter()
@@ -183,8 +246,8 @@ class Trainer:
         if schedule.divergences >= MAX_DIVERGENCES or (schedule.divergences and not schedule.best_epoch):
             kept = f"{self._folder.model} holds epoch {schedule.best_epoch}" if schedule.best_epoch else "no model"
             raise RunError(
-                f"the loss was not finite in the last {schedule.divergences} epoch(s), so training stopped ({kept}). "
-                f"Try a lower train.lrate, or train.clip"
+                f"the loss or a gradient was not finite in the last {schedule.divergences} epoch(s), so training "
+                f"stopped ({kept}). Try a lower train.lrate, or train.clip"
             )
         if not schedule.best_epoch:
             self._display.warn("every epoch made the model worse, so it is the one that training started from")
@@ -201,7 +264,9 @@ class Trainer:
     def _save(self) -> None:
         """Between epochs, the latest state is the best one."""
         latest = self._worker.state_dict() if self._progress.batch else {}
-        states = self._group.gather(storage.prefixed("best", self._best) | storage.prefixed("latest", latest))
+        arrays = {name: torch.tensor(array) for name, array in self._task.model.transforms.state()[1].items()}
+        state = storage.prefixed("best", self._best) | storage.prefixed("latest", latest)
+        states = self._group.gather(state | storage.prefixed("transforms", arrays))
         if self._group.leads:
             self._folder.save(self._progress, states)
 

@@ -13,7 +13,8 @@ import torch
 from ..data import Batch, Buffer, FrmBuffer, Reader, SeqBuffer
 from ..layers import PRECISIONS, SGD, SoftmaxCELayer
 from ..network import LayerTime, Network
-from . import graph as graphs
+from ..network.flat import flatten
+from ..network.network import WEIGHTED_TOTALS
 from . import storage
 from .distributed import BlockFilter, Group, State
 from .evaluators import EVALUATOR_TYPES, Evaluator
@@ -30,6 +31,21 @@ def make_evaluators(recipe: Recipe) -> list[Evaluator]:
         if evaluators[-1].needs_sequences and recipe.train.chunk_size == 1:
             raise RecipeError(f"{key}: this evaluator scores sequences, so train.chunk_size must be above 1")
     return evaluators
+
+
+def memory_advice(recipe: Recipe, task: Task) -> str:
+    """The settings that decide how much memory training takes, for when it has run out."""
+    options, layers = recipe.train, [node.layer for node in flatten(task.model.build()).nodes if node.layer]
+    widest = max(layers, key=lambda layer: max(*layer.dim_in, *layer.dim_out, 0))
+    key, frames = max(
+        ((reader.keys[reader.lengths.argmax()], int(reader.lengths.max())) for reader in (task.train, task.valid)),
+        key=lambda longest: longest[1],
+    )
+    return (
+        f"Memory grows with train.batch_size ({options.batch_size:,}), train.chunk_size ({options.chunk_size}), "
+        f"train.buffer_size ({options.buffer_size:,}) and model.layers (the widest is {widest.id}, "
+        f"{widest.dim_in} -> {widest.dim_out}). The longest utterance is {key}, with {frames:,} frames."
+    )
 
 
 class Worker:
@@ -55,9 +71,7 @@ class Worker:
             raise RecipeError(
                 'train.chunk_size: this model reads sequences, and 1 would give it shuffled frames; try 20 or "whole"'
             )
-        self._first_loss = next(
-            name for name in network.losses if name.rpartition("/")[2] == graphs.losses(task.model.graph)[0]["id"]
-        )
+        self._first_loss = next(iter(network.losses))
         self.classifies = isinstance(network.losses[self._first_loss], SoftmaxCELayer)
         if recipe.schedule.criterion == "accuracy" and not self.classifies:
             raise RecipeError(f"schedule.criterion: the loss {self._first_loss} has no accuracy")
@@ -71,6 +85,7 @@ class Worker:
         self.rule = SGD(options.lrate, options.momentum, options.wcost, options.clip, rows)
         if averages:
             network.gradient_hook = group.add_up
+        self.bad_gradient, self._mean_first_loss = False, math.nan  # as of the latest `score`
         self._filter: BlockFilter | None = None
         if group.joined and recipe.distributed.method == "bmuf":
             trained = [weight.trans for weight in network.weights.values() if not weight.frozen]
@@ -82,7 +97,10 @@ class Worker:
         return state | storage.prefixed("bmuf", self._filter.state_dict() if self._filter else {})
 
     def load_state_dict(self, state: State) -> None:
-        self.network.load_state_dict(storage.under("network", state))
+        own = storage.under("network", state)
+        if WEIGHTED_TOTALS in self.network.forward_state() and WEIGHTED_TOTALS not in own:  # from version 0.1.0
+            own[WEIGHTED_TOTALS] = torch.stack([own[f"totals/{name}"] for name in self.network.losses]).sum(0)
+        self.network.load_state_dict(own)
         for name, tensor in self._filter.state_dict().items() if self._filter else ():
             tensor.copy_(state[f"bmuf/{name}"])
 
@@ -101,11 +119,15 @@ class Worker:
                 yield
 
     def score(self) -> tuple[Score, int]:
-        """The score and the frames of all processes since the totals were last reset."""
-        totals = self.network.totals()
-        first = totals[self._first_loss]
-        loss, correct, frames = self._group.total([sum(total.loss for total in totals.values()), *first[1:]])
-        if not math.isfinite(loss):
+        """The score and the frames of all processes since the totals were last reset.
+
+        Its loss is NaN after a gradient that was not finite, too, and then `bad_gradient` is set.
+        """
+        network = self.network
+        own = [network.total_loss(), *network.losses[self._first_loss].read_totals(), not network.gradients_finite()]
+        loss, first_loss, correct, frames, bad_gradients = self._group.total(own)
+        self.bad_gradient, self._mean_first_loss = bool(bad_gradients), first_loss / max(frames, 1)
+        if bad_gradients or not math.isfinite(loss):
             return Score(math.nan, None), int(frames)
         return Score(loss / max(frames, 1), 100 * correct / max(frames, 1) if self.classifies else None), int(frames)
 
@@ -124,7 +146,8 @@ class Worker:
         score, _ = self.score()
         network.reset_totals()
         network.reset_state()
-        return score, {name: value for evaluator in self._evaluators for name, value in evaluator.result().items()}
+        extras = {"perplexity": math.exp(min(self._mean_first_loss, 700))} if self._task.model.vocabulary else {}
+        return score, extras | {name: value for judge in self._evaluators for name, value in judge.result().items()}
 
     def profile(self) -> list[LayerTime]:
         """Each layer's time on the first batch. Training goes on as if this had not run."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from nerv_torch.train import Model, RunError, storage
 from nerv_torch.train.distributed import BlockFilter, Group
@@ -95,10 +96,24 @@ def test_nccl_with_one_process_matches_no_process_group(train, corpus, tmp_path)
     assert_close(train("device=cuda", recipe="lstmp")[0], Model.load(tmp_path / "nccl"))
 
 
+@pytest.mark.parametrize("backend", [None, "cpu:gloo"])
+def test_a_process_group_that_the_caller_set_up(train, monkeypatch, device, backend):
+    alone, _ = train(f"device={device}", out="alone")
+    for name in "GLOO", "NCCL":
+        monkeypatch.setenv(f"{name}_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for limit in 1, 2:
+            joined, _ = train(f"device={device}", f"schedule.max_iter={limit}")
+    finally:
+        dist.destroy_process_group()
+    assert_close(joined, alone)
+
+
 def test_the_block_filter_follows_its_equations():
     weight = torch.randn(3, 8, dtype=torch.float64)[:, :5]
     model, delta, start = weight.clone(), 0, weight.clone()
-    block_filter = BlockFilter([weight], Distributed(block_momentum=0.75, block_lrate=0.9), Group())
+    block_filter = BlockFilter([weight], Distributed(block_momentum=0.75, block_lrate=0.9), Group(torch.device("cpu")))
     for block in range(4):
         change = torch.randn_like(start)
         weight += change

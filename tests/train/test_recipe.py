@@ -38,12 +38,15 @@ EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*/*.toml"))
         ("train.evaluators=[{type='frame_error', k=2}]", "train.evaluators[0].k: unknown key"),
         ("model.layers.3={type='softmax'}", "model.layers[3]: softmax_ce applies the softmax itself"),
         ("model.feature_transform=t.nnet", "model: feature_transform goes with init"),
+        ("data={train={feats='scp:feats.scp', cmvn='scp:cmvn.scp'}}", "data.train.cmvn: no transform uses"),
+        ("model.layers.0={layers=[{type='relu'}]} ; model.layers.0.gain=4", "none of them states gain"),
+        ("model.layers.0={layers=[{dim_out=1}, {dim_out=2}]} ; model.layers.0.dim_out=4", "they differ in dim_out"),
         ("device=tpu", "device: expected auto, cpu, cuda"),
     ],
 )
 def test_a_mistake_is_reported_with_its_key(train, tmp_path, override, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        train(override)
+        train(*override.split(" ; "))
     assert not list(tmp_path.glob("run/[!.]*"))
 
 
@@ -52,6 +55,20 @@ def test_overrides(corpus):
     recipe = Recipe.load(corpus / "dnn.toml", overrides)
     assert (recipe.train.lrate, recipe.model.layers[0]["dim_out"]) == (2.0, 7)
     assert (recipe.data.train.labels, recipe.precision) == ("ark:cat a=b |", "bf16")
+
+
+def test_the_manuals_override_works_on_its_recipe(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    (tmp_path / "dnn.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    layers = Recipe.load(tmp_path / "dnn.toml", ["model.layers.0.dim_out=1024"]).model.layers
+    widths = [layer["dim_out"] for layer in graphs.stack(429, layers)["layers"] if layer["type"] == "affine"]
+    assert widths == [1024, 1024, 1024, 336]
+
+
+def test_keys_with_no_effect_are_named(train, capsys):
+    keys = "data.train.streams", "data.vocabulary_size", "model.dim_in"
+    train(*(f"{key}=5" for key in keys), "schedule.max_iter=1")
+    assert sorted(re.findall(r"warning: (.*) has no effect", capsys.readouterr().err)) == list(keys)
 
 
 def test_a_recipe_saved_on_windows_is_the_same(corpus, tmp_path):

@@ -8,6 +8,7 @@ import torch
 import nerv_torch as nt
 from nerv_torch.data import CorpusError, DatasetReader, TableReader
 from nerv_torch.train import Model, Predictor, RunError
+from nerv_torch.train.convert import load_model, save_model
 from nerv_torch.train.worker import Worker
 
 
@@ -205,3 +206,34 @@ def test_tensorboard_has_each_epoch_once(train, tmp_path):
     _, history = train()
     scalars = events.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("valid_loss")
     assert [(s.step, s.value) for s in scalars] == [(r["epoch"], pytest.approx(r["valid_loss"])) for r in history]
+
+
+@pytest.mark.parametrize(("names", "matrices"), [("", 3), (", id='a'", 3), (", params={ltp='tied'}", 1)])
+def test_repeated_graphs_share_only_what_is_named(train, corpus, tmp_path, names, matrices):
+    block = f"{{repeat=3, type='graph', layers=[{{type='affine', dim_out=24{names}}}, {{type='relu'}}]}}"
+    model, _ = train(f"model.layers.1={block}", "schedule.max_iter=1")
+    square = [param.trans for param in model.params.values() if param.trans.shape == (24, 24)]
+    assert len({matrix.sum().item() for matrix in square}) == matrices
+    assert {"affine0_ltp", "affine1_ltp"} < model.params.keys()
+    features, cmvn = split(corpus)[1][0]["feats"], split(corpus)[1].cmvn(0, "feats")
+    for name in "model.safetensors", "model.nerv":
+        save_model(model, tmp_path / name)
+        np.testing.assert_array_equal(
+            Predictor(load_model(tmp_path / name))(features, cmvn), Predictor(model)(features, cmvn)
+        )
+    train(f"model.layers.1={block}")
+
+
+def test_the_reported_loss_has_its_weight(train):
+    settings = "train.lrate=0", "schedule.max_iter=1"
+    layers = "{type='affine', dim_out=6}, {type='softmax_ce'}"
+    _, (plain,) = train(*settings, f"model.layers=[{layers}]", out="plain")
+    _, (weighted,) = train(*settings, f"model.layers=[{layers}, {{type='combiner', lambdas=[0.25]}}]")
+    for key in "train_loss", "valid_loss":
+        assert weighted[key] == pytest.approx(plain[key] / 4)
+
+
+def test_gradients_that_are_not_finite_stop_the_run_and_say_so(train, capsys, device):
+    with pytest.raises(RunError, match="a gradient was not finite in the last 2 epoch"):
+        train("model.layers.1={type='activation', activation='sqrt'}", "model.layers.0.gain=0", f"device={device}")
+    assert "epoch 1 met a gradient that was not finite" in capsys.readouterr().err
