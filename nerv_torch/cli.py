@@ -139,6 +139,7 @@ def train(
 @_transform
 @_counts
 @_recipe
+@click.option("--prepared", is_flag=True, help="INPUT has been through the CMVN and deltas of a Kaldi model.")
 @click.option("--utt2spk", type=_FILE, help="The speakers, for a model with speaker CMVN.")
 @click.option("--cmvn", metavar="RSPECIFIER", help="Their statistics.  [default: computed from INPUT]")
 @click.option("--other-input", "others", metavar="RSPECIFIER", multiple=True, help="The graph's next input.")
@@ -154,6 +155,7 @@ def forward(
     feature_transform: str | None,
     class_frame_counts: str | None,
     recipe: str | None,
+    prepared: bool,
     allow_scp_commands: bool,
     precision: str,
     device: str | None,
@@ -166,7 +168,7 @@ def forward(
     """
     if recipe and (Path(model).is_dir() or storage.is_container(model)):
         raise ValueError(f"{model} holds its own wiring and transforms, so it takes no --recipe")
-    loaded = conversion.load_model(model, recipe, feature_transform, class_frame_counts)
+    loaded = conversion.load_model(model, recipe, feature_transform, class_frame_counts, prepared=prepared)
     predictor = _Predictor(loaded, output, device=device or "auto", precision=precision)
     commands: Any = "all" if allow_scp_commands else "specifier"
     utterances, frames = write_outputs(predictor, input, wspecifier, commands=commands, **tables)

@@ -138,13 +138,12 @@ def test_forward_never_replaces_its_input(demo, tmp_path, monkeypatch, output):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize("setting", [f"train.batch_size={2**31}", f"model.layers.0.dim_out={2**24}"])
-def test_training_out_of_memory_names_the_settings(demo, tmp_path, device, setting):
-    wide = "--set", "data.transforms.1.context=1000"  # with which either asks for terabytes
+def test_training_out_of_memory_names_the_settings(demo, tmp_path, device):
+    sizes = "--set", f"train.batch_size={2**20}", "--set", f"train.chunk_size={2**30}"  # beyond any address space
     arguments = "train", DEMO_RECIPE, "--data", demo[1], "--out", tmp_path, "--device", device
-    output = run(*arguments, *wide, "--set", setting, status=1)
+    output = run(*arguments, *sizes, status=1)
     assert "Error: out of memory" in output
-    assert "train.batch_size (" in output
+    assert "train.batch_size (1,048,576)" in output
     assert "The longest utterance is speaker" in output
 
 

@@ -115,7 +115,8 @@ def prepare(
                     reader, {inputs[0]: model.transforms}, classes, skip=recipe.data.skip_bad, progress=advance
                 )
             except CorpusError as error:
-                error.add_note("Set data.skip_bad = true to train without them.")
+                if error.usable:
+                    error.add_note("Set data.skip_bad = true to train without them.")
                 raise
         content.update({f"the {name} data's {slot!r}": digest for slot, digest in reader.finish().items()})
         for note in (*found.notes, *(f"left out {problem}" for problem in found.problems)):

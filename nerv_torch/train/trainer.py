@@ -88,12 +88,13 @@ class Trainer:
         saved = msgspec.json.decode(group.share(msgspec.json.encode(saved)), type=Progress | None)
         state = group.scatter(states) if saved else {}
         resumed = storage.under("best/network/weight", state).keys() if saved else None
-        self._task = task = prepare(self._recipe, self._data, self._display, *self._readers, resumed)
+        train, valid = self._readers
+        self._task = task = prepare(self._recipe, self._data, self._display, train, valid, resumed)
 
         @functools.cache
         def random() -> set[str]:
             """The digests that change with every reading, as those of augmented data do. They identify nothing."""
-            again = prepare(self._recipe, self._data, Display(quiet=True), *self._readers, resumed)
+            again = prepare(self._recipe, self._data, Display(quiet=True), train, valid, resumed)
             return differing(task.content, again.content)
 
         if not group.agrees([settings, task.fingerprint()]) or not (

@@ -38,7 +38,7 @@ def memory_advice(recipe: Recipe, task: Task) -> str:
     options, layers = recipe.train, [node.layer for node in flatten(task.model.build()).nodes if node.layer]
     widest = max(layers, key=lambda layer: max(*layer.dim_in, *layer.dim_out, 0))
     key, frames = max(
-        ((reader.keys[reader.lengths.argmax()], int(reader.lengths.max())) for reader in (task.train, task.valid)),
+        ((reader.keys[int(reader.lengths.argmax())], int(reader.lengths.max())) for reader in (task.train, task.valid)),
         key=lambda longest: longest[1],
     )
     return (

@@ -114,6 +114,10 @@ def test_bad_utterances_are_named_and_left_out_only_on_request(train, corpus, tm
     with pytest.raises(CorpusError) as error:
         train(bad)
     assert [problem.key for problem in error.value.problems] == keys[:3]
+    assert "skip_bad" in error.value.__notes__[0]
+    with pytest.raises(CorpusError) as error:
+        train("data.train.labels=ark:echo other 1 2 |")
+    assert not hasattr(error.value, "__notes__")  # skipping them all would not help
     train(bad, "data.skip_bad=true")
     assert capsys.readouterr().err.count("warning: left out utterance") == 3
 
