@@ -130,7 +130,7 @@ class Recipe(Section, kw_only=True):
     def load(cls, path: PathLike, overrides: Iterable[str] = ()) -> Recipe:
         """Reads a TOML file. Each override is `dotted.key=value`, where a list's entries are counted from 0."""
         with keyed(str(path)):
-            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            table = _parse(Path(path).read_text(encoding="utf-8-sig"))
         for override in overrides:
             with keyed(f"--set {override}"):
                 _override(table, override)
@@ -224,6 +224,17 @@ def construct(cls: Callable[..., T], options: Mapping[str, Any], key: str) -> T:
             raise RecipeError(f"{key}.{name}: a value is required")
     with keyed(key):
         return cls(**options)
+
+
+def _parse(text: str) -> Table:
+    """An error quotes its line, with escapes for what cannot be seen, such as a no-break space."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if not (place := re.search(r"at line (\d+)", str(error))):
+            raise
+        line = text.split("\n")[int(place[1]) - 1]
+        raise ValueError(f"{error} in {line[:200]!r}") from None
 
 
 def _override(table: Table, override: str) -> None:

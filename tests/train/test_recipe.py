@@ -82,6 +82,12 @@ def test_bad_toml_names_the_file_and_line(tmp_path):
         Recipe.load(tmp_path / "r.toml")
 
 
+def test_bad_toml_shows_what_cannot_be_seen(tmp_path):
+    (tmp_path / "r.toml").write_text("seed = 1\nprecision =\xa0'bf16'\n", encoding="utf-8")
+    with pytest.raises(RecipeError, match=r"line 2.*precision =\\xa0"):
+        Recipe.load(tmp_path / "r.toml")
+
+
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_the_examples_describe_graphs(path):
     recipe = Recipe.load(path)
