@@ -1,9 +1,10 @@
 """NERV's speech toolkit and PaddlePaddle's sequence operators as a PyTorch extension."""
 
-from . import io, layers, network, nn, ops
-from .layers import SGD, BiasParam, LayerRepo, LinearTransParam, MatrixParam, Param, ParamRepo
+from . import io, layers, network, nn, ops, optim
+from .layers import BiasParam, LayerRepo, LinearTransParam, MatrixParam, Param, ParamRepo
 from .matrix import CuMatrixDouble, CuMatrixFloat, Matrix, MMatrixDouble, MMatrixFloat, MMatrixInt
 from .network import Network
+from .optim import SGD, Optimizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Matrix",
     "MatrixParam",
     "Network",
+    "Optimizer",
     "Param",
     "ParamRepo",
     "io",
@@ -26,4 +28,5 @@ __all__ = [
     "network",
     "nn",
     "ops",
+    "optim",
 ]

@@ -1,7 +1,9 @@
-"""Autograd-free layers, their parameters and the update rule."""
+"""Layers, their parameters and their axes."""
 
-from .activation import ActivationLayer, ReluLayer, SigmoidLayer, SoftmaxLayer, TanhLayer
+from ..optim import SGD
+from .activation import ActivationLayer, GeluLayer, ReluLayer, SigmoidLayer, SiluLayer, SoftmaxLayer, TanhLayer
 from .affine import AffineLayer, LSTMGateLayer, ProjectionLayer
+from .axis import Axis
 from .columns import BlockSoftmaxLayer, ConcatLayer, LengthNormLayer, ParametricReluLayer, SelectLayer
 from .context import PRECISIONS, Context
 from .elementwise import (
@@ -14,15 +16,18 @@ from .elementwise import (
     WindowLayer,
 )
 from .embedding import EmbeddingLayer
-from .graph import GraphLayer, LayerRepo
+from .graph import GraphLayer, LayerRepo, ResidualLayer
 from .image import BatchNormLayer, ConvLayer, CrossMapNormLayer, MaxoutLayer, PoolLayer
 from .layer import Layer
-from .loss import LossLayer, MSELayer, SoftmaxCELayer, Totals
+from .ledger import Totals
+from .loss import LossLayer, MSELayer, SoftmaxCELayer
+from .module import ModuleLayer
+from .norm import LayerNormLayer
 from .params import BiasParam, LinearTransParam, MatrixParam, Param, ParamRepo
 from .recurrent import GRULayer, LSTMLayer, LSTMPLayer, RNNLayer
-from .rule import SGD
-from .sequence import ContextProjectionLayer, SequencePoolLayer, SequenceSoftmaxLayer
+from .sequence import GlobalPoolLayer, RepeatLayer, SequencePoolLayer, SequenceSoftmaxLayer
 from .similarity import CosSimLayer
+from .tdnn import ContextProjectionLayer, StackLayer, TDNNLayer
 from .weight import Slot, Weight
 
 LAYER_TYPES: dict[str, type[Layer]] = {
@@ -41,9 +46,12 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "duplicate": DuplicateLayer,
     "elem_mul": ElemMulLayer,
     "embedding": EmbeddingLayer,
+    "gelu": GeluLayer,
+    "global_pool": GlobalPoolLayer,
     "graph": GraphLayer,
     "gru": GRULayer,
     "identity": IdentityLayer,
+    "layer_norm": LayerNormLayer,
     "length_norm": LengthNormLayer,
     "lstm": LSTMLayer,
     "lstm_gate": LSTMGateLayer,
@@ -54,14 +62,19 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "pool": PoolLayer,
     "projection": ProjectionLayer,
     "relu": ReluLayer,
+    "repeat": RepeatLayer,
+    "residual": ResidualLayer,
     "rnn": RNNLayer,
     "select": SelectLayer,
     "sequence_pool": SequencePoolLayer,
     "sequence_softmax": SequenceSoftmaxLayer,
     "sigmoid": SigmoidLayer,
+    "silu": SiluLayer,
     "softmax": SoftmaxLayer,
     "softmax_ce": SoftmaxCELayer,
+    "stack": StackLayer,
     "tanh": TanhLayer,
+    "tdnn": TDNNLayer,
     "window": WindowLayer,
 }
 """The layer classes by the names that recipes use."""
@@ -72,6 +85,7 @@ __all__ = [
     "SGD",
     "ActivationLayer",
     "AffineLayer",
+    "Axis",
     "BatchNormLayer",
     "BiasLayer",
     "BiasParam",
@@ -88,12 +102,15 @@ __all__ = [
     "ElemMulLayer",
     "EmbeddingLayer",
     "GRULayer",
+    "GeluLayer",
+    "GlobalPoolLayer",
     "GraphLayer",
     "IdentityLayer",
     "LSTMGateLayer",
     "LSTMLayer",
     "LSTMPLayer",
     "Layer",
+    "LayerNormLayer",
     "LayerRepo",
     "LengthNormLayer",
     "LinearTransParam",
@@ -101,6 +118,7 @@ __all__ = [
     "MSELayer",
     "MatrixParam",
     "MaxoutLayer",
+    "ModuleLayer",
     "Param",
     "ParamRepo",
     "ParametricReluLayer",
@@ -108,13 +126,18 @@ __all__ = [
     "ProjectionLayer",
     "RNNLayer",
     "ReluLayer",
+    "RepeatLayer",
+    "ResidualLayer",
     "SelectLayer",
     "SequencePoolLayer",
     "SequenceSoftmaxLayer",
     "SigmoidLayer",
+    "SiluLayer",
     "Slot",
     "SoftmaxCELayer",
     "SoftmaxLayer",
+    "StackLayer",
+    "TDNNLayer",
     "TanhLayer",
     "Totals",
     "Weight",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ..ops import bare
@@ -11,27 +12,39 @@ from ..ops.activation import ACTIVATIONS, activation_code
 from .layer import Errors, Layer
 
 _UNBOUNDED = {"exponential", "reciprocal", "sqrt", "log", "square"}  # these, or their gradients, can overflow
+_FROM_TORCH = ("gelu", "silu")
 
 
 class ActivationLayer(Layer):
-    """Any function from the table of activations, by name."""
+    """Any function from the table of activations, or "gelu" or "silu", by name."""
 
+    native = True
     in_place = True
+    fusion = "activation"
 
     def __init__(self, id: str, dim: int, activation: str) -> None:
         super().__init__(id, [dim], [dim])
         self.activation = activation
-        self._code = activation_code(activation)
+        self._code = None if activation in _FROM_TORCH else activation_code(activation)
         self.keeps_finite = activation not in _UNBOUNDED
-        self.needs_input = ACTIVATIONS[activation].needs_input  # for its gradient, which otherwise reads the output
+        # For its gradient, which otherwise reads the output.
+        self.needs_input = self._code is None or ACTIVATIONS[activation].needs_input
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        bare.bias_act(input[0], None, self._code, output[0])
+        if self._code is None:
+            getattr(torch.ops.aten, self.activation).out(input[0], out=output[0])
+        else:
+            bare.bias_act(input[0], None, self._code, output[0])
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
-        if next_bp_err[0] is not None:
+        if next_bp_err[0] is None:
+            return
+        if self._code is None:
+            backward = getattr(torch.ops.aten, f"{self.activation}_backward").grad_input
+            backward(bp_err[0], input[0], grad_input=next_bp_err[0])
+        else:
             bare.act_grad(bp_err[0], input[0] if self.needs_input else output[0], self._code, next_bp_err[0])
 
 
@@ -50,8 +63,20 @@ class ReluLayer(ActivationLayer):
         super().__init__(id, dim, "relu")
 
 
+class GeluLayer(ActivationLayer):
+    def __init__(self, id: str, dim: int) -> None:
+        super().__init__(id, dim, "gelu")
+
+
+class SiluLayer(ActivationLayer):
+    def __init__(self, id: str, dim: int) -> None:
+        super().__init__(id, dim, "silu")
+
+
 class SoftmaxLayer(Layer):
     """The softmax of each row."""
+
+    native = True
 
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim], [dim])

@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 
 from ..ops import bare
+from ..optim.updaters import MomentumUpdater
 from .activation import activation_code
 from .affine_kernels import fuses_product, fuses_update
-from .context import Context
 from .layer import Dims, Errors, Layer
-from .params import BiasParam, LinearTransParam, Param
+from .params import BiasParam, LinearTransParam
 from .weight import Slot, Weight, glorot
 
 
 class AffineLayer(Layer):
     """`sum x_i @ W_i + b`. `gain` scales the Glorot range of new weights; deep sigmoid stacks want 4."""
 
+    native = True
+    fusion = "affine"
     biased = True
     activation = "linear"
-    folded = False  # whether the planner has folded the next layer's activation in here
-    input_activations: Mapping[int, str] = {}  # by port: the planner has it take its errors back through these
-    given_delta = False  # whether the next layer does that for this one's activation
     diagonal: Sequence[int] = ()
 
     def __init__(
@@ -49,16 +48,25 @@ class AffineLayer(Layer):
             slots[name] = Slot(rows if dense else 1, width, LinearTransParam, spread, operand=dense)
         return slots | ({"bp": Slot(1, width, BiasParam)} if self.biased else {})
 
-    def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
-        super().init(params, context)
-        if self.folded:  # what the planner did holds only in that network
-            self.activation = "linear"
-        self.folded, self.given_delta, self.input_activations = False, False, {}
-
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        (y,) = output
-        bias, code = self.weights["bp"].trans if self.biased else None, activation_code(self.activation)
-        first, plain = self._factors[0].operand, bias is None and self.activation == "linear"
+        self.forward(input, output[0], self.activation)
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        delta = bp_err[0]
+        if self.activation != "linear":
+            delta = self.scratch("delta", self.dim_out[0])
+            bare.act_grad(bp_err[0], output[0], activation_code(self.activation), delta)
+        self.pass_error(delta, next_bp_err, input)
+        self.add_gradients(delta, input)
+
+    # The parts, which a plan calls with the activations that it has folded in. `delta` is the error before them.
+
+    def forward(self, input: Sequence[Tensor], y: Tensor, activation: str) -> None:
+        """`y = activation(sum x_i @ W_i + b)`."""
+        bias, code = self.weights["bp"].trans if self.biased else None, activation_code(activation)
+        first, plain = self._factors[0].operand, bias is None and activation == "linear"
         if len(input) == 1 and not self.diagonal and fuses_product(self.context, first, y, plain=plain):
             bare.affine_act(input[0], first, bias, code, y, self.context.tf32)
             return
@@ -72,26 +80,18 @@ class AffineLayer(Layer):
         if not plain:
             bare.bias_act(y, bias, code, y)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    def pass_error(
+        self, delta: Tensor, next_bp_err: Errors, input: Sequence[Tensor], through: Mapping[int, str] | None = None
     ) -> None:
-        self.pass_error(bp_err[0], next_bp_err, input, output[0])
-        self.add_gradients(bp_err[0], input)
-
-    def pass_error(self, err: Tensor, next_bp_err: Errors, input: Sequence[Tensor], y: Tensor) -> None:
-        """The half of the backward pass that reads the weights, and that earlier layers wait for."""
-        delta = self._delta(err)
-        if self.activation != "linear" and not self.given_delta:
-            bare.act_grad(err, y, activation_code(self.activation), delta)
+        """The half of the backward pass that earlier layers wait for. `through` has the inputs' activations by port."""
         for port, (dx, x, weight) in enumerate(zip(next_bp_err, input, self._factors, strict=True), 1):
             if dx is not None and port in self.diagonal:
                 torch.mul(delta, weight.trans, out=dx)
             elif dx is not None:
-                self._multiply_back(delta, weight.operand, x, self.input_activations.get(port, "linear"), dx)
+                self._multiply_back(delta, weight.operand, x, (through or {}).get(port, "linear"), dx)
 
-    def add_gradients(self, err: Tensor, input: Sequence[Tensor]) -> None:
-        """The other half, after `pass_error`."""
-        delta = self._delta(err)
+    def add_gradients(self, delta: Tensor, input: Sequence[Tensor]) -> None:
+        """The other half."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
             if port in self.diagonal:
                 weight.add_colsum(x * delta)
@@ -100,34 +100,37 @@ class AffineLayer(Layer):
         if self.biased:
             self.weights["bp"].add_colsum(delta)
 
-    def update_in_turn(self, err: Tensor, input: Sequence[Tensor]) -> None:
-        """`add_gradients` and the update together, holding one gradient at a time."""
-        delta = self._delta(err)
+    def update_in_turn(self, delta: Tensor, input: Sequence[Tensor], updater: MomentumUpdater) -> None:
+        """`add_gradients` and the update together. Each gradient's memory is free for the next weight's."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
-            if port in self.diagonal:
+            if port in self.diagonal and not weight.frozen:
                 weight.add_colsum(x * delta)
-                weight.update()
-            else:
-                weight.update_by_product(x, delta)
-        if self.biased:
-            self.weights["bp"].add_colsum(delta)
-            self.weights["bp"].update()
+                updater.apply(weight)
+            elif not weight.frozen:
+                grad = weight.within(weight.trans.new_empty(weight.storage_shape))
+                self.context.correlate(x, delta, grad, add=False)
+                updater.apply_gradient(weight, grad)
+                del grad
+        if self.biased and not (bias := self.weights["bp"]).frozen:
+            bias.add_colsum(delta)
+            updater.apply(bias)
 
-    def updates_in_one_pass(self, rows: int) -> bool:
-        """Whether `update_in_one_pass` pays, and applies: it trains a dense, decaying weight and an undecayed bias."""
+    def updates_in_one_pass(self, rows: int, updater: MomentumUpdater) -> bool:
+        """Whether `update_in_one_pass` pays, and applies: to dense, decaying weights and a bias, all of one rate."""
         return (
             not self.diagonal
             and all(fuses_update(self.context, weight.trans, rows) for weight in self._factors)
             and all(not weight.frozen and weight.decays == (slot != "bp") for slot, weight in self.weights.items())
+            and len({id(updater.coefficients(weight)) for weight in self.weights.values()}) == 1
         )
 
-    def update_in_one_pass(self, err: Tensor, input: Sequence[Tensor]) -> None:
+    def update_in_one_pass(self, delta: Tensor, input: Sequence[Tensor], updater: MomentumUpdater) -> None:
         """Like `update_in_turn`, with no gradient ever written to memory."""
-        context, delta, bias = self.context, self._delta(err), self.weights.get("bp")
+        bias = self.weights.get("bp")
         for x, weight in zip(input, self._factors, strict=True):
             biases = (bias.trans, bias.velocity) if bias else (None, None)
             state = (weight.trans, weight.velocity, weight.copy, *biases)
-            bare.affine_update(x, delta, *state, context.rule, context.tf32, context.guard)
+            bare.affine_update(x, delta, *state, updater.coefficients(weight), self.context.tf32, updater.guard)
             bias = None
 
     @property
@@ -143,10 +146,6 @@ class AffineLayer(Layer):
         context.multiply(delta, weight, dx, transposed=True)
         if not linear:
             bare.act_grad(dx, x, code, dx)
-
-    def _delta(self, err: Tensor) -> Tensor:
-        """Where the error before the activation is. A network lets it take the place of the error after it."""
-        return err if self.context.networked or self.activation == "linear" else self.scratch("delta", self.dim_out[0])
 
 
 class ProjectionLayer(AffineLayer):

@@ -17,6 +17,8 @@ from .weight import Slot
 class ConcatLayer(Layer):
     """Puts its inputs, of widths `dim_in`, side by side."""
 
+    native = True
+
     def __init__(self, id: str, dim_in: Dims) -> None:
         super().__init__(id, dim_in, 1)
         self._expect_ports(None, 1)
@@ -37,6 +39,8 @@ class ConcatLayer(Layer):
 class SelectLayer(Layer):
     """`x[:, columns]`. Columns count from 0, and may repeat."""
 
+    native = True
+
     def __init__(self, id: str, dim_in: int, columns: Sequence[int]) -> None:
         super().__init__(id, [dim_in], [len(columns)])
         if bad := [column for column in columns if not isinstance(column, int) or not 0 <= column < dim_in]:
@@ -54,11 +58,13 @@ class SelectLayer(Layer):
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
         if next_bp_err[0] is not None:
-            next_bp_err[0].zero_().index_add_(1, self._index, bp_err[0])
+            bare.sum_rows_by_idx(bp_err[0].t(), self._index, next_bp_err[0].t())
 
 
 class BlockSoftmaxLayer(Layer):
     """A softmax over each run of columns. `blocks` are their widths."""
+
+    native = True
 
     def __init__(self, id: str, dim: int, blocks: Sequence[int]) -> None:
         super().__init__(id, [dim], [dim])
@@ -82,6 +88,8 @@ class BlockSoftmaxLayer(Layer):
 class LengthNormLayer(Layer):
     """Scales each row to a Euclidean length of 1. A row of zeros stays so."""
 
+    native = True
+
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim], [dim])
 
@@ -103,6 +111,8 @@ class LengthNormLayer(Layer):
 
 class ParametricReluLayer(Layer):
     """`alpha * x` where `x` is positive, and `beta * x` elsewhere. The two are rows, and start as a plain ReLU."""
+
+    native = True
 
     def __init__(
         self, id: str, dim: int, *, params: Mapping[str, str] | None = None, frozen: bool | Sequence[str] | None = None

@@ -1,33 +1,48 @@
-"""What the layers of one network share: the device, the precision, the weights and the mini-batch at hand."""
+"""A layer's surroundings: the device and the precision, and the objects that it shares with the rest of its network."""
 
 from __future__ import annotations
 
-import warnings
-import zlib
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..ops import bare
+from .axis import Axis
+from .ledger import Ledger
 from .padding import padded_zeros, widened
-from .rule import SGD
+from .random import Random
 
 if TYPE_CHECKING:
+    from ..optim.updaters import Updater
     from .weight import Weight
 
 PRECISIONS = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
 
 
-class GradientWarning(RuntimeWarning):
-    """A gradient was not finite, though the loss was."""
+@dataclass
+class Run:
+    """What the network is doing now."""
+
+    training: bool = True
+    differentiable: bool = True  # whether a backward pass may follow this forward pass
+    t: int | None = None  # the step being run on a cycle, or None for the whole chunk
+    running: bool = False  # whether the network is calling its layers
+    padded: bool = False  # whether the matrices at hand are all its own padded buffers, as a user's may not be
+    updater: Updater | None = None  # for the layers that have an `update` of their own
 
 
 class Context:
-    """A layer finds this as `self.context`. One made by hand serves a layer that is used alone.
+    """A layer finds this as `self.context`. One made by hand serves layers that are used alone.
 
-    Rows are time-major: row `t * batch_size + b` is step `t` of stream `b`. A layer on a cycle is called for one step
-    at a time, and then `steps`, `mask`, `lengths` and `reset` describe that step alone.
+    Each layer of a network has its own, with its `name` and the `axis` of its inputs. They share the rest: `weights` by
+    id, `random`, `run` and the `ledger` of losses.
+
+    A layer on a cycle is called for one step at a time, and then `steps`, `mask`, `lengths` and `reset` describe that
+    step alone. Row `t * batch_size + b` is step `t` of stream `b`.
     """
 
     def __init__(
@@ -49,94 +64,86 @@ class Context:
         self.master_dtype = torch.promote_types(self.dtype, torch.float32)
         self.tf32 = precision == "tf32"
         self.on_hopper = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) == (9, 0)
-        self.seed = seed
+
         self.weights: dict[str, Weight] = {}
+        self.random = Random(seed, seed if dropout_seed is None else dropout_seed, self.device)
+        self.run = Run()
+        self.ledger: Ledger | None = None  # a network's
 
-        self.training = True
-        self.differentiable = True  # whether a backward pass may follow this forward pass
-        self.networked = False  # whether a Network owns this context
-        self.padded = False  # whether the matrices at hand are all its own padded buffers, as a user's may not be
-        self.running = False  # whether that Network is calling its layers now
-
+        self.name: str | None = None  # the layer's path in its network
+        self.param_ids: Mapping[str, str] = {}  # by slot, where the network has chosen them
+        self.axis = Axis(1, batch_size or 1, self.device)
         self._streams = batch_size
-        self.batch_size, self.chunk_size = batch_size or 1, 1
-        self.t: int | None = None  # the step being run on a cycle, or None for the whole chunk
-        self.chunk_mask: Tensor | None = None
-        self.loss_mask: Tensor | None = None  # bool [rows]: the valid rows that also have a label
-        self.chunk_lengths: Tensor | None = None
-        self.chunk_reset: Tensor | None = None
-        self.advance: Tensor | None = None  # int64 [B]: after how many steps to keep the state, if not after all
 
-        self.random = torch.tensor([seed if dropout_seed is None else dropout_seed, 0], device=self.device)
-        self.rule = torch.zeros(5, dtype=torch.float64, device=self.device)  # the coefficients, then the flag
-        self.guard: Tensor | None = None  # the step's losses: no update happens unless all are finite
-        self._coefficients: tuple[float, ...] = ()
+    def for_layer(self, name: str, axis: Axis, param_ids: Mapping[str, str]) -> Context:
+        """The context of one of a network's layers."""
+        context = copy.copy(self)
+        context.name, context.axis, context.param_ids = name, axis, param_ids
+        return context
+
+    def for_rows(self, rows: int) -> Context:
+        """The context of a call outside a network, whose row count gives the shape of the mini-batch."""
+        context, streams = copy.copy(self), self._streams or max(rows, 1)
+        if rows % streams:
+            raise ValueError(f"{rows} rows are not whole steps of {streams} streams")
+        context.axis = Axis(rows // streams, streams, self.device)
+        if self.axis.tracked and self.axis.streams == streams:
+            context.axis.track()
+            context.axis.age.copy_(self.axis.age)
+        return context
 
     @property
-    def gradient_flag(self) -> Tensor:
-        """A scalar that an update sets to 1 on meeting a gradient that is not finite."""
-        return self.rule[4]
+    def networked(self) -> bool:
+        return self.ledger is not None
+
+    @property
+    def padded(self) -> bool:
+        return self.run.padded
+
+    @property
+    def training(self) -> bool:
+        return self.run.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self.run.training = mode
+
+    # The rows of the current call
+
+    @property
+    def batch_size(self) -> int:
+        return self.axis.streams
 
     @property
     def steps(self) -> int:
-        return self.chunk_size if self.t is None else 1
+        return self.axis.steps if self.run.t is None else 1
 
     @property
-    def mask(self) -> Tensor | None:
-        """bool [rows]: False for padding. None outside a network, like `lengths` and `reset`."""
-        return None if self.chunk_mask is None else self.rows_of(self.chunk_mask)
+    def mask(self) -> Tensor:
+        """bool [rows]: False for padding."""
+        return self.rows_of(self.axis.mask)
 
     @property
-    def lengths(self) -> Tensor | None:
+    def lengths(self) -> Tensor:
         """int64 [B]: each stream's valid steps."""
-        return self.chunk_lengths if self.t is None or self.mask is None else self.mask.long()
+        return self.axis.lengths if self.run.t is None else self.mask.long()
 
     @property
-    def reset(self) -> Tensor | None:
+    def reset(self) -> Tensor:
         """bool [steps, B]: True at the first frame of a sequence."""
-        return self.chunk_reset if self.t is None or self.chunk_reset is None else self.chunk_reset[self.t : self.t + 1]
+        t = self.run.t
+        return self.axis.reset if t is None else self.axis.reset[t : t + 1]
 
     def rows_of(self, chunk: Tensor) -> Tensor:
         """The rows of a whole-chunk buffer that the current call covers."""
-        return chunk if self.t is None else chunk[self.t * self.batch_size : (self.t + 1) * self.batch_size]
+        t = self.run.t
+        return chunk if t is None else chunk[t * self.batch_size : (t + 1) * self.batch_size]
 
-    def take_rows(self, rows: int) -> None:
-        """Outside a network, each call's row count gives the shape of the mini-batch."""
-        self.batch_size = self._streams or max(rows, 1)
-        self.chunk_size, left = divmod(rows, self.batch_size)
-        if left:
-            raise ValueError(f"{rows} rows are not whole steps of {self.batch_size} streams")
+    # Memory and products, in the precision
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """A padded matrix, by default of the activations' dtype."""
         return padded_zeros(rows, columns, dtype or self.dtype, self.device)
-
-    def generator(self, name: str) -> torch.Generator:
-        """Random numbers that depend only on the seed and the name."""
-        return torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
-
-    def next_random(self) -> None:
-        """Moves dropout on to its next masks."""
-        if self.training:
-            self.random[1:].add_(1)
-
-    def set_rule(self, rule: SGD) -> None:
-        if not isinstance(rule, SGD):
-            raise TypeError(f"the rule must be a nerv_torch.SGD; for torch's optimisers use NetworkModule. Got {rule}")
-        coefficients = rule.coefficients(self.batch_size)
-        if coefficients != self._coefficients:
-            self.rule[:4].copy_(torch.tensor(coefficients, dtype=torch.float64))
-            self._coefficients = coefficients
-
-    def check_gradients(self, *, wait: bool) -> None:
-        """Warns if `gradient_flag` is set. On a GPU it looks only if it may `wait`."""
-        if (wait or self.device.type == "cpu") and self.gradient_flag.item():
-            warnings.warn(
-                "a gradient was not finite, though the loss was, as happens with sqrt or log at 0; "
-                "those elements counted as zero",
-                GradientWarning,
-                stacklevel=1,
-            )
 
     def multiply(self, x: Tensor, weight: Tensor, out: Tensor, *, transposed: bool = False, add: bool = False) -> None:
         """`out (+)= x @ weight`, or `x @ weight.T`."""

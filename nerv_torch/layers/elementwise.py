@@ -16,13 +16,19 @@ from .weight import Slot
 
 
 def _weighted_sum(terms: Sequence[Tensor], factors: Sequence[float], out: Tensor) -> None:
-    torch.mul(terms[0], factors[0], out=out)
-    for term, factor in zip(terms[1:], factors[1:], strict=True):
+    done = 2 if len(terms) > 1 and factors[0] == 1 else 1
+    if done == 2:
+        torch.add(terms[0], terms[1], alpha=factors[1], out=out)
+    else:
+        torch.mul(terms[0], factors[0], out=out)
+    for term, factor in zip(terms[done:], factors[done:], strict=True):
         out.add_(term, alpha=factor)
 
 
 class CombinerLayer(Layer):
     """Each of `copies` outputs is `sum lambdas[i] * x_i`."""
+
+    native = True
 
     def __init__(self, id: str, dim: int, lambdas: Sequence[float] = (1.0, 1.0), *, copies: int = 1) -> None:
         super().__init__(id, [dim] * len(lambdas), [dim] * copies)
@@ -45,6 +51,8 @@ class CombinerLayer(Layer):
 class DuplicateLayer(CombinerLayer):
     """Copies its input to each output. In a network it costs nothing."""
 
+    fusion = "copy"
+
     def __init__(self, id: str, dim: int, copies: int = 2) -> None:
         super().__init__(id, dim, [1.0], copies=copies)
 
@@ -58,6 +66,8 @@ class IdentityLayer(DuplicateLayer):
 
 class ElemMulLayer(Layer):
     """`x1 * x2`."""
+
+    native = True
 
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim, dim], dim)
@@ -85,6 +95,8 @@ class _RowLayer(Layer):
 class BiasLayer(_RowLayer):
     """`x + bias`."""
 
+    native = True
+
     def slots(self) -> dict[str, Slot]:
         return {"bias": Slot(1, self.dim_in[0], BiasParam)}
 
@@ -101,6 +113,8 @@ class BiasLayer(_RowLayer):
 
 class WindowLayer(_RowLayer):
     """`x * window`."""
+
+    native = True
 
     def slots(self) -> dict[str, Slot]:
         return {"window": Slot(1, self.dim_in[0], fill=1.0)}
@@ -124,29 +138,31 @@ class DropoutLayer(Layer):
     The mask is a function of the context's seed and step count, so the backward pass draws it again.
     """
 
+    native = True
     in_place = True
+    fusion = draws = "dropout"
 
     def __init__(self, id: str, dim: int, rate: float = 0.5) -> None:
         super().__init__(id, [dim], [dim])
         if not 0 <= rate < 1:
             raise ValueError(f"{self}: the rate must be at least 0 and below 1, not {rate}")
         self.rate = rate
-        self.stream_name = id  # a network makes this unique
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        if not self.context.networked:
-            self.context.next_random()
-        self._drop(input[0], output[0])
+        drop(self, self.rate, input[0], output[0])
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
         if next_bp_err[0] is not None:
-            self._drop(bp_err[0], next_bp_err[0])
+            drop(self, self.rate, bp_err[0], next_bp_err[0])
 
-    def _drop(self, x: Tensor, out: Tensor) -> None:
-        if self.context.training:
-            salt = zlib.crc32(f"{self.stream_name} {self.context.t}".encode())
-            bare.dropout(x, self.rate, self.context.random, salt, out)
-        else:
-            out.copy_(x)
+
+def drop(layer: Layer, rate: float, x: Tensor, out: Tensor, place: str = "") -> None:
+    """Dropout in training, and a copy otherwise. Within a step, a layer gets the same mask for the same `place`."""
+    context = layer.context
+    if context.training:
+        salt = zlib.crc32(f"{context.name or layer.id}{place} {context.run.t}".encode())
+        bare.dropout(x, rate, context.random.state, salt, out)
+    elif out is not x:
+        out.copy_(x)

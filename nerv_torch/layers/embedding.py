@@ -15,9 +15,11 @@ from .weight import Slot
 class EmbeddingLayer(Layer):
     """Row `id` of a `vocab_size x dim_out` table, whose new values are uniform within `spread`. `dim_in` is 1.
 
-    An update touches only the rows used. They take the step `lrate / batch_size` and the decay, with no momentum.
+    NERV's rule touches only the rows used. They take the step `lrate / batch_size` and the decay, with no momentum.
     """
 
+    native = True
+    fusion = "embedding"
     id_ports = (1,)
 
     def __init__(
@@ -40,6 +42,9 @@ class EmbeddingLayer(Layer):
 
     def slots(self) -> dict[str, Slot]:
         return {"ltp": Slot(self.vocab_size, self.dim_out[0], LinearTransParam, self.spread, sparse=True)}
+
+    def classes(self) -> dict[int, int]:
+        return {1: self.vocab_size}
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         bare.copy_rows_by_idx(self.weights["ltp"].trans, as_ids(input[0]), output[0])

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from .context import Context
+from .elementwise import CombinerLayer
 from .layer import Dims, Layer
 from .params import Param, ParamRepo
 
 INPUT, OUTPUT = "<input>", "<output>"
+INPUT_AXES = ("time", "sequence")
 
 
 class Port(NamedTuple):
@@ -58,6 +61,7 @@ class GraphLayer(Layer):
     """`connections` holds `("a[1]", "b[2]", shift)` triples; `<input>` and `<output>` are the graph's own ports.
 
     Their widths follow from the wiring, so `dim_in` and `dim_out` are needed only where that leaves one open.
+    `axes` gives each input's axis in a network: "time", the default, or "sequence" for one row a sequence.
     """
 
     def __init__(
@@ -68,12 +72,16 @@ class GraphLayer(Layer):
         *,
         dim_in: Dims | None = None,
         dim_out: Dims | None = None,
+        axes: Sequence[str] | None = None,
     ) -> None:
         super().__init__(id, () if dim_in is None else dim_in, () if dim_out is None else dim_out)
         self.layers = LayerRepo(layers)
         self.connections = [self._parse(connection) for connection in connections]
         self.dim_in = self.dim_in or self._infer(INPUT)
         self.dim_out = self.dim_out or self._infer(OUTPUT)
+        self.axes = list(axes or ["time"] * len(self.dim_in))
+        if len(self.axes) != len(self.dim_in) or not set(self.axes) <= set(INPUT_AXES):
+            raise ValueError(f"{self}: axes must be one of {INPUT_AXES} for each of its {len(self.dim_in)} input(s)")
         self._check_wiring()
 
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
@@ -136,3 +144,20 @@ class GraphLayer(Layer):
         ports = [Port(id, i + 1) for id, widths in inputs.items() for i in range(len(widths))]
         if dangling := [str(port) for port in ports if port not in fed]:
             raise ValueError(f"{self}: nothing feeds {', '.join(dangling)}")
+
+
+def chain(layers: Iterable[Layer]) -> list[tuple[str, str]]:
+    """The connections that take a graph's first input through `layers`, one after another, to its first output."""
+    return list(pairwise([f"{INPUT}[1]", *(f"{layer.id}[1]" for layer in layers), f"{OUTPUT}[1]"]))
+
+
+class ResidualLayer(GraphLayer):
+    """`x + f(x)`, where `f` is `layers`, one after another. They must keep the width and the axis."""
+
+    def __init__(self, id: str, layers: Iterable[Layer]) -> None:
+        layers = list(layers)
+        if not layers or layers[0].dim_in != layers[-1].dim_out:
+            widths = f"{layers[0].dim_in} to {layers[-1].dim_out}" if layers else "nothing"
+            raise ValueError(f"ResidualLayer {id!r}: its layers must keep the width, but they map {widths}")
+        layers.append(CombinerLayer("residual_sum", layers[0].dim_in[0]))
+        super().__init__(id, layers, [*chain(layers), (f"{INPUT}[1]", "residual_sum[2]")])

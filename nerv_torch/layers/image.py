@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -46,6 +45,8 @@ class _WindowLayer(Layer):
 class ConvLayer(_WindowLayer):
     """Convolution into `channels` channels. Column `o` of `ltp` is channel `o`'s filter, flattened."""
 
+    native = True
+
     def __init__(
         self,
         id: str,
@@ -73,48 +74,63 @@ class ConvLayer(_WindowLayer):
         return {"ltp": Slot(rows, channels, LinearTransParam, spread, operand=True), "bp": Slot(1, channels, BiasParam)}
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        x, filters, *settings = self._arguments(input[0])
-        with self._own_precision():
-            y = torch.ops.aten.convolution(x, filters, None, *settings)
+        y = self._convolve(self._padded(input[0]))
         bias = self.weights["bp"].trans.unsqueeze(2)
         torch.add(y.flatten(2), bias, out=output[0].unflatten(1, (self.shape_out[0], -1)))
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
-        x, filters, *settings = self._arguments(input[0])
         err, weight, bias = bp_err[0].unflatten(1, self.shape_out), self.weights["ltp"], self.weights["bp"]
-        wanted = [next_bp_err[0] is not None, not weight.frozen, False]
-        with self._own_precision():
-            dx, by_filters, _ = torch.ops.aten.convolution_backward(err, x, filters, None, *settings, wanted)
+        x = self._padded(input[0])
         if next_bp_err[0] is not None:
-            if dx.shape[1:] != tuple(self.shape):
-                dx = aten.pad_unevenly(dx, [-pad for pad in self.padding])[0]
-            next_bp_err[0].unflatten(1, self.shape).copy_(dx)
+            spans = zip(x.shape[2:], self.kernel, self.stride, self.dilation, strict=True)
+            unread = [(size - dilation * (taps - 1) - 1) % stride for size, taps, stride, dilation in spans]
+            dx = self._convolve(err, unread)
+            next_bp_err[0].unflatten(1, self.shape).copy_(self._pad(dx, [-pad for pad in self.padding]))
         if not weight.frozen:
-            weight.add_grad(by_filters.flatten(1).t())
+            self._add_filter_gradient(x, err)
         if not bias.frozen:
             bias.add_grad(err.flatten(2).sum((0, 2), dtype=bias.trans.dtype))
 
-    def _arguments(self, x: Tensor) -> tuple[Any, ...]:
-        x, pads = aten.pad_unevenly(x.unflatten(1, self.shape), self.padding)
-        filters = self.weights["ltp"].operand.t().contiguous().unflatten(1, (-1, *self.kernel))
-        return x.contiguous(), filters, self.stride, pads, self.dilation, False, [0] * len(pads), self.groups
+    def _padded(self, x: Tensor) -> Tensor:
+        return self._pad(x.unflatten(1, self.shape), self.padding)
 
-    @contextlib.contextmanager
-    def _own_precision(self) -> Iterator[None]:
-        """cuDNN's backward pass takes these from global flags alone, so they are set for the call and put back."""
-        cudnn: Any = torch.backends.cudnn
-        before = cudnn.conv.fp32_precision, cudnn.deterministic
-        cudnn.conv.fp32_precision, cudnn.deterministic = "tf32" if self.context.tf32 else "ieee", True
-        try:
-            yield
-        finally:
-            cudnn.conv.fp32_precision, cudnn.deterministic = before
+    @staticmethod
+    def _pad(x: Tensor, padding: Sequence[int]) -> Tensor:
+        """`padding` holds the pads before each axis, then those after. Negative ones cut."""
+        rank = x.dim() - 2
+        sides = [padding[side * rank + axis] for axis in reversed(range(rank)) for side in (0, 1)]
+        return torch.nn.functional.pad(x, sides) if any(sides) else x
+
+    def _convolve(self, x: Tensor, unread: Sequence[int] | None = None) -> Tensor:
+        """The convolution or, given how many last pixels of each axis it leaves `unread`, its transpose.
+
+        This is the one form of torch's that takes TF32 and determinism as arguments, and not from global flags.
+        """
+        filters = self.weights["ltp"].operand.t().contiguous().unflatten(1, (-1, *self.kernel))
+        none = [0] * len(self.kernel)
+        shape = self.stride, none, self.dilation, unread is not None, unread or none, self.groups
+        flags = {"benchmark": False, "deterministic": True, "cudnn_enabled": torch.backends.cudnn.enabled}
+        return torch.ops.aten._convolution(x.contiguous(), filters, None, *shape, **flags, allow_tf32=self.context.tf32)
+
+    def _add_filter_gradient(self, x: Tensor, err: Tensor) -> None:
+        """One product for each group, of every window with its error."""
+        weight, rank = self.weights["ltp"], len(self.kernel)
+        for axis, (taps, stride, dilation) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True), 2):
+            x = x.unfold(axis, dilation * (taps - 1) + 1, stride)[..., ::dilation]
+        windows = x.movedim(1, rank + 1).reshape(-1, self.groups, weight.shape[0])
+        errors = err.movedim(1, -1).reshape(len(windows), self.groups, -1)
+        grad = weight.blank_grad()
+        for group, part in enumerate(grad.chunk(self.groups, 1)):
+            bare.gemm(windows[:, group].t(), errors[:, group], part, 1.0, 0.0, self.context.tf32)
+        weight.add_grad(grad)
 
 
 class PoolLayer(_WindowLayer):
     """The maximum of each window, or its mean with the padding left out. `stride` defaults to `kernel`."""
+
+    native = True
 
     def __init__(
         self,
@@ -173,6 +189,8 @@ class _ChannelLayer(Layer):
 class MaxoutLayer(_ChannelLayer):
     """The maximum over each run of `groups` adjacent channels."""
 
+    native = True
+
     def __init__(self, id: str, dim_in: int, groups: int, *, channels: int | None = None) -> None:
         if groups < 1 or (channels or dim_in) % groups:
             raise ValueError(f"MaxoutLayer {id!r}: groups {groups} does not divide {channels or dim_in} channels")
@@ -191,6 +209,8 @@ class MaxoutLayer(_ChannelLayer):
 
 class CrossMapNormLayer(_ChannelLayer):
     """`x (1 + alpha sum x^2)^-beta`, over windows of `size` channels."""
+
+    native = True
 
     def __init__(
         self, id: str, dim: int, *, channels: int | None = None, size: int = 5, alpha: float = 1e-4, beta: float = 0.75
@@ -217,6 +237,7 @@ class BatchNormLayer(_ChannelLayer):
     Those are the slots `mean` and `variance`, and keep the share `momentum` of themselves at each step.
     """
 
+    native = True
     whole_chunk = True
 
     def __init__(

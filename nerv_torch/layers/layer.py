@@ -10,14 +10,21 @@ import torch
 from torch import Tensor
 
 from ..matrix import Matrix
+from ..optim import SGD
+from ..optim.updaters import MomentumUpdater, Updater
+from .axis import Axis
 from .context import PRECISIONS, Context
+from .ledger import Ledger
+from .padding import padded_shape
 from .params import Param, ParamRepo
-from .rule import SGD
 from .weight import Slot, Weight
 
 Dims = int | Sequence[int]
 Errors = Sequence[Tensor | None]
 MAX_WIDTH = 1 << 24
+
+_METHODS = ("propagate", "back_propagate")
+_PROMISES = {"native": False, "capturable": False, "in_place": False, "fusion": None}
 
 
 def as_tensor(value: Any) -> Any:
@@ -31,30 +38,42 @@ def as_ids(column: Tensor) -> Tensor:
 
 
 class Layer:
-    """Maps matrices of widths `dim_in` to matrices of widths `dim_out`, a row for each frame.
+    """Maps matrices of widths `dim_in` to matrices of widths `dim_out`, a row for each step of an axis.
 
     A subclass writes `propagate` and `back_propagate`, and `slots` if it has parameters. `params` gives slots other
     ids than `<layer id>_<slot>`, which is how layers share one. `frozen` is True, False, or the slots to freeze.
+
+    `native`, `capturable`, `in_place` and `fusion` are promises about those two methods. A subclass inherits them
+    unless it overrides one of the methods, and then has only those that it states itself.
     """
 
     matrices: ClassVar[bool] = False  # the two methods receive NERV matrices in place of tensors
-    capturable: ClassVar[bool] = False  # they only launch GPU work, the same each time: a CUDA graph may replay them
-    built_in: ClassVar[bool] = False  # part of this package: it takes None for an error that nobody reads
+    capturable: bool = False  # they only launch GPU work, the same each time: a CUDA graph may replay them
+    native: ClassVar[bool] = False  # capturable; takes None for an unread error; multiplies only padded matrices
+    in_place: ClassVar[bool] = False  # `back_propagate` may be given one buffer as both its errors
+    fusion: ClassVar[str | None] = None  # the part that it can take in the planner's rewrites
+
     id_ports: tuple[int, ...] = ()  # the inputs, counted from 1, that take one int64 id a row
     whole_chunk = False  # it must see all the steps at once, so it cannot be on a cycle
-    look_ahead: float = 0  # the future frames that an output needs; inf if it needs the whole sequence
-    in_place: ClassVar[bool] = False  # `back_propagate` may be given one buffer as both its errors
-    keeps_finite = True  # finite inputs give finite outputs and errors, so a built-in layer's padding needs no mask
+    look_ahead: float = 0  # the future steps that an output needs; inf if it needs the whole sequence
+    finds_sequences = False  # it reads its axis's `number`, `begin` or `end`
+    keeps_finite = True  # finite inputs give finite outputs and errors, so a native layer's padding needs no mask
+    draws: str | None = None  # whose random numbers it uses: "dropout" for the context's, or "torch"
 
     context: Context
     weights: dict[str, Weight]  # by slot
     state: dict[str, Tensor]  # what carries over from chunk to chunk: written in place, and zero at the start
 
     def __init_subclass__(cls) -> None:
-        cls.built_in = cls.__module__.startswith("nerv_torch.")
-        if "capturable" not in vars(cls):
-            cls.capturable = cls.built_in
-        for name in ("propagate", "back_propagate"):
+        def depth(*names: str) -> int:
+            return next(i for i, base in enumerate(cls.__mro__) if any(name in vars(base) for name in names))
+
+        if vars(cls).get("native") and "capturable" not in vars(cls):
+            cls.capturable = True
+        for promise, default in _PROMISES.items():
+            if depth(promise) > depth(*_METHODS):
+                setattr(cls, promise, default)
+        for name in _METHODS:
             if name in vars(cls):
                 setattr(cls, name, _entry_point(vars(cls)[name], cls.matrices))
 
@@ -79,6 +98,14 @@ class Layer:
         """The parameters that the layer needs."""
         return {}
 
+    def classes(self) -> dict[int, int]:
+        """For the inputs that hold class ids or soft labels, by port: how many classes there are."""
+        return {}
+
+    def output_axis(self, axis: Axis) -> Axis:
+        """The axis of the outputs, given that of the inputs. Most layers keep it."""
+        return axis
+
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
         """Copies the layer's parameters to the device, creating those that `params` lacks, and clears its state."""
         if not isinstance(params, Mapping | None):
@@ -86,6 +113,9 @@ class Layer:
         self.context = context or Context()
         self.state = {}
         self._scratch: dict[str, Tensor] = {}
+        self._updater: Updater | None = None
+        self._rule: tuple[Any, ...] = ()
+        self._rows_alone: int | None = None
         slots = self.slots()
         for name in [*self.param_ids, *(self.frozen if isinstance(self.frozen, Sequence) else ())]:
             if name not in slots:
@@ -105,20 +135,23 @@ class Layer:
 
     def update(self, rule: SGD) -> None:
         """Applies the gradients gathered since the last update."""
-        self.context.set_rule(rule)
-        for weight in dict.fromkeys(self.weights.values()):
-            weight.update()
-        self.context.check_gradients(wait=False)
+        weights = [weight for weight in dict.fromkeys(self.weights.values()) if not weight.frozen]
+        updater = self.context.run.updater or self._updater_alone(rule, weights)
+        for weight in weights:
+            updater.apply(weight)
+            weight.pending = False
+        updater.warn_if_flagged(wait=False)
 
     def get_params(self) -> ParamRepo:
         """Copies of the parameters, on the host."""
-        self.context.check_gradients(wait=True)
+        if updater := self.context.run.updater or self._updater:
+            updater.warn_if_flagged(wait=True)
         return ParamRepo(weight.to_param() for weight in dict.fromkeys(self.weights.values()))
 
     def scratch(self, name: str, width: int | None, dtype: torch.dtype | None = None) -> Tensor:
         """A matrix, or a vector if `width` is None, with a row for each input row. It lasts until the backward pass."""
         context = self.context
-        rows = context.chunk_size * context.batch_size
+        rows = context.axis.rows
         if name not in self._scratch or len(self._scratch[name]) != rows:
             self._scratch[name] = (
                 torch.zeros(rows, dtype=dtype or context.dtype, device=context.device)
@@ -126,6 +159,13 @@ class Layer:
                 else context.zeros(rows, width, dtype)
             )
         return context.rows_of(self._scratch[name])
+
+    def carried(self, name: str, steps: int, width: int, dtype: torch.dtype) -> Tensor:
+        """`state[name]`, with `steps` rows for each stream. Outside a network, other streams start it afresh."""
+        rows = steps * self.context.batch_size
+        if name not in self.state or len(self.state[name]) != rows:
+            self.state[name] = torch.zeros(rows, width, dtype=dtype, device=self.context.device)
+        return self.state[name]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} {self.id!r}"
@@ -146,36 +186,61 @@ class Layer:
             )
 
     def _bind(self, name: str, slot: Slot, params: Mapping[str, Param]) -> Weight:
-        id, weights = self.param_ids.get(name, f"{self.id}_{name}"), self.context.weights
+        id, weights = {**self.param_ids, **self.context.param_ids}.get(name, f"{self.id}_{name}"), self.context.weights
         if id not in weights:
             if id in getattr(params, "foreign", ()):
                 raise ValueError(f"{self} needs {id!r}, but that chunk is not of a parameter type")
-            param = params[id] if id in params else slot.kind(id, slot.draw(self.context.generator(id)))
+            generator = torch.Generator().manual_seed(self.context.random.seed_of(id))
+            param = params[id] if id in params else slot.kind(id, slot.draw(generator))
             if not isinstance(param, Param):
                 raise TypeError(f"{id!r} is a {type(param).__name__}; give it as MatrixParam({id!r}, values)")
-            weights[id] = Weight(param, self.context)
+            weights[id] = Weight(param, self.context, slot.like)
         weight = weights[id]
         rows, columns = weight.shape
         if (rows, columns) != (slot.rows, slot.columns):
             raise ValueError(f"{self} needs {id!r} to be {slot.rows} x {slot.columns}, not {rows} x {columns}")
+        if slot.like is None and weight.storage_shape != padded_shape(rows, columns, weight.trans.dtype):
+            raise ValueError(f"{self} cannot share {id!r} with a torch module that comes before it in the graph")
         frozen = slot.frozen if self.frozen is None else self.frozen
         weight.use(slot, frozen if isinstance(frozen, bool) else name in frozen)
         return weight
 
+    def _updater_alone(self, rule: SGD, weights: Sequence[Weight]) -> Updater:
+        if not isinstance(rule, SGD) or (rule.clip_norm, rule.accumulate, rule.average) != (None, 1, None):
+            raise TypeError(f"{self} alone takes a plain nerv_torch.SGD; {rule} needs a Network")
+        rule.check()
+        if self._updater is None or rule.structure() != self._rule:
+            ledger = Ledger((), self.context.device)
+            self._updater, self._rule = MomentumUpdater(rule, weights, ledger.guard, ledger.rows), rule.structure()
+        self._updater.set(rule, self.context.batch_size)
+        return self._updater
+
     def _enter_alone(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        """Checks a call that does not come from a network."""
+        """Checks a call that does not come from a network, and gives the layer an axis of that many rows."""
         shapes = [[list(matrix.shape) for matrix in side] for side in (input, output)]
         rows = len(input[0]) if input else 0
-        if shapes != [[[rows, width] for width in side] for side in (self.dim_in, self.dim_out)]:
-            raise ValueError(
-                f"{self} maps widths {self.dim_in} to {self.dim_out}, so it cannot map {shapes[0]} to {shapes[1]}"
-            )
-        if not hasattr(self, "context"):
+        if not hasattr(self, "context") and output:
             precision = next((name for name, dtype in PRECISIONS.items() if dtype == output[0].dtype), "fp32")
             self.init(None, Context(output[0].device, precision))
         if self.context.networked:
             raise RuntimeError(f"{self} belongs to a Network; call its init() to use it alone")
-        self.context.take_rows(rows)
+        if rows != self._rows_alone:
+            self.context, self._rows_alone = self.context.for_rows(rows), rows
+        axis = self.context.axis
+        sides = (rows, self.dim_in), (self.output_axis(axis).rows, self.dim_out)
+        if shapes != [[[count, width] for width in widths] for count, widths in sides]:
+            raise ValueError(
+                f"{self} maps widths {self.dim_in} to {self.dim_out}, so it cannot map {shapes[0]} to {shapes[1]}"
+            )
+        if self.finds_sequences:
+            axis.track()
+
+    def _begin_alone(self) -> None:
+        """What a network does before a forward pass."""
+        for axis in self.context.axis.family():
+            axis.prepare()
+        if self.draws == "dropout" and self.context.training:
+            self.context.random.next_step()
 
 
 def _entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., None]:
@@ -189,13 +254,15 @@ def _entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., N
         arguments = (
             [[None if t is None else Matrix.wrap(t) for t in items] for items in tensors] if matrices else tensors
         )
-        if hasattr(self, "context") and self.context.running:
+        if hasattr(self, "context") and self.context.run.running:
             return _fill(method, self, arguments)
         self._enter_alone(*tensors[-2:])
         written = [tensor for tensor in tensors[1] if tensor is not None]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in written):
             raise RuntimeError(f"{self} cannot write into a tensor that requires grad")
         with torch.no_grad():
+            if method.__name__ == "propagate":
+                self._begin_alone()
             _fill(method, self, arguments)
         torch.autograd.graph.increment_version(written)
 
@@ -204,14 +271,14 @@ def _entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., N
 
 def _fill(method: Callable[..., Any], layer: Layer, arguments: list[list[Any]]) -> None:
     """Calls either method. A result that it returns, or puts in the list, would be lost: only the buffers count."""
-    if layer.built_in:
+    if layer.native:
         return method(layer, *arguments)
-    buffers, context = list(arguments[1]), layer.context
-    padded, context.padded = context.padded, False
+    buffers, run = list(arguments[1]), layer.context.run
+    padded, run.padded = run.padded, False
     try:
         result = method(layer, *arguments)
     finally:
-        context.padded = padded
+        run.padded = padded
     results = [*arguments[1], *(result if isinstance(result, list | tuple) else [result])]
     if any(item is not None and not any(item is buffer for buffer in buffers) for item in results):
         name = "output" if method.__name__ == "propagate" else "next_bp_err"

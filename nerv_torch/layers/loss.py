@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +10,8 @@ from torch import Tensor
 from ..ops import bare, raise_faults
 from .context import Context
 from .layer import Errors, Layer, as_ids
+from .ledger import Ledger, Totals
 from .params import Param
-
-
-class Totals(NamedTuple):
-    loss: float
-    correct: int
-    frames: int
 
 
 class LossLayer(Layer):
@@ -27,11 +21,18 @@ class LossLayer(Layer):
     """
 
     whole_chunk = True
+    targets: tuple[int, ...] = (2,)  # the inputs, counted from 1, that hold what the first should predict
+    reads_logits = False  # whether the softmax of its first input gives class posteriors
 
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
         super().init(params, context)
-        self.totals = torch.zeros(3, dtype=torch.float64, device=self.context.device)
-        self.step_loss = self.totals.new_zeros(1)
+        name = self.context.name or self.id
+        ledger = self.context.ledger or Ledger([name], self.context.device)
+        self.totals, self.step_loss = ledger.totals[name], ledger.step_losses[name]
+
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        """What the trainer reports besides the mean loss. A schedule can follow one that is called "accuracy"."""
+        return {}
 
     def tally(self, loss: Tensor, argmax: Tensor | None = None, labels: Tensor | None = None) -> None:
         """Adds the valid rows' losses to the totals, and counts those whose `argmax` is the label."""
@@ -39,7 +40,7 @@ class LossLayer(Layer):
             loss.reshape(-1).to(self.context.master_dtype),
             argmax,
             labels,
-            self.context.loss_mask,
+            self.context.axis.scored,
             self.totals,
             self.step_loss,
         )
@@ -60,8 +61,7 @@ class LossLayer(Layer):
         return output[:, 0] if output.dtype == dtype and output.is_contiguous() else self.scratch("loss", None, dtype)
 
     def _clear_unscored(self, matrix: Tensor) -> None:
-        if self.context.loss_mask is not None:
-            bare.mask_rows(matrix, self.context.loss_mask, 0.0, matrix)
+        bare.mask_rows(matrix, self.context.axis.scored, 0.0, matrix)
 
     def _publish(self, losses: Tensor, output: Tensor) -> None:
         if losses.data_ptr() != output.data_ptr():
@@ -69,12 +69,27 @@ class LossLayer(Layer):
 
 
 class SoftmaxCELayer(LossLayer):
-    """`-sum y log softmax(x)`. The second input is `y`, or if `compressed` a column of class ids."""
+    """`-sum y log softmax(x)`. The second input is `y`, or if `compressed` a column of class ids.
 
-    def __init__(self, id: str, dim: int, compressed: bool = False) -> None:
+    `label_smoothing` is torch's: that share of `y` is spread evenly over the classes.
+    """
+
+    native = True
+    fusion = "softmax_ce"
+    reads_logits = True
+
+    def __init__(self, id: str, dim: int, compressed: bool = False, *, label_smoothing: float = 0.0) -> None:
         super().__init__(id, [dim, 1 if compressed else dim], 1)
-        self.compressed = compressed
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"{self}: label_smoothing must be from 0 to 1, not {label_smoothing}")
+        self.compressed, self.label_smoothing = compressed, label_smoothing
         self.id_ports = (2,) if compressed else ()
+
+    def classes(self) -> dict[int, int]:
+        return {2: self.dim_in[0]}
+
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        return {"accuracy": 100 * totals.correct / max(totals.frames, 1)}
 
     @property
     def total_ce(self) -> float:
@@ -98,15 +113,20 @@ class SoftmaxCELayer(LossLayer):
         if dy is not None and self.compressed:
             dy.zero_()
         elif dy is not None:
-            self._clear_unscored(torch.neg(input[0].log_softmax(1), out=dy))
+            self._clear_unscored(torch.mul(input[0].log_softmax(1), self.label_smoothing - 1, out=dy))
         for err in (dx, None if self.compressed else dy):
             if err is not None and weight is not None:
                 err.mul_(weight)
 
     def score(self, input: Sequence[Tensor], output: Tensor, grad: Tensor | None) -> None:
         """The losses, the best classes and, if asked for, the gradient, in one pass over the logits."""
-        losses = self._losses(output)
-        bare.softmax_ce_with_grad(input[0], self._labels(input), self.context.loss_mask, losses, self._argmax, grad)
+        losses, labels, share = self._losses(output), self._labels(input), self.label_smoothing
+        logits, scored = input[0], self.context.axis.scored
+        if share and not self.compressed:
+            labels = labels.to(self.context.master_dtype) * (1 - share) + share / self.dim_in[0]
+        bare.softmax_ce_with_grad(logits, labels, scored, losses, self._argmax, grad)
+        if share and self.compressed:
+            bare.smooth_labels(logits, labels, scored, share, losses, grad)
         self._publish(losses, output)
 
     def count(self, input: Sequence[Tensor], output: Tensor) -> None:
@@ -123,6 +143,8 @@ class SoftmaxCELayer(LossLayer):
 
 class MSELayer(LossLayer):
     """Each row's mean of `(x1 - x2)^2`."""
+
+    native = True
 
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim, dim], 1)

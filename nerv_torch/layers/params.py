@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -13,17 +14,22 @@ from ..io.streams import PathLike
 
 
 class Param:
-    """A matrix `trans` with an id. It may be given as a tensor, a matrix or an array; a vector becomes one row."""
+    """A matrix `trans` with an id. It may be given as a tensor, a matrix or an array; a vector becomes one row.
+
+    `rate` is a factor on its learning rate.
+    """
 
     type: ClassVar[str] = "nerv.MatrixParam"
 
-    def __init__(self, id: str, trans: Any, *, info: Any = None, frozen: bool = False) -> None:
+    def __init__(self, id: str, trans: Any, *, info: Any = None, frozen: bool = False, rate: float = 1.0) -> None:
         self.id = id
         self.trans: Tensor = torch.atleast_2d(torch.as_tensor(getattr(trans, "tensor", trans)).detach())
         self.info = info
-        self.frozen = frozen
+        self.frozen, self.rate = frozen, rate
         if self.trans.dim() != 2:
             raise ValueError(f"parameter {id!r} must be a matrix, not {list(self.trans.shape)}")
+        if not 0 <= rate < math.inf:
+            raise ValueError(f"the rate of parameter {id!r} must be finite and not negative, not {rate}")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r}, {self.trans.shape[0]} x {self.trans.shape[1]})"

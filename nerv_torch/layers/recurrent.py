@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,10 @@ from torch import Tensor
 from ..ops import recurrent_pass
 from ..ops.recurrent_pass import Cell, Saved, Weights
 from .context import Context
+from .elementwise import drop
 from .layer import Dims, Errors, Layer
 from .params import BiasParam, LinearTransParam, Param
-from .weight import Slot
+from .weight import Slot, Weight
 
 _SLOTS = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")  # in the order of `Weights`
 
@@ -21,9 +23,15 @@ _SLOTS = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")  # in the o
 class RecurrentLayer(Layer):
     """The slots `ltp`, `ltp_rec` and `bp` hold the gates side by side, in torch's order.
 
-    With `reverse` it runs from each sequence's end, and so starts every chunk afresh.
+    Args:
+        dim_out: the width of one direction of one layer.
+        reverse: runs from each sequence's end, and so starts every chunk afresh.
+        bidirectional: runs both ways, and outputs the two side by side. The second way's slots end in `_reverse`.
+        num_layers: stacks that many. From the second on, the slots have `_l1`, `_l2`... before that ending.
+        dropout: the rate of dropout between those layers.
     """
 
+    native = True
     gates: int
 
     def __init__(
@@ -33,20 +41,43 @@ class RecurrentLayer(Layer):
         dim_out: Dims,
         *,
         reverse: bool = False,
+        bidirectional: bool = False,
+        num_layers: int = 1,
+        dropout: float = 0.0,
         params: Mapping[str, str] | None = None,
         frozen: bool | Sequence[str] | None = None,
     ) -> None:
         super().__init__(id, dim_in, dim_out, params=params, frozen=frozen)
         self._expect_ports(1, 1)
-        self.cell_dim = self.dim_out[0]
-        self.reverse = self.whole_chunk = reverse
-        self.look_ahead = math.inf if reverse else 0
+        if reverse and bidirectional:
+            raise ValueError(f"{self} can be reverse or bidirectional, but not both")
+        if not (isinstance(num_layers, int) and 1 <= num_layers <= 1000 and 0 <= dropout < 1):
+            raise ValueError(f"{self} needs 1 to 1,000 layers and 0 <= dropout < 1, not {num_layers} and {dropout}")
+        if dropout and num_layers == 1:
+            raise ValueError(f"{self}: dropout acts between its layers, so it needs num_layers above 1")
+        self.cell_dim = self._width = self.dim_out[0]
+        self.reverse, self.bidirectional, self.num_layers, self.dropout = reverse, bidirectional, num_layers, dropout
+        self._directions = {"": False, "_reverse": True} if bidirectional else {"": reverse}  # by the slots' ending
+        self._levels = [f"_l{level}" if level else "" for level in range(num_layers)]
+        self.dim_out = [self._width * len(self._directions)]
+        self.whole_chunk = reverse or bidirectional
+        self.look_ahead = math.inf if self.whole_chunk else 0
+        self.draws = "dropout" if dropout else None
 
     def slots(self) -> dict[str, Slot]:
+        return {
+            name + level + direction: slot
+            for level in self._levels
+            for direction in self._directions
+            for name, slot in self._cell_slots(self.dim_out[0] if level else self.dim_in[0]).items()
+        }
+
+    def _cell_slots(self, dim_in: int) -> dict[str, Slot]:
+        """Those of one direction of one layer."""
         width = self.gates * self.cell_dim
         return {
-            "ltp": Slot(self.dim_in[0], width, LinearTransParam, self._spread, operand=True),
-            "ltp_rec": Slot(self.dim_out[0], width, LinearTransParam, self._spread, operand=True),
+            "ltp": Slot(dim_in, width, LinearTransParam, self._spread, operand=True),
+            "ltp_rec": Slot(self._width, width, LinearTransParam, self._spread, operand=True),
             "bp": Slot(1, width, BiasParam),
         }
 
@@ -56,7 +87,7 @@ class RecurrentLayer(Layer):
 
     @property
     def _state_widths(self) -> dict[str, int]:
-        return {"h": self.dim_out[0]}
+        return {"h": self._width}
 
     @property
     def cell(self) -> Cell:
@@ -65,60 +96,87 @@ class RecurrentLayer(Layer):
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
         super().init(params, context)
         self.cell.settings(self.reverse, self.context.tf32)  # refuses a bad option now, not at the first step
-        self._saved: dict[int | None, Saved | None] = {}
-        self._state_errors: Sequence[Tensor | None] = (None, None)  # from the next step, on a cycle
-        self._fit_state()
+        # These are by a pass's `part`: the ending of its slots.
+        self._saved: dict[tuple[str, int | None], Saved | None] = {}
+        self._state_errors: dict[str, Sequence[Tensor | None]] = {}  # from the next step, on a cycle
+        self._ahead: dict[str, list[Tensor]] = {}  # a copy of the state, which goes on through the look-ahead
+        for level in self._levels:
+            for direction in self._directions:
+                self._states(level + direction)
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        context, advance = self.context, self.context.advance
-        x, y = self._by_steps(input[0]), self._by_steps(output[0])
-        kept = self._fit_state()
-        if advance is None or self.reverse:
-            return self._run(x, y, kept, context.lengths, context.differentiable)
-        # The state that goes on through the look-ahead is a copy.
-        if not context.t:
-            self._ahead = [state.clone() for state in kept]
-        self._run(x, y, self._ahead, context.lengths, context.differentiable)
-        self._run(x, torch.empty_like(y), kept, advance if context.t is None else (advance > context.t).long(), False)
+        x = input[0]
+        for level in self._levels:
+            last = level == self._levels[-1]
+            y = output[0] if last else self.scratch(f"output{level}", self.dim_out[0])
+            self._forward_level(level, self._by_steps(x), self._by_steps(y))
+            if self.dropout and not last:
+                drop(self, self.dropout, y, y, level)
+            x = y
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
-        t = self.context.t
-        if (saved := self._saved.pop(t, None)) is None:
-            raise RuntimeError(f"{self}: each back_propagate needs a propagate before it")
-        grads = {slot: weight.blank_grad() for slot, weight in self.weights.items() if not weight.frozen}
-        dx = None if next_bp_err[0] is None else self._by_steps(next_bp_err[0])
-        wanted = [False if grad is None else grad for grad in (dx, *_in_torch_layout(grads))]
-        later = (None, None) if t is None or t + 1 == self.context.chunk_size else self._state_errors
-        wanted += [bool(t) and name in self.state for name in ("h", "c")]
-        self._state_errors = recurrent_pass.backward(saved, self._by_steps(bp_err[0]), later[0], later[1], wanted)[-2:]
-        for slot, grad in grads.items():
-            self.weights[slot].add_grad(grad)
+        err: Any = bp_err[0]
+        for level in reversed(self._levels):
+            if self.dropout and level != self._levels[-1]:
+                drop(self, self.dropout, err, err, level)
+            dx = self.scratch(f"error{level}", self.dim_out[0]) if level else next_bp_err[0]
+            self._backward_level(level, self._by_steps(err), None if dx is None else self._by_steps(dx))
+            err = dx
 
-    def _run(self, x: Tensor, y: Tensor, states: Sequence[Tensor], lengths: Tensor | None, save: bool) -> None:
+    def _forward_level(self, level: str, x: Tensor, y: Tensor) -> None:
+        context, advance, t = self.context, self.context.axis.advance, self.context.run.t
+        for (direction, reverse), half in zip(self._directions.items(), y.split(self._width, 2), strict=True):
+            part = level + direction
+            states = kept = self._states(part)
+            if advance is not None and not reverse:
+                if not t:
+                    self._ahead[part] = [state.clone() for state in kept]
+                states, steps = self._ahead[part], advance if t is None else (advance > t).long()
+                self._run(part, reverse, x, torch.empty_like(half), kept, steps, False)
+            self._run(part, reverse, x, half, states, context.lengths, context.run.differentiable)
+
+    def _backward_level(self, level: str, err: Tensor, dx: Tensor | None) -> None:
+        t = self.context.run.t
+        for direction, half in zip(self._directions, err.split(self._width, 2), strict=True):
+            part = level + direction
+            if (saved := self._saved.pop((part, t), None)) is None:
+                raise RuntimeError(f"{self}: each back_propagate needs a propagate before it")
+            weights = {slot: weight for slot, weight in self._weights_of(part).items() if not weight.frozen}
+            grads = {slot: weight.blank_grad() for slot, weight in weights.items()}
+            own_dx = torch.empty_like(dx) if dx is not None and direction else dx
+            wanted = [False if grad is None else grad for grad in (own_dx, *_in_torch_layout(grads))]
+            wanted += [bool(t) and name in self._state_widths for name in ("h", "c")]
+            later = (None, None) if t is None or t + 1 == self.context.axis.steps else self._state_errors[part]
+            self._state_errors[part] = recurrent_pass.backward(saved, half, later[0], later[1], wanted)[-2:]
+            for slot, grad in grads.items():
+                weights[slot].add_grad(grad)
+            if dx is not None and own_dx is not None and direction:
+                dx.add_(own_dx)
+
+    def _run(
+        self, part: str, reverse: bool, x: Tensor, y: Tensor, states: Sequence[Tensor], lengths: Tensor, save: bool
+    ) -> None:
         """Writes `y`, and moves `states` on in place."""
         context = self.context
         h, c = [*states, None][:2]
-        weights = _in_torch_layout({slot: weight.operand for slot, weight in self.weights.items()})
-        h0, c0 = (None, None) if self.reverse else (h, c)
-        options = lengths, context.reset, self.reverse, context.tf32, save
+        weights = _in_torch_layout({slot: weight.operand for slot, weight in self._weights_of(part).items()})
+        h0, c0 = (None, None) if reverse else (h, c)
+        options = lengths, context.reset, reverse, context.tf32, save
         saved = recurrent_pass.forward(self.cell, x, weights, h0, c0, *options, out=(y, states[0], c))
         if save:
-            self._saved[context.t] = saved
+            self._saved[part, context.run.t] = saved
+
+    def _weights_of(self, part: str) -> dict[str, Weight]:
+        return {slot: self.weights[slot + part] for slot in _SLOTS if slot + part in self.weights}
 
     def _by_steps(self, matrix: Tensor) -> Tensor:
         return matrix.unflatten(0, (self.context.steps, self.context.batch_size))
 
-    def _fit_state(self) -> list[Tensor]:
-        """The states, made afresh if the number of streams has changed, which it does only outside a network."""
-        context = self.context
-        if not self.state or len(self.state["h"]) != context.batch_size:
-            self.state = {
-                name: torch.zeros(context.batch_size, width, dtype=context.master_dtype, device=context.device)
-                for name, width in self._state_widths.items()
-            }
-        return list(self.state.values())
+    def _states(self, part: str) -> list[Tensor]:
+        dtype = self.context.master_dtype
+        return [self.carried(name + part, 1, width, dtype) for name, width in self._state_widths.items()]
 
 
 def _in_torch_layout(matrices: Mapping[str, Tensor]) -> Weights:
@@ -129,22 +187,12 @@ def _in_torch_layout(matrices: Mapping[str, Tensor]) -> Weights:
 
 
 class RNNLayer(RecurrentLayer):
-    """`h = activation(x @ W + h' @ U + b)`, with sigmoid, tanh or relu."""
+    """`h = activation(x @ W + h' @ U + b)`, with sigmoid, tanh or relu. `options` are those of `RecurrentLayer`."""
 
     gates = 1
 
-    def __init__(
-        self,
-        id: str,
-        dim_in: Dims,
-        dim_out: Dims,
-        *,
-        activation: str = "sigmoid",
-        reverse: bool = False,
-        params: Mapping[str, str] | None = None,
-        frozen: bool | Sequence[str] | None = None,
-    ) -> None:
-        super().__init__(id, dim_in, dim_out, reverse=reverse, params=params, frozen=frozen)
+    def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, activation: str = "sigmoid", **options: Any) -> None:
+        super().__init__(id, dim_in, dim_out, **options)
         self.activation = activation
 
     @property
@@ -157,26 +205,16 @@ class GRULayer(RecurrentLayer):
 
     gates = 3
 
-    def __init__(
-        self,
-        id: str,
-        dim_in: Dims,
-        dim_out: Dims,
-        *,
-        reset_after: bool = False,
-        reverse: bool = False,
-        params: Mapping[str, str] | None = None,
-        frozen: bool | Sequence[str] | None = None,
-    ) -> None:
-        super().__init__(id, dim_in, dim_out, reverse=reverse, params=params, frozen=frozen)
+    def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, reset_after: bool = False, **options: Any) -> None:
+        super().__init__(id, dim_in, dim_out, **options)
         self.reset_after = reset_after
 
     @property
     def cell(self) -> Cell:
         return Cell("gru" if self.reset_after else "gru_before", ("sigmoid", "tanh", "identity"))
 
-    def slots(self) -> dict[str, Slot]:
-        slots = super().slots()
+    def _cell_slots(self, dim_in: int) -> dict[str, Slot]:
+        slots = super()._cell_slots(dim_in)
         return slots | ({"bp_rec": slots["bp"]} if self.reset_after else {})
 
 
@@ -194,62 +232,36 @@ class LSTMLayer(RecurrentLayer):
         peepholes: bool = True,
         cell_clip: float | None = None,
         forget_bias: float = 1.0,
-        reverse: bool = False,
-        params: Mapping[str, str] | None = None,
-        frozen: bool | Sequence[str] | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(id, dim_in, dim_out, reverse=reverse, params=params, frozen=frozen)
+        super().__init__(id, dim_in, dim_out, **options)
         self.peepholes, self.cell_clip, self.forget_bias = peepholes, cell_clip, forget_bias
 
     @property
     def cell(self) -> Cell:
         return Cell("lstm", clip=self.cell_clip)
 
-    def slots(self) -> dict[str, Slot]:
+    def _cell_slots(self, dim_in: int) -> dict[str, Slot]:
         bias = torch.tensor([0, self.forget_bias, 0, 0]).repeat_interleave(self.cell_dim)
-        slots = super().slots() | {"bp": Slot(1, len(bias), BiasParam, fill=bias)}
+        slots = super()._cell_slots(dim_in) | {"bp": Slot(1, len(bias), BiasParam, fill=bias)}
         return slots | ({"peepholes": Slot(3, self.cell_dim, spread=self._spread)} if self.peepholes else {})
 
     @property
     def _state_widths(self) -> dict[str, int]:
-        return {"h": self.dim_out[0], "c": self.cell_dim}
+        return {"h": self._width, "c": self.cell_dim}
 
 
 class LSTMPLayer(LSTMLayer):
     """An LSTM of `cell_dim` cells, whose output is projected to `dim_out` by `ltp_proj` before it feeds back."""
 
-    def __init__(
-        self,
-        id: str,
-        dim_in: Dims,
-        dim_out: Dims,
-        *,
-        cell_dim: int,
-        peepholes: bool = True,
-        cell_clip: float | None = None,
-        forget_bias: float = 1.0,
-        reverse: bool = False,
-        params: Mapping[str, str] | None = None,
-        frozen: bool | Sequence[str] | None = None,
-    ) -> None:
-        super().__init__(
-            id,
-            dim_in,
-            dim_out,
-            peepholes=peepholes,
-            cell_clip=cell_clip,
-            forget_bias=forget_bias,
-            reverse=reverse,
-            params=params,
-            frozen=frozen,
-        )
+    def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, cell_dim: int, **options: Any) -> None:
+        super().__init__(id, dim_in, dim_out, **options)
         (self.cell_dim,) = self._widths(cell_dim)
 
     @property
     def cell(self) -> Cell:
         return Cell("lstmp", clip=self.cell_clip)
 
-    def slots(self) -> dict[str, Slot]:
-        return super().slots() | {
-            "ltp_proj": Slot(self.cell_dim, self.dim_out[0], LinearTransParam, self._spread, operand=True)
-        }
+    def _cell_slots(self, dim_in: int) -> dict[str, Slot]:
+        projection = Slot(self.cell_dim, self._width, LinearTransParam, self._spread, operand=True)
+        return super()._cell_slots(dim_in) | {"ltp_proj": projection}

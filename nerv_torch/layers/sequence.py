@@ -1,136 +1,145 @@
-"""Layers that work on whole sequences. A chunk's edge ends a sequence, so train them on whole utterances."""
+"""Layers between frames and whole sequences. A chunk's edge ends a sequence, so train them on whole utterances."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ..ops import bare
-from ..ops.sequence import context_padding_grad, context_padding_rows, pool_code
-from .context import Context
+from ..ops.sequence import pool_code
+from .axis import Axis, Ragged, SequenceAxis
 from .layer import Errors, Layer
-from .weight import Slot
+
+Mode = Literal["sum", "mean", "sqrt", "max", "first", "last"]
 
 
-class _Ragged:
-    """A time-major chunk as a ragged batch, found without waiting for the device.
+def _pool(ragged: Ragged, chunk: Tensor, mode: str) -> tuple[Tensor, Tensor | None]:
+    """One row for each of the ragged sequences, and for "max" where each maximum was."""
+    pooled = chunk.new_empty(ragged.count, chunk.shape[1])
+    argmax = torch.empty_like(pooled, dtype=torch.int32) if mode == "max" else None
+    bare.sequence_pool(ragged.of(chunk), ragged.offsets, pool_code(mode), pooled, argmax)
+    return pooled, argmax
 
-    The streams follow one another. Each padding row is a sequence of its own, so nothing crosses to or from it. So that
-    the shapes never change, there are as many sequences as rows, and those left over are empty.
-    """
 
-    def __init__(self, context: Context) -> None:
-        self._shape = steps, streams = context.steps, context.batch_size
-        rows = torch.arange(steps * streams + 1, device=context.device)
-        starts = (rows[:-1] % steps == 0).view(streams, steps)
-        if context.reset is not None:
-            starts |= context.reset.t()
-        if context.mask is not None:
-            starts |= ~context.mask.view(steps, streams).t()
-        self.offsets = torch.searchsorted(starts.flatten().cumsum(0), rows, right=True)
-
-    def of(self, chunk: Tensor) -> Tensor:
-        return chunk.unflatten(0, self._shape).transpose(0, 1).flatten(0, 1)
-
-    def into(self, chunk: Tensor, ragged: Tensor) -> None:
-        chunk.unflatten(0, self._shape).transpose(0, 1).copy_(ragged.unflatten(0, self._shape[::-1]))
+def _spread(ragged: Ragged, pooled: Tensor, mode: str, argmax: Tensor | None, chunk: Tensor) -> None:
+    """The adjoint of `_pool`. For "sum", it gives each frame its sequence's row."""
+    frames = chunk.new_empty(chunk.shape)
+    bare.sequence_pool_grad(pooled, ragged.offsets, pool_code(mode), argmax, frames)
+    ragged.into(chunk, frames)
 
 
 class _SequenceLayer(Layer):
-    """A subclass writes its two passes on ragged batches, as `_forward` and `_backward`."""
-
-    whole_chunk = True
+    whole_chunk = finds_sequences = True
     look_ahead = math.inf
 
+
+class GlobalPoolLayer(_SequenceLayer):
+    """Pools each sequence to one row, on the sequence axis. `mode` is one of those of `ops.sequence_pool`."""
+
+    native = True
+
+    def __init__(self, id: str, dim: int, mode: Mode = "mean") -> None:
+        super().__init__(id, [dim], [dim])
+        pool_code(mode)
+        self.mode = mode
+
+    def output_axis(self, axis: Axis) -> Axis:
+        if isinstance(axis, SequenceAxis):
+            raise ValueError(f"{self} pools frames, but its input already has one row for each sequence")
+        return axis.sequences()
+
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        self._ragged = ragged = _Ragged(self.context)
-        y = output[0].new_empty(output[0].shape)
-        self._forward(ragged.of(input[0]), ragged.offsets, y)
-        ragged.into(output[0], y)
+        sequences = self.context.axis.sequences()
+        self._ragged = Ragged(self.context.axis, sequences.steps)
+        pooled, self._argmax = _pool(self._ragged, input[0], self.mode)
+        sequences.grid(output[0]).copy_(self._ragged.by_sequence(pooled))
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
-        dx = input[0].new_empty(input[0].shape)
-        self._backward(self._ragged.of(bp_err[0]), self._ragged.offsets, dx)
         if next_bp_err[0] is not None:
-            self._ragged.into(next_bp_err[0], dx)
-
-    def _forward(self, x: Tensor, offsets: Tensor, y: Tensor) -> None:
-        raise NotImplementedError
-
-    def _backward(self, err: Tensor, offsets: Tensor, dx: Tensor) -> None:
-        raise NotImplementedError
+            err = bp_err[0].new_zeros(self._ragged.count, self.dim_in[0])
+            self._ragged.by_sequence(err).copy_(self.context.axis.sequences().grid(bp_err[0]))
+            _spread(self._ragged, err, self.mode, self._argmax, next_bp_err[0])
 
 
-class ContextProjectionLayer(_SequenceLayer):
-    """Frames `t + start` to `t + start + length - 1` side by side.
+class RepeatLayer(Layer):
+    """Gives each sequence's row to every one of its frames, on the input's time axis.
 
-    Those beyond the sequence are zeros or, with `trainable_padding`, rows of the slot `padding`.
+    A network adds one by itself wherever a layer joins a sequence's value with frames.
     """
 
-    def __init__(
-        self,
-        id: str,
-        dim_in: int,
-        start: int,
-        length: int,
-        *,
-        trainable_padding: bool = False,
-        params: Mapping[str, str] | None = None,
-        frozen: bool | Sequence[str] | None = None,
+    native = whole_chunk = True
+
+    def __init__(self, id: str, dim: int, onto: Axis | None = None) -> None:
+        super().__init__(id, [dim], [dim])
+        self._onto = onto
+
+    def output_axis(self, axis: Axis) -> Axis:
+        if not isinstance(axis, SequenceAxis):
+            raise ValueError(f"{self} takes one row for each sequence, but its input is on the axis {axis.name}")
+        frames = self._onto or axis.root
+        frames.track()
+        return frames
+
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        sequences, frames = self.context.axis, self.output_axis(self.context.axis)
+        rows = torch.add(frames.stream_numbers, frames.number.clamp(max=sequences.steps - 1), alpha=frames.streams)
+        bare.copy_rows_by_idx(input[0], rows.flatten(), output[0])
+
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
-        super().__init__(id, [dim_in], [dim_in * length], params=params, frozen=frozen)
-        self.start, self.length, self.trainable_padding = start, length, trainable_padding
-
-    def slots(self) -> dict[str, Slot]:
-        rows = context_padding_rows(self.start, self.length) if self.trainable_padding else 0
-        return {"padding": Slot(rows, self.dim_in[0], operand=True)} if rows else {}
-
-    def _forward(self, x: Tensor, offsets: Tensor, y: Tensor) -> None:
-        table = self.weights["padding"].operand if self.weights else None
-        bare.context_project(x, offsets, self.start, self.length, table, y)
-
-    def _backward(self, err: Tensor, offsets: Tensor, dx: Tensor) -> None:
-        bare.context_project_grad(err, offsets, self.start, self.length, dx)
-        if self.weights and not self.weights["padding"].frozen:
-            self.weights["padding"].add_grad(context_padding_grad(err, offsets, self.start, self.length))
+        if next_bp_err[0] is not None:
+            sequences = self.context.axis
+            ragged = Ragged(self.output_axis(sequences), sequences.steps)
+            sequences.grid(next_bp_err[0]).copy_(ragged.by_sequence(_pool(ragged, bp_err[0], "sum")[0]))
 
 
 class SequencePoolLayer(_SequenceLayer):
     """Pools each sequence, and gives the result to every one of its frames."""
 
-    def __init__(
-        self, id: str, dim: int, mode: Literal["sum", "mean", "sqrt", "max", "first", "last"] = "mean"
-    ) -> None:
+    native = True
+
+    def __init__(self, id: str, dim: int, mode: Mode = "mean") -> None:
         super().__init__(id, [dim], [dim])
-        self.mode, self._code = mode, pool_code(mode)
+        pool_code(mode)
+        self.mode = mode
 
-    def _forward(self, x: Tensor, offsets: Tensor, y: Tensor) -> None:
-        pooled = torch.empty_like(y)
-        self._argmax = torch.empty_like(y, dtype=torch.int32) if self.mode == "max" else None
-        bare.sequence_pool(x, offsets, self._code, pooled, self._argmax)
-        bare.sequence_pool_grad(pooled, offsets, pool_code("sum"), None, y)
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        self._ragged = Ragged(self.context.axis, self.context.axis.steps)
+        pooled, self._argmax = _pool(self._ragged, input[0], self.mode)
+        _spread(self._ragged, pooled, "sum", None, output[0])
 
-    def _backward(self, err: Tensor, offsets: Tensor, dx: Tensor) -> None:
-        total = torch.empty_like(dx)
-        bare.sequence_pool(err, offsets, pool_code("sum"), total, None)
-        bare.sequence_pool_grad(total, offsets, self._code, self._argmax, dx)
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        if next_bp_err[0] is not None:
+            _spread(self._ragged, _pool(self._ragged, bp_err[0], "sum")[0], self.mode, self._argmax, next_bp_err[0])
 
 
 class SequenceSoftmaxLayer(_SequenceLayer):
     """The softmax over the frames of each sequence, for each column."""
 
+    native = True
+
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim], [dim])
 
-    def _forward(self, x: Tensor, offsets: Tensor, y: Tensor) -> None:
-        bare.sequence_softmax(x, offsets, y)
-        self._y = y
+    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        self._ragged = ragged = Ragged(self.context.axis, self.context.axis.steps)
+        self._y = output[0].new_empty(output[0].shape)
+        bare.sequence_softmax(ragged.of(input[0]), ragged.offsets, self._y)
+        ragged.into(output[0], self._y)
 
-    def _backward(self, err: Tensor, offsets: Tensor, dx: Tensor) -> None:
-        bare.sequence_softmax_grad(err, self._y, offsets, dx)
+    def back_propagate(
+        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
+    ) -> None:
+        if next_bp_err[0] is not None:
+            dx = torch.empty_like(self._y)
+            bare.sequence_softmax_grad(self._ragged.of(bp_err[0]), self._y, self._ragged.offsets, dx)
+            self._ragged.into(next_bp_err[0], dx)

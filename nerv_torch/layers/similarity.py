@@ -13,6 +13,8 @@ from .layer import Errors, Layer
 class CosSimLayer(Layer):
     """`scale` times the cosine between the rows of its two inputs, as one column."""
 
+    native = True
+
     def __init__(self, id: str, dim: int, scale: float = 1.0) -> None:
         super().__init__(id, [dim, dim], [1])
         self.scale = scale

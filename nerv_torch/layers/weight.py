@@ -28,8 +28,11 @@ class Slot:
     operand: bool = False  # products read it as `Weight.operand`, in the activations' dtype
     sparse: bool = False  # the layer gives its gradient through `Weight.add_rows`
     statistic: bool = False  # the forward pass writes it, and the update rule never does
+    like: Tensor | None = None  # a torch module's tensor: the weight starts as this, and is contiguous like it
 
     def draw(self, generator: torch.Generator) -> Tensor:
+        if self.like is not None:
+            return self.like.detach().reshape(self.rows, self.columns)
         return torch.empty(self.rows, self.columns).uniform_(-self.spread, self.spread, generator=generator) + self.fill
 
 
@@ -39,29 +42,38 @@ def glorot(dim_in: int, dim_out: int) -> float:
 
 
 class Weight:
-    """`trans` is the master copy. Gradients add up in `grad` until `update` applies and forgets them."""
+    """`trans` is the master copy. Gradients add up in `grad` until an update applies and forgets them."""
 
-    def __init__(self, param: Param, context: Context) -> None:
-        self.id, self.kind, self.info = param.id, type(param), param.info
+    def __init__(self, param: Param, context: Context, like: Tensor | None = None) -> None:
+        self.id, self.kind, self.info, self.rate = param.id, type(param), param.info, param.rate
         self.frozen = self._frozen_at_rest = param.frozen
         self.decays = not isinstance(param, BiasParam)
         self.statistic = False
         self.sparse = True  # while every use of it is
-        self.uses = 0
         self.shape = len(param.trans), param.trans.shape[1]
-        self.trans = context.zeros(*self.shape, context.master_dtype).copy_(param.trans)
+        self.natural_shape: tuple[int, ...] = self.shape if like is None else tuple(like.shape)
+        self._dtype = context.master_dtype if like is None or like.is_floating_point() else like.dtype
+        self.storage_shape = padded_shape(*self.shape, self._dtype) if like is None else self.shape
+        self._context = context
+        self.trans = self.zeros().copy_(param.trans)
         self.copy: Tensor | None = None
         self.pending = False  # whether `accumulator` holds a gradient
-        self._context = context
 
     def use(self, slot: Slot, frozen: bool) -> None:
-        self.uses += 1
         self.statistic |= slot.statistic
         self.frozen |= frozen or slot.statistic
         self.sparse &= slot.sparse
         self.decays &= not issubclass(slot.kind, BiasParam)
         if slot.operand and self.copy is None and self._context.dtype != self.trans.dtype:
             self.copy = self._context.zeros(*self.shape).copy_(self.trans)
+
+    def within(self, storage: Tensor) -> Tensor:
+        """The matrix of this weight's shape and layout in `storage`, which has the size of `storage_shape`."""
+        return storage.view(self.storage_shape)[: self.shape[0], : self.shape[1]]
+
+    def zeros(self) -> Tensor:
+        """A new matrix like `trans`."""
+        return self.within(torch.zeros(self.storage_shape, dtype=self._dtype, device=self._context.device))
 
     @property
     def operand(self) -> Tensor:
@@ -74,29 +86,32 @@ class Weight:
 
     def to_param(self) -> Param:
         values = self.trans.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        return self.kind(self.id, values, info=self.info, frozen=self._frozen_at_rest)
+        return self.kind(self.id, values, info=self.info, frozen=self._frozen_at_rest, rate=self.rate)
 
     @cached_property
     def velocity(self) -> Tensor:
-        return self._context.zeros(*self.shape, self.trans.dtype)
-
-    @property
-    def accumulator_shape(self) -> tuple[int, int]:
-        """A sparse weight has one more column, which counts the uses of each row."""
-        return self.shape[0], self.shape[1] + self.sparse
+        """The momentum of NERV's rule."""
+        return self.zeros()
 
     @cached_property
     def accumulator(self) -> Tensor:
         """The gradient's memory. A fused step never asks for it."""
-        return self._context.zeros(*self.accumulator_shape, self.trans.dtype)
+        return self.zeros()
+
+    @cached_property
+    def row_uses(self) -> Tensor:
+        """[rows, 1]: how often each row of a sparse weight has been used in `grad`."""
+        return self.trans.new_zeros(self.shape[0], 1)
 
     @property
     def grad(self) -> Tensor:
         """The gradient so far, to read or to add to."""
         if not self.pending:
             self.accumulator.zero_()
+            if self.sparse:
+                self.row_uses.zero_()
             self.pending = True
-        return self.accumulator[:, : self.shape[1]]
+        return self.accumulator
 
     @grad.setter
     def grad(self, values: Tensor) -> None:
@@ -129,7 +144,7 @@ class Weight:
             return
         bare.update_rows(err, ids, mask, self.grad, self._adding_rule, None)
         if self.sparse:
-            bare.update_rows(err.new_ones(len(ids), 1), ids, mask, self.accumulator[:, -1:], self._adding_rule, None)
+            bare.update_rows(err.new_ones(len(ids), 1), ids, mask, self.row_uses, self._adding_rule, None)
 
     @cached_property
     def _adding_rule(self) -> Tensor:
@@ -138,28 +153,3 @@ class Weight:
         It has no flag, so a gradient that is not finite stays so.
         """
         return torch.tensor([-1, 0, 1, math.inf], dtype=torch.float64, device=self.trans.device)
-
-    def update(self) -> None:
-        """Applies the context's rule."""
-        if not self.frozen:
-            grad = self.grad
-            if self.sparse:
-                self.update_rows(torch.arange(len(grad), device=grad.device), grad, self.accumulator[:, -1] != 0)
-            else:
-                self._apply(grad)
-        self.pending = False
-
-    def update_by_product(self, x: Tensor, err: Tensor) -> None:
-        """Applies the rule to `x.T @ err`, whose memory the next weight's gradient can then have."""
-        if not self.frozen:
-            grad = self.trans.new_empty(padded_shape(*self.shape, self.trans.dtype))[: self.shape[0], : self.shape[1]]
-            self._context.correlate(x, err, grad, add=False)
-            self._apply(grad)
-
-    def _apply(self, grad: Tensor) -> None:
-        context = self._context
-        bare.momentum_update(grad, self.trans, self.velocity, self.copy, context.rule, self.decays, context.guard)
-
-    def update_rows(self, ids: Tensor, err: Tensor, mask: Tensor | None) -> None:
-        """Applies the rule, without momentum, to the listed rows alone."""
-        bare.update_rows(err, ids, mask, self.trans, self._context.rule, self._context.guard)

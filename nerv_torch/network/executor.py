@@ -47,12 +47,12 @@ class Executor:
         """A copy captures its own graphs: these hold the original's addresses."""
         return Executor, (self._context, self.uses_graphs, self.overlaps)
 
-    def run(self, steps: Sequence[Step]) -> None:
+    def run(self, steps: Sequence[Step], *, overlap: bool = True) -> None:
         """A step marked `aside` starts on a side stream, after the steps before it that are not `independent`.
 
         Those that are take the side streams in turn, and the others the first. The streams join at the end.
         """
-        if not self.overlaps:
+        if not (self.overlaps and overlap):
             for step in steps:
                 self._call(step)
             return
@@ -116,12 +116,12 @@ class Executor:
         return [start.elapsed_time(end) / 1e3 for start, end in events]
 
     def _call(self, step: Step) -> None:
-        context = self._context
-        context.t, context.running = step.t, True
+        run = self._context.run
+        run.t, run.running = step.t, True
         try:
             step.run()
         finally:
-            context.t, context.running = None, False
+            run.t, run.running = None, False
 
     def _run_on_own_stream(self, work: Callable[[], None]) -> None:
         caller = torch.cuda.current_stream()

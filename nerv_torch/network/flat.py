@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..layers import DuplicateLayer, GraphLayer, Layer, LossLayer
+from ..layers import Axis, GraphLayer, Layer, LossLayer
 from ..layers.graph import INPUT, OUTPUT
 
 
 @dataclass(eq=False)
 class Value:
-    """A matrix with a row for each step and stream. It is a network input if it has no producer."""
+    """A matrix with a row for each step and stream of its axis. It is a network input if it has no producer."""
 
     name: str
     width: int
     producer: Node | None = field(default=None, repr=False)
     ids: bool = False
+    per_sequence: bool = False  # of an input: whether the graph declares it on the sequence axis
+    axis: Axis = field(init=False, repr=False)
 
 
 @dataclass(eq=False)
@@ -29,7 +31,13 @@ class Node:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     shift: int = 0
-    folded: list[str] = field(default_factory=list)  # the layers whose work this node has taken over
+    axis: Axis = field(init=False, repr=False)  # that of its inputs
+
+    # What the planner has folded into an affine layer's node.
+    folded: list[str] = field(default_factory=list)  # the layers whose work it has taken over
+    activation: str | None = None  # the one that it applies for them
+    input_activations: dict[int, str] = field(default_factory=dict)  # by port: it takes its errors back through these
+    given_delta: bool = False  # whether the next node does that for this one's activation
 
     @property
     def sources(self) -> list[Node]:
@@ -85,6 +93,8 @@ def flatten(root: Layer) -> FlatGraph:
     feeds: dict[End, tuple[End, int]] = {}
     origins: dict[End, Value] = {("", INPUT, i): Value(f"{INPUT}[{i}]", w) for i, w in enumerate(root.dim_in, 1)}
     inputs, nodes = list(origins.values()), []
+    for value, axis in zip(inputs, root.axes if isinstance(root, GraphLayer) else (), strict=False):
+        value.per_sequence = axis == "sequence"
 
     if not isinstance(root, GraphLayer):
         wires = [(f"{INPUT}[{i + 1}]", f"{root.id}[{i + 1}]") for i in range(len(root.dim_in))]
@@ -131,7 +141,7 @@ def flatten(root: Layer) -> FlatGraph:
 
 def remove_copies(graph: FlatGraph) -> None:
     """The readers of an identity or duplicate layer read its input instead."""
-    copies = {node for node in graph.nodes if isinstance(node.layer, DuplicateLayer) and node.layer.built_in}
+    copies = {node for node in graph.nodes if node.layer and node.layer.fusion == "copy"}
 
     def original(value: Value) -> Value:
         while value.producer in copies:

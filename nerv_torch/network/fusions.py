@@ -1,32 +1,47 @@
-"""The planner's rewrites. Each gives the unfused plan's results with fewer passes over memory."""
+"""The planner's rewrites. Each gives the unfused plan's results with fewer passes over memory.
+
+A layer takes part through the `fusion` that it declares. What a rewrite decides goes into the nodes, never the layers.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
-from ..layers import ActivationLayer, AffineLayer, DropoutLayer, EmbeddingLayer, Layer, SoftmaxCELayer
+from torch import Tensor
+
+from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer
 from ..layers.affine_kernels import has_update_kernel, updates_last
+from ..ops import bare
+from ..ops.activation import activation_code
 from .flat import FlatGraph, Node, Value
 from .operations import LayerOperation, Operation, Step, Wiring
 
 FUSIONS = ("activation", "dropout", "loss", "update")
 
 
+def _layer(node: Node | None, *fusions: str) -> Any:
+    """The node's layer, if it declares one of these."""
+    return node.layer if node and node.layer and node.layer.fusion in fusions else None
+
+
+def _activation(node: Node) -> str:
+    """That of an affine or activation layer's node."""
+    return node.activation or _layer(node, "affine", "activation").activation
+
+
 def fold_activations(graph: FlatGraph) -> None:
     """An affine layer applies, along with its bias, the activation that alone reads it."""
     readers = graph.readers()
     for node in list(graph.nodes):
-        activation = node.layer
-        if not (isinstance(activation, ActivationLayer) and activation.built_in):
+        if not (activation := _layer(node, "activation")):
             continue
         (value,) = node.inputs
         if activation.needs_input or not activation.keeps_finite or len(readers[value]) > 1 or value in graph.outputs:
             continue
-        product = value.producer
-        if product and (affine := _affine(product)) and affine.activation == "linear":
-            affine.activation, affine.folded = activation.activation, True
-            product.outputs = node.outputs
+        if (product := value.producer) and _layer(product, "affine") and _activation(product) == "linear":
+            product.activation, product.outputs = activation.activation, node.outputs
             product.outputs[0].producer = product
             product.folded.append(node.name)
             graph.nodes.remove(node)
@@ -35,14 +50,10 @@ def fold_activations(graph: FlatGraph) -> None:
 def fold_activation_gradients(graph: FlatGraph) -> None:
     """An affine layer that alone reads another's output takes the error back through that one's activation too."""
     for value, (node, *others) in graph.readers().items():
-        before, after, port = _affine(value.producer), _affine(node), node.inputs.index(value) + 1
-        if before and after and not others and value not in graph.outputs and port not in after.diagonal:
-            after.input_activations = {**after.input_activations, port: before.activation}
-            before.given_delta = True
-
-
-def _affine(node: Node | None) -> AffineLayer | None:
-    return node.layer if node and isinstance(node.layer, AffineLayer) and node.layer.built_in else None
+        before, after, port = value.producer, _layer(node, "affine"), node.inputs.index(value) + 1
+        alone = not others and value not in graph.outputs
+        if before and _layer(before, "affine") and after and alone and port not in after.diagonal:
+            node.input_activations[port], before.given_delta = _activation(before), True
 
 
 def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
@@ -53,14 +64,10 @@ def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
     """
     readers, shared = graph.readers(), {}
     for node in graph.nodes:
-        if isinstance(node.layer, DropoutLayer) and node.layer.built_in:
+        if _layer(node, "dropout"):
             (value,) = node.inputs
-            before = value.producer and value.producer.layer
-            blind = (
-                isinstance(before, AffineLayer | ActivationLayer)
-                and before.built_in
-                and before.activation in ("linear", "relu")
-            )
+            before = value.producer
+            blind = before and _layer(before, "affine", "activation") and _activation(before) in ("linear", "relu")
             if blind and len(readers[value]) == 1 and value not in graph.outputs:
                 shared[node.outputs[0]] = value
     return shared
@@ -69,12 +76,11 @@ def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
 class OnePassLoss(LayerOperation):
     """The forward pass over the logits writes their gradient too, and the totals are added up out of the way."""
 
-    note = "softmax, loss, accuracy and gradient in one pass"
     layer: SoftmaxCELayer
 
-    @staticmethod
-    def fits(wiring: Wiring) -> bool:
-        return isinstance(wiring.node.layer, SoftmaxCELayer) and wiring.unit_error and wiring.input_errors[1] is None
+    @property
+    def note(self) -> str:
+        return "softmax, loss, accuracy and gradient in one pass"
 
     def forward(self, t: int | None) -> Iterator[Step]:
         inputs, (output,) = self.wiring.inputs, self.wiring.outputs
@@ -85,81 +91,91 @@ class OnePassLoss(LayerOperation):
         yield from ()
 
 
-class Updating(LayerOperation):
-    """Updates its weights as soon as its backward pass has read them, which is safe where nothing else uses them."""
+class InHalves(LayerOperation):
+    """Passes the error on first. The weights' gradients follow out of the way, and on a cycle once, after the loop."""
 
-    note = "updated in the backward pass"
-    kind: type = Layer
-
-    def __init__(self, wiring: Wiring) -> None:
-        super().__init__(wiring)
-        self.updates = [weight for weight in self.layer.weights.values() if not weight.frozen]
-
-    @classmethod
-    def fits(cls, wiring: Wiring) -> bool:
-        layer = wiring.node.layer
-        assert layer
-        trained = [weight for weight in layer.weights.values() if not weight.frozen]
-        return isinstance(layer, cls.kind) and bool(trained) and all(weight.uses == 1 for weight in trained)
-
-    def finish(self) -> Iterator[Step]:
-        # Small ones first, so that the next layer's backward pass gets the GPU before the large ones do.
-        for weight in sorted(self.updates, key=lambda weight: weight.trans.numel()):
-            yield Step(self.name, "update", weight.update, aside=True, independent=True)
-
-
-class UpdatingAffine(Updating):
-    """On a cycle only the error is stepped: the weights' gradient is one product over the chunk, after the loop."""
-
-    kind = AffineLayer
-    layer: AffineLayer
-
-    def __init__(self, wiring: Wiring) -> None:
-        super().__init__(wiring)
-        self._one_pass = self.layer.updates_in_one_pass(len(wiring.outputs[0]))
-        if self._one_pass:
-            self.note = "gradient, momentum, decay and update in one pass"
+    layer: AffineLayer | LayerNormLayer
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from Operation.backward(self, t)
         err, y = self.at(t, [*self.errors, *self.wiring.outputs])
         input_errors, inputs = self.at(t, self.wiring.input_errors), self.at(t, self.wiring.inputs)
-        yield Step(self.name, "backward", partial(self.layer.pass_error, err, input_errors, inputs, y), t)
+        yield Step(self.name, "backward", partial(self.pass_error, err, input_errors, inputs, y), t)
+
+    def pass_error(self, err: Tensor, input_errors: list[Any], inputs: list[Tensor], y: Tensor) -> None:
+        self.layer.pass_error(err, input_errors, inputs)
 
     def finish(self) -> Iterator[Step]:
+        if self.trained:
+            run = partial(self.layer.add_gradients, self.errors[0], self.wiring.inputs)
+            yield Step(self.name, "backward", run, aside=self.wiring.sets_aside)
+        yield from super().finish()
+
+
+class Affine(InHalves):
+    """Applies the activations that were folded into its node. The error before its own replaces the one after it."""
+
+    layer: AffineLayer
+
+    @property
+    def note(self) -> str:
+        return "gradient, momentum, decay and update in one pass" if self._one_pass else super().note
+
+    @property
+    def _one_pass(self) -> bool:
+        updater = self.wiring.updater
+        return updater is not None and self.layer.updates_in_one_pass(len(self.wiring.outputs[0]), updater)
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        inputs, (y,) = self.at(t, self.wiring.inputs), self.at(t, self.wiring.outputs)
+        yield Step(self.name, "forward", partial(self.layer.forward, inputs, y, _activation(self.wiring.node)), t)
+
+    def pass_error(self, err: Tensor, input_errors: list[Any], inputs: list[Tensor], y: Tensor) -> None:
+        node = self.wiring.node
+        if _activation(node) != "linear" and not node.given_delta:
+            bare.act_grad(err, y, activation_code(_activation(node)), err)
+        self.layer.pass_error(err, input_errors, inputs, node.input_activations)
+
+    def finish(self) -> Iterator[Step]:
+        if self.wiring.updater is None:
+            yield from super().finish()
+            return
+        context, err = self.layer.context, self.errors[0]
         update = self.layer.update_in_one_pass if self._one_pass else self.layer.update_in_turn
-        run = partial(update, self.errors[0], self.wiring.inputs)
+        run = partial(update, err, self.wiring.inputs, self.wiring.updater)
         # Any other way calls cuBLAS, which would need a workspace on each stream.
-        own_kernel = self._one_pass and has_update_kernel(self.context, self.errors[0])
-        last = own_kernel and updates_last(self.context, self.errors[0])
+        own_kernel = self._one_pass and has_update_kernel(context, err)
+        last = own_kernel and updates_last(context, err)
         yield Step(self.name, "update", run, aside=True, independent=own_kernel, last=last)
 
 
-class UpdatingEmbedding(Updating):
+class UpdatingEmbedding(LayerOperation):
     """Never builds the table's gradient."""
 
-    note = "updates the rows used, straight from their errors"
-    kind = EmbeddingLayer
+    @property
+    def note(self) -> str:
+        return "updates the rows used, straight from their errors"
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from Operation.backward(self, t)
 
     def finish(self) -> Iterator[Step]:
-        update = partial(self.updates[0].update_rows, self.wiring.inputs[0][:, 0], self.errors[0], self.context.mask)
-        yield Step(self.name, "update", update, aside=True)
-
-
-_REWRITES: dict[str, tuple[type[OnePassLoss | Updating], ...]] = {
-    "loss": (OnePassLoss,),
-    "update": (UpdatingAffine, UpdatingEmbedding, Updating),
-}
+        wiring = self.wiring
+        assert wiring.updater
+        rows = wiring.inputs[0][:, 0], self.errors[0], wiring.node.axis.mask
+        yield Step(self.name, "update", partial(wiring.updater.apply_rows, self.updates[0], *rows), aside=True)
 
 
 def choose(wiring: Wiring, fusions: frozenset[str]) -> LayerOperation:
     """The operation for a layer's node."""
-    if wiring.output_errors and wiring.node.layer and wiring.node.layer.built_in:
-        for name, rewrites in _REWRITES.items():
-            for rewrite in rewrites:
-                if name in fusions and rewrite.fits(wiring):
-                    return rewrite(wiring)
+    node = wiring.node
+    if _layer(node, "affine"):
+        return Affine(wiring)
+    if _layer(node, "halves"):
+        return InHalves(wiring)
+    if _layer(node, "embedding") and wiring.updater:
+        return UpdatingEmbedding(wiring)
+    one_pass = "loss" in fusions and wiring.output_errors and wiring.unit_error
+    if _layer(node, "softmax_ce") and one_pass and wiring.input_errors[1] is None:
+        return OnePassLoss(wiring)
     return LayerOperation(wiring)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers import Axis
 from ..ops import bare
 from .network import Network
 
@@ -58,9 +59,10 @@ class NetworkModule(nn.Module):
             raise ValueError(f"the network takes {', '.join(network.input_ports)}, not {len(inputs)} inputs")
 
         full = (network.batch_size,) if network.chunk_size == 1 else (network.chunk_size, network.batch_size)
-        given = tuple(inputs[0].shape[: len(full)])
+        frames = [x for x, axis in zip(inputs, network.input_axes, strict=True) if not axis.parent]
+        given = tuple(frames[0].shape[: len(full)]) if frames else full
         if given != full:
-            if any(x.shape[: len(full)] != given for x in inputs) or any(map(int.__gt__, given, full)):
+            if any(x.shape[: len(full)] != given for x in frames) or any(map(int.__gt__, given, full)):
                 raise ValueError(
                     f"the inputs must share leading sizes within {list(full)}, not {[list(x.shape) for x in inputs]}"
                 )
@@ -68,7 +70,7 @@ class NetworkModule(nn.Module):
             lengths = torch.full(given[-1:], steps) if lengths is None else torch.as_tensor(lengths)
             bare.check_indices(counts := lengths.reshape(-1).long(), steps + 1, torch.empty_like(counts))
             lengths = _grown(lengths.clamp(max=steps), full[-1:])
-            inputs = tuple(_grown(x, full) for x in inputs)
+            inputs = tuple(_grown(x, _leading(axis)) for x, axis in zip(inputs, network.input_axes, strict=True))
             reset, mask = (None if flags is None else _grown(flags.view(given), full) for flags in (reset, mask))
 
         # The forward pass writes its statistics, so it gets copies, as they were before it.
@@ -79,8 +81,20 @@ class NetworkModule(nn.Module):
         outputs = _NetworkFunction.apply(network, masks, torch.is_grad_enabled(), *inputs, *tensors)
         for id in statistics:
             weights[id].copy_(network.weights[id].trans)
-        outputs = tuple(output[tuple(map(slice, given))] for output in outputs)
+        if given != full:
+            outputs = tuple(_cut(y, axis, given) for y, axis in zip(outputs, network.output_axes, strict=True))
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _leading(axis: Axis) -> tuple[int, ...]:
+    return (axis.streams,) if axis.steps == 1 else (axis.steps, axis.streams)
+
+
+def _cut(output: Tensor, axis: Axis, given: Sequence[int]) -> Tensor:
+    """Without the streams, and on the time axis the steps, that were added to fill the batch."""
+    if axis.steps == 1:
+        return output[: given[-1]]
+    return output[: None if axis.parent else given[0], : given[-1]]
 
 
 def _grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..layers import SGD, Context, Layer, LossLayer, Param, ParamRepo, Totals, Weight
-from ..layers.padding import padded_shape
+from ..layers import Context, Layer, LossLayer, Param, ParamRepo, Totals, Weight
 from ..ops import raise_faults
+from ..optim import SGD, Rule
 from . import report
-from .batch import Batch
+from .batch import Batch, clear_padding, fitted, masked, shaped
 from .executor import Executor
 from .fusions import FUSIONS
+from .learner import STATE, GradientHook, Learner, overwrite
 from .plan import Plan, updates_itself
 from .program import Program
 
 P = ParamSpec("P")
 R = TypeVar("R")
 WEIGHTED_TOTALS = "totals/<weighted>"  # in the state of a network that computes its objective from its losses
-GradientHook = Callable[[Tensor, Tensor], Any]
 
 
 def _outside_autograd(method: Callable[Concatenate[Network, P], R]) -> Callable[Concatenate[Network, P], R]:
@@ -41,6 +42,7 @@ def _outside_autograd(method: Callable[Concatenate[Network, P], R]) -> Callable[
 class Network:
     """Runs `graph` on mini-batches of `chunk_size` steps of `batch_size` streams, with its own copy of `params`.
 
+    `max_sequences` is how many sequences one stream may hold in a chunk, where a value has one row a sequence or a stride.
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
     `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
     It needs `params` to be complete, or None.
@@ -57,6 +59,7 @@ class Network:
         device: torch.device | str = "cpu",
         precision: str = "fp32",
         *,
+        max_sequences: int = 1,
         seed: int = 0,
         dropout_seed: int | None = None,
         predict: bool = False,
@@ -66,48 +69,63 @@ class Network:
     ) -> None:
         if not isinstance(graph, Layer):
             raise TypeError(f"a Network runs one layer, such as a GraphLayer, not a {type(graph).__name__}")
-        if not all(isinstance(size, int) and size > 0 for size in (batch_size, chunk_size)):
-            raise ValueError(
-                f"batch_size and chunk_size must be positive integers, not {batch_size!r} and {chunk_size!r}"
-            )
         self._fusions = frozenset((FUSIONS if fuse else ()) if isinstance(fuse, bool) else fuse)
         if not self._fusions <= set(FUSIONS):
             raise ValueError(f"fuse must be True, False or a list of some of {FUSIONS}, not {fuse!r}")
-        self.batch_size, self.chunk_size, self.precision = batch_size, chunk_size, precision
+        self.precision, self._graph, self._predict = precision, graph, predict
+        self._stored = set(params) if isinstance(params, Mapping) else set()
+        self._wants_graphs, self._overlap = cuda_graph, overlap
 
         with torch.inference_mode(False), torch.no_grad():
-            self._context = context = Context(
-                device, precision, batch_size=batch_size, seed=seed, dropout_seed=dropout_seed
-            )
-            context.networked = context.padded = True
-            context.chunk_size, context.training = chunk_size, not predict
-            self._program = program = Program(graph, params, context, predict, self._fusions)
-            self._batch = Batch(context, {value.name: program.buffers[value] for value in program.graph.inputs})
-            self._pending_losses = torch.zeros_like(program.step_losses)
-
+            self._context = context = Context(device, precision, seed=seed, dropout_seed=dropout_seed)
+            context.run.padded, context.training = True, not predict
+            self.device = context.device
+            self.weights: Mapping[str, Weight] = context.weights
+            self._shape(params, batch_size, chunk_size, max_sequences)
+            self._learner = Learner(context)
+            self._pending_sums = torch.zeros_like(self._ledger.sums)
         if predict and params is not None and (absent := [id for id in context.weights if id not in params]):
             raise ValueError(f"the model has no parameter {', '.join(absent)}")
 
-        self.device = context.device
+    @_outside_autograd
+    def reshaped(self, batch_size: int, chunk_size: int, max_sequences: int = 1) -> Network:
+        """A network for mini-batches of another shape. It shares everything but the recurrent state with this one."""
+        other = copy.copy(self)
+        other._shape(None, batch_size, chunk_size, max_sequences)
+        return other
+
+    def _shape(self, params: Mapping[str, Param] | None, batch_size: int, chunk_size: int, max_sequences: int) -> None:
+        """Makes all that depends on the shape of the mini-batch."""
+        shape = chunk_size, batch_size, max_sequences
+        if not all(isinstance(size, int) and size > 0 for size in shape):
+            raise ValueError(
+                f"batch_size and chunk_size must be positive integers, like max_sequences, not {batch_size!r} and "
+                f"{chunk_size!r}, and {max_sequences!r}"
+            )
+        self.chunk_size, self.batch_size, self.max_sequences = shape
+        program = Program(self._graph, params, self._stored, self._context, shape, self._predict, self._fusions)
+        self._program, self._ledger, graph = program, program.ledger, program.graph
+        self._batch = Batch(program.time, {value: program.buffers[value] for value in graph.inputs})
+
         self.layers: Mapping[str, Layer] = program.layers
         self.losses = {name: layer for name, layer in self.layers.items() if isinstance(layer, LossLayer)}
-        self.weights: Mapping[str, Weight] = context.weights
         self.look_ahead = program.look_ahead
         self.inputs = self._batch.inputs  # fill these and pass them back to save the copy
-        self.input_ports = [value.name for value in program.graph.inputs]
-        self.outputs = [self._batch.shaped(program.buffers[value]) for value in program.graph.outputs]  # the latest
-        self.mask = context.loss_mask  # bool [T * B]: the rows of the latest mini-batch that count in the losses
+        self.input_ports = [value.name for value in graph.inputs]
+        self.outputs = [shaped(program.buffers[value], value.axis) for value in graph.outputs]  # the latest
+        self.input_axes, self.output_axes = ([value.axis for value in side] for side in (graph.inputs, graph.outputs))
+        self.mask = program.loss_axis.scored  # bool [rows]: those of the latest mini-batch that the first loss counts
         self.passes = 0  # counts what spoils the activations of a forward pass
 
         self._own_updates = [layer for layer in self.layers.values() if updates_itself(layer)]
         self._uncapturable = [
             name for name, layer in self.layers.items() if not layer.capturable or updates_itself(layer)
         ]
-        self._executor = Executor(context, graphs=cuda_graph and not self._uncapturable, overlap=overlap)
+        self._draws_from_torch = any(layer.draws == "torch" for layer in self.layers.values())
+        self._executor = Executor(self._context, self._wants_graphs and not self._uncapturable, self._overlap)
         self._plans: dict[str, Plan] = {}
+        self._version = -1  # the learner's, for which those were made
         self._differentiable_pass: tuple[int, bool] | None = None  # its number, and whether it was in training mode
-        self._hook: GradientHook | None = None
-        self._flat_gradient: Tensor | None = None
 
     # Running
 
@@ -139,16 +157,17 @@ class Network:
         [T, B] is False at valid steps that have no label. `advance` [B] keeps the state after that many steps, so that
         the rest serve only as look-ahead. `differentiable`, by default true in training mode, allows `back_propagate`.
         """
-        context, program = self._context, self._program
-        self._begin(inputs, lengths, reset, mask, advance, self.training if differentiable is None else differentiable)
+        program, recording = self._program, self.training if differentiable is None else differentiable
+        self._begin(inputs, lengths, reset, mask, advance, recording)
         forward = functools.partial(self._executor.run, self._plan("forward").forward)
-        if context.differentiable:
-            forward()
-            self._differentiable_pass = self.passes, self.training
-        else:
-            self._executor.replay(("forward", self.training, advance is None), forward)
+        with self._random_numbers():
+            if recording:
+                forward()
+                self._differentiable_pass = self.passes, self.training
+            else:
+                self._executor.replay(("forward", self.training, advance is None), forward)
         raise_faults()
-        return [self._batch.masked(program.buffers[value]) for value in program.graph.outputs]
+        return [masked(program.buffers[value], value.axis) for value in program.graph.outputs]
 
     @_outside_autograd
     def back_propagate(self, errors: Sequence[Any] | None = None) -> list[Tensor | None]:
@@ -158,115 +177,126 @@ class Network:
         """
         if self._differentiable_pass != (self.passes, self.training):
             raise RuntimeError("each back_propagate needs a propagate in training mode just before it")
-        plan, batch = self._plan("losses" if errors is None else "outputs"), self._batch
+        plan, ledger = self._plan("losses" if errors is None else "outputs"), self._ledger
         if errors is not None:
             if not isinstance(errors, list | tuple) or len(errors) != len(plan.output_errors):
                 raise ValueError(
                     f"back_propagate takes a list of {len(plan.output_errors)} error(s), one for each output"
                 )
-            for port, (error, own) in enumerate(zip(errors, plan.output_errors, strict=True), 1):
+            for port, (error, own, axis) in enumerate(
+                zip(errors, plan.output_errors, self.output_axes, strict=True), 1
+            ):
                 if own is not None and error is None:
                     own.zero_()
                 elif own is not None:
-                    batch.shaped(own).copy_(batch.fitted(error, batch.shaped(own), f"the error of <output>[{port}]"))
-                    batch.clear_padding(own)
+                    shaped(own, axis).copy_(fitted(error, shaped(own, axis), axis, f"the error of <output>[{port}]"))
+                    clear_padding(own, axis)
+            ledger.rows.zero_()  # given errors have the scale that the caller wants
         self.passes += 1
-        self._pending_losses.add_(self._program.step_losses)
         try:
             self._executor.run(plan.backward)
         except BaseException:
             self.zero_grad()  # half a gradient must not reach an update
             raise
+        self._pending_sums.add_(ledger.sums)[:1].add_(ledger.bad_batch)
         buffers = [self._program.buffers[value] for value in self._program.graph.inputs]
         return [
-            batch.masked(sum(parts, torch.zeros_like(own))) if own.is_floating_point() else None
-            for own, parts in zip(buffers, plan.input_errors, strict=True)
+            masked(sum(parts, torch.zeros_like(own)), axis) if own.is_floating_point() else None
+            for own, parts, axis in zip(buffers, plan.input_errors, self.input_axes, strict=True)
         ]
 
     @_outside_autograd
-    def update(self, rule: SGD) -> None:
+    def update(self, rule: Rule) -> None:
         """Applies the gradients gathered since the last update, unless one of their losses was not finite."""
-        self._context.set_rule(rule)
+        self.set_rule(rule)
         self.passes += 1
-        self._program.step_losses.copy_(self._pending_losses)
-        if self._hook:
-            self._gather_gradients()
+        plan, learner = self._plan("forward"), self._learner
+        self._ledger.sums.copy_(self._pending_sums)
         try:
-            self._finish_step(self._plan("forward"), rule)
+            learner.settle()
+            if learner.is_due():
+                self._update(plan, rule, overlap=False)
         finally:
+            self._ledger.sums.zero_()
             self.zero_grad()
-        self._context.check_gradients(wait=False)
+        learner.updater.warn_if_flagged(wait=False)
 
     @_outside_autograd
     def train_step(
-        self, inputs: Sequence[Any], rule: SGD, lengths: Any = None, reset: Any = None, mask: Any = None
+        self, inputs: Sequence[Any], rule: Rule, lengths: Any = None, reset: Any = None, mask: Any = None
     ) -> None:
         """`propagate`, `back_propagate` and `update` in training mode, fused, and with no wait for the device."""
-        plan = self._plan("step")
+        learner, executor = self._learner, self._executor
 
         def work() -> None:
-            self._executor.run(plan.forward + plan.backward)
-            if self._hook:
-                self._gather_gradients()
-            else:
-                self._finish_step(plan, rule)
+            executor.run(plan.forward + plan.backward)
+            if not learner.fusable:
+                learner.settle()
+            if not interrupted:
+                self._update(plan, rule)
 
-        with self._whole_step(inputs, rule, lengths, reset, mask):
-            self._executor.replay("step", work)
-            if self._hook:
-                self._finish_step(plan, rule)
+        with self._whole_step(inputs, rule, lengths, reset, mask) as plan:
+            interrupted = learner.interrupts
+            executor.replay(("step", interrupted), work)
+            if interrupted and learner.is_due():
+                update = functools.partial(self._update, plan, rule)
+                executor.replay("update", update) if learner.updater.capturable else update(overlap=False)
         raise_faults()
-        self._context.check_gradients(wait=False)
+        learner.updater.warn_if_flagged(wait=False)
+
+    @_outside_autograd
+    def set_rule(self, rule: Rule) -> None:
+        """Makes the rule's state now, so that `state_dict` has it. A step or an update does this by itself."""
+        if self._own_updates and isinstance(rule, Rule) and not isinstance(rule, SGD):
+            raise TypeError(f"{self._own_updates[0]} has an update method of its own, which takes a nerv_torch.SGD")
+        self._learner.set_rule(rule, self.batch_size)
 
     def zero_grad(self) -> None:
         """Forgets the gradients gathered since the last update."""
         self._forget_gradients()
-        self._pending_losses.zero_()
+        self._pending_sums.zero_()
 
     @property
     def gradient_hook(self) -> GradientHook | None:
         """Called before each update with all the gradients in one vector, and the step's losses. It may change both.
 
-        Summing them over processes gives exact data parallelism. A hook turns off the "update" fusion.
+        Under an `Optimizer`, the count of rows that their mean divides by follows the losses. Summing both arguments
+        over processes gives exact data parallelism. A hook turns off the "update" fusion.
         """
-        return self._hook
+        return self._learner.hook
 
     @gradient_hook.setter
     def gradient_hook(self, hook: GradientHook | None) -> None:
-        if (hook is None) != (self._hook is None):
-            self._executor.drop_graphs()
-            self._plans.pop("step", None)
-        if hook and self._flat_gradient is None:
-            self._flat_gradient = self._flatten_gradients()
-        self._hook = hook
+        self._learner.set_hook(hook)
 
     # Results and state
 
     def totals(self) -> dict[str, Totals]:
         """Each loss layer's loss, correct rows and frames since `reset_totals`. Waits for the device."""
-        self._context.check_gradients(wait=True)
+        self._learner.updater.warn_if_flagged(wait=True)
         return {name: layer.read_totals() for name, layer in self.losses.items()}
 
     def total_loss(self) -> float:
         """What training minimises, with the losses' weights, summed since `reset_totals`. Waits for the device."""
         program = self._program
         plain = [self.losses[node.name] for node in program.graph.losses() if node.outputs[0] in program.objective]
-        return sum(layer.read_totals().loss for layer in plain) + program.weighted_totals[0].item()
+        return sum(layer.read_totals().loss for layer in plain) + self._ledger.weighted[0].item()
 
     def gradients_finite(self) -> bool:
         """Whether every gradient applied since `reset_totals` was finite. Waits for the device."""
-        return not self._context.gradient_flag.item()
+        return self._learner.updater.all_finite()
 
     def reset_totals(self) -> None:
         for layer in self.losses.values():
             layer.totals.zero_()
-        self._program.weighted_totals.zero_()
-        self._context.gradient_flag.zero_()
+        self._ledger.weighted.zero_()
+        self._learner.clear_flags()
 
     @property
     def is_recurrent(self) -> bool:
         """Whether any frame's result depends on other frames of its sequence."""
-        return bool(self.look_ahead or self._program.stream_state())
+        strided = any(axis.stride > 1 for axis in self._program.time.family())
+        return bool(self.look_ahead or strided or self._program.layer_state())
 
     def reset_state(self) -> None:
         """Starts a new sequence in every stream."""
@@ -274,7 +304,7 @@ class Network:
             tensor.zero_()
 
     def layer_inputs(self, name: str) -> list[Tensor]:
-        """The buffers that a layer reads, [T * B, D]. Their rows outside `mask` mean nothing."""
+        """The buffers that a layer reads, [rows, D]. Their rows outside its axis's `mask` mean nothing."""
         for node in self._program.graph.nodes:
             if node.name == name:
                 return [self._program.buffers[value] for value in node.inputs]
@@ -284,14 +314,23 @@ class Network:
 
     def get_params(self) -> ParamRepo:
         """Copies of the parameters, on the host."""
-        self._context.check_gradients(wait=True)
+        self._learner.updater.warn_if_flagged(wait=True)
         return ParamRepo(weight.to_param() for weight in self.weights.values())
 
+    @_outside_autograd
     def set_params(self, params: Mapping[str, Param]) -> None:
         """Overwrites every parameter. The momentum stays."""
-        self._overwrite(
-            {id: weight.trans for id, weight in self.weights.items()}, {id: params[id].trans for id in params}
-        )
+        overwrite({id: weight.trans for id, weight in self.weights.items()}, {id: params[id].trans for id in params})
+        self.refresh()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[Self]:
+        """Within this, the weights are their average, if the rule keeps one. Evaluate and save here; do not train."""
+        self._swap_averages()
+        try:
+            yield self
+        finally:
+            self._swap_averages()
 
     def refresh(self) -> None:
         """Call after writing to the `trans` of `weights`, to bring their low-precision copies in line."""
@@ -304,30 +343,34 @@ class Network:
         state = {f"weight/{id}": weight.trans for id, weight in self.weights.items() if weight.statistic}
         state |= {f"state/{name}": tensor for name, tensor in self._program.stream_state().items()}
         if self._program.weighted:
-            state[WEIGHTED_TOTALS] = self._program.weighted_totals
-        return (
-            state
-            | {f"totals/{name}": layer.totals for name, layer in self.losses.items()}
-            | {"random": self._context.random}
-        )
+            state[WEIGHTED_TOTALS] = self._ledger.weighted
+        if self._draws_from_torch:
+            state["torch_random"] = self._context.random.torch_state
+        state |= {f"totals/{name}": layer.totals for name, layer in self.losses.items()}
+        return state | {"random": self._context.random.state}
 
     @_outside_autograd
     def state_dict(self) -> dict[str, Tensor]:
         """All that exact resumption needs, as views of the live tensors.
 
-        The names are `weight/<id>`, `velocity/<id>`, `state/<layer>...`, `totals/<layer>` and `random`.
+        The names are `weight/<id>`, `velocity/<id>`, `optimizer/...`, `state/<layer>...`, `totals/<layer>` and `random`.
         """
         state = {f"weight/{id}": weight.trans for id, weight in self.weights.items()}
-        state |= {f"velocity/{w.id}": w.velocity for w in self.weights.values() if not (w.frozen or w.sparse)}
-        return state | self.forward_state()
+        return state | self._learner.state_dict() | self.forward_state()
 
+    @_outside_autograd
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Copies in place, so captured graphs stay valid."""
-        own = self.state_dict()
-        if extra := sorted(state.keys() - own.keys()):
+        """Copies in place. An optimiser's state may come before the network has met its rule."""
+        own = {f"weight/{id}": weight.trans for id, weight in self.weights.items()} | self.forward_state()
+        learned = {name: tensor for name, tensor in state.items() if name.startswith((STATE, "velocity/"))}
+        if extra := sorted(state.keys() - own.keys() - learned.keys()):
             raise ValueError(f"the network has no {', '.join(extra)}")
-        self._overwrite(own, state)
-        self._context.gradient_flag.zero_()
+        # Version 0.1.0 did not yet carry these over.
+        zeros = {name: torch.zeros_like(own[name]) for name in own if name.endswith(("/age", "/history"))}
+        overwrite(own, {**zeros, **state})
+        self.refresh()
+        self._learner.load_state_dict(learned)
+        self._learner.clear_flags()
 
     # Reports
 
@@ -335,7 +378,9 @@ class Network:
     def describe(self) -> str:
         """The plan of a training step, or of a forward pass if there is no loss, with its fusions."""
         if self._executor.uses_graphs:
-            mode = "one CUDA graph" + (" up to the gradient hook" if self._hook else "")
+            learner = self._learner
+            pause = "gradient hook" if learner.hook else "update"
+            mode = "one CUDA graph" + f" up to the {pause}" * (learner.pauses or not learner.updater.can_be_captured)
         else:
             mode = "no CUDA graph" + (
                 f" ({', '.join(self._uncapturable)} cannot be captured)" * bool(self._uncapturable)
@@ -347,7 +392,7 @@ class Network:
     def profile(
         self,
         inputs: Sequence[Any],
-        rule: SGD,
+        rule: Rule,
         lengths: Any = None,
         reset: Any = None,
         mask: Any = None,
@@ -355,26 +400,29 @@ class Network:
         repeats: int = 5,
     ) -> list[report.LayerTime]:
         """Each layer's median time in `train_step`, with nothing overlapped. Leaves the network's state as it was."""
-        plan = self._plan("step")
-        steps = plan.forward + plan.backward + plan.update
+        self.set_rule(rule)
         state = {name: tensor.to("cpu", copy=True) for name, tensor in self.state_dict().items()}
         try:
-            with self._whole_step(inputs, rule, lengths, reset, mask):
-                runs = [self._executor.time(steps) for _ in range(repeats + 1)]
+            with self._whole_step(inputs, rule, lengths, reset, mask) as plan:
+                steps, runs = plan.forward + plan.backward + plan.update + plan.average, []
+                for _ in range(repeats + 1):
+                    runs.append(self._executor.time(steps))
+                    self._forget_gradients()
         finally:
             self.load_state_dict(state)
         return report.layer_times(steps, runs[1:])
 
-    def _plan(self, kind: str) -> Plan:
+    def _plan(self, kind: Literal["step", "forward", "losses", "outputs"]) -> Plan:
+        program, learner = self._program, self._learner
+        if self._version != learner.version:
+            self._executor.drop_graphs()
+            self._version = learner.version
+            self._plans = {kind: plan for kind, plan in self._plans.items() if kind in ("losses", "outputs")}
         if kind not in self._plans:
-            program = self._program
             if kind == "step":
-                plan = Plan(program, "losses", fusions=self._fusions - {"update"} if self._hook else self._fusions)
-            elif kind == "forward":
-                plan = Plan(program, None)
+                self._plans[kind] = Plan(program, learner, "losses", step=True, fusions=self._fusions)
             else:
-                plan = Plan(program, "losses" if kind == "losses" else "outputs", input_errors=True)
-            self._plans[kind] = plan
+                self._plans[kind] = Plan(program, learner, None if kind == "forward" else kind)
         return self._plans[kind]
 
     def _begin(
@@ -382,62 +430,40 @@ class Network:
     ) -> None:
         raise_faults()
         self._batch.load(inputs, lengths, reset, mask, advance)
-        self._context.differentiable = differentiable
+        self._context.run.differentiable = differentiable
         self.passes += 1
 
-    @contextmanager
-    def _whole_step(self, inputs: Sequence[Any], rule: SGD, lengths: Any, reset: Any, mask: Any) -> Iterator[None]:
+    def _random_numbers(self) -> contextlib.AbstractContextManager[None]:
+        drawing = self._draws_from_torch and self.training
+        return self._context.random.next_torch_step() if drawing else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _whole_step(self, inputs: Sequence[Any], rule: Rule, lengths: Any, reset: Any, mask: Any) -> Iterator[Plan]:
         """Training mode, for work that starts and ends with no gradient pending."""
         if any(weight.pending for weight in self.weights.values()):
             raise RuntimeError("gradients from back_propagate are waiting; call update or zero_grad first")
-        self._context.set_rule(rule)
+        self.set_rule(rule)
+        plan = self._plan("step")
         self._begin(inputs, lengths, reset, mask, None, True)
         training, self._context.training = self.training, True
         try:
-            yield
+            with self._random_numbers():
+                yield plan
         finally:
             self._context.training = training
             self._forget_gradients()
-
-    def _trained(self) -> list[Weight]:
-        return [weight for weight in self.weights.values() if not weight.frozen]
 
     def _forget_gradients(self) -> None:
         for weight in self.weights.values():
             weight.pending = False
 
-    def _gather_gradients(self) -> None:
-        for weight in self._trained():
-            weight.grad  # noqa: B018 (reading it settles it in the flat vector)
-
-    def _finish_step(self, plan: Plan, rule: SGD) -> None:
-        if self._hook:
-            assert self._flat_gradient is not None
-            self._hook(self._flat_gradient, self._program.step_losses)
-            for weight in self._trained():
-                weight.pending = True  # a replayed graph filled it without running Python
-        self._executor.run(plan.update)
+    def _update(self, plan: Plan, rule: Any, *, overlap: bool = True) -> None:
+        self._executor.run(plan.update, overlap=overlap)
         for layer in self._own_updates:
             layer.update(rule)
+        self._executor.run(plan.average, overlap=overlap)
 
     @_outside_autograd
-    def _flatten_gradients(self) -> Tensor:
-        weights, dtype = self._trained(), self._context.master_dtype
-        shapes = [padded_shape(*weight.accumulator_shape, dtype) for weight in weights]
-        sizes = [rows * columns for rows, columns in shapes]
-        flat = torch.zeros(sum(sizes), dtype=dtype, device=self.device)
-        for weight, shape, part in zip(weights, shapes, flat.split(sizes), strict=True):
-            rows, columns = weight.accumulator_shape
-            weight.accumulator = part.view(shape)[:rows, :columns]
-        return flat
-
-    @_outside_autograd
-    def _overwrite(self, own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
-        for name, tensor in own.items():
-            if name not in given:
-                raise ValueError(f"{name} is missing")
-            if given[name].shape != tensor.shape:
-                raise ValueError(f"{name} must be {list(tensor.shape)}, not {list(given[name].shape)}")
-        for name, tensor in own.items():
-            tensor.copy_(given[name])
+    def _swap_averages(self) -> None:
+        self._learner.swap_averages()
         self.refresh()

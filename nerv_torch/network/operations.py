@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..layers import Context, Layer, LossLayer, Weight
 from ..ops import bare
-from .flat import Node
+from ..optim.updaters import MomentumUpdater
+from .flat import Node, Value
 from .shift import Shift
 
 
@@ -37,12 +38,13 @@ class Wiring:
     input_errors: list[Tensor | None]
     output_errors: list[list[Tensor]]  # for each output, one from each reader; empty if the node passes no error back
     unit_error: bool = False  # the only error is 1 for each row: the node is a loss, minimised as it is
+    sets_aside: bool = False  # nothing else uses its weights, so their gradients can be made beside the backward pass
+    updater: MomentumUpdater | None = None  # with which it should update them too
 
 
 class Operation:
     """A stage runs `prepare`, `forward` at each step, and `carry`; later `turn`, `backward` likewise, and `finish`."""
 
-    note = ""  # for the printout of the plan
     updates: Sequence[Weight] = ()  # the weights that it updates itself
 
     def __init__(self, wiring: Wiring) -> None:
@@ -51,6 +53,11 @@ class Operation:
             parts[0] if len(parts) == 1 else self.context.zeros(*output.shape)
             for parts, output in zip(wiring.output_errors, wiring.outputs, strict=False)
         ]
+
+    @property
+    def note(self) -> str:
+        """For the printout of the plan."""
+        return "updated in the backward pass" if self.updates else ""
 
     def prepare(self) -> Iterator[Step]:
         yield from ()
@@ -74,12 +81,17 @@ class Operation:
 
     def at(self, t: int | None, buffers: Sequence[Any]) -> list[Any]:
         """Step `t`'s rows of each buffer."""
-        rows = self.context.batch_size
+        rows = self.wiring.node.axis.streams
         return [b if b is None or t is None else b[t * rows : (t + 1) * rows] for b in buffers]
 
 
 class LayerOperation(Operation):
     """Calls the layer's two methods. The padding rows of what an unknown layer writes are cleared after it."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(wiring)
+        self.trained = [weight for weight in self.layer.weights.values() if not weight.frozen]
+        self.updates = self.trained if wiring.updater else []
 
     @property
     def layer(self) -> Layer:
@@ -89,23 +101,28 @@ class LayerOperation(Operation):
     def forward(self, t: int | None) -> Iterator[Step]:
         inputs, outputs = self.at(t, self.wiring.inputs), self.at(t, self.wiring.outputs)
         yield Step(self.name, "forward", partial(self.layer.propagate, inputs, outputs), t)
-        yield from self._clear_padding("forward", t, outputs)
+        yield from self._clear_padding("forward", t, outputs, self.wiring.node.outputs)
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from super().backward(t)
         wiring = self.wiring
         lists = [self.at(t, buffers) for buffers in (self.errors, wiring.input_errors, wiring.inputs, wiring.outputs)]
         yield Step(self.name, "backward", partial(self.layer.back_propagate, *lists), t)
-        yield from self._clear_padding("backward", t, lists[1])
+        yield from self._clear_padding("backward", t, lists[1], wiring.node.inputs)
 
-    def _clear_padding(self, phase: str, t: int | None, matrices: Sequence[Tensor | None]) -> Iterator[Step]:
-        if not (self.layer.built_in and self.layer.keeps_finite):
-            (mask,) = self.at(
-                t, [self.context.loss_mask if isinstance(self.layer, LossLayer) else self.context.chunk_mask]
-            )
-            for matrix in matrices:
-                if matrix is not None:
-                    yield Step(self.name, phase, partial(bare.mask_rows, matrix, mask, 0.0, matrix), t)
+    def finish(self) -> Iterator[Step]:
+        # Small ones first, so that the next layer's backward pass gets the GPU before the large ones do.
+        for weight in sorted(self.updates, key=lambda weight: weight.trans.numel()):
+            assert self.wiring.updater
+            yield Step(self.name, "update", partial(self.wiring.updater.apply, weight), aside=True, independent=True)
+
+    def _clear_padding(
+        self, phase: str, t: int | None, matrices: Sequence[Tensor | None], values: Sequence[Value]
+    ) -> Iterator[Step]:
+        for matrix, value in zip(matrices, values, strict=True):
+            if matrix is not None and not (self.layer.native and self.layer.keeps_finite):
+                (mask,) = self.at(t, [value.axis.scored if isinstance(self.layer, LossLayer) else value.axis.mask])
+                yield Step(self.name, phase, partial(bare.mask_rows, matrix, mask, 0.0, matrix), t)
 
 
 class ShiftOperation(Operation):

@@ -7,13 +7,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Literal
 
+import torch
 from torch import Tensor
 
-from ..layers import DropoutLayer, Layer
+from ..layers import Context, Layer
 from . import fusions as rewrites
+from .batch import clear_padding
 from .flat import Node, Value
+from .learner import Learner
 from .operations import Operation, ShiftOperation, Step, Wiring
 from .program import Program
+
+_NETWORK = "<network>"  # the name of the steps that belong to no layer
 
 
 def updates_itself(layer: Layer) -> bool:
@@ -22,17 +27,22 @@ def updates_itself(layer: Layer) -> bool:
 
 
 class Plan:
-    """`objective` says where errors start: nowhere, as 1 at the losses, or at the outputs as the caller gives them."""
+    """`objective` says where errors start: nowhere, as 1 at the losses, or at the outputs as the caller gives them.
+
+    With `step`, the three lists of steps always run together, so gradients and updates may overlap the backward pass.
+    `average` comes after them.
+    """
 
     def __init__(
         self,
         program: Program,
+        learner: Learner,
         objective: Literal["losses", "outputs"] | None,
         *,
-        input_errors: bool = False,
+        step: bool = False,
         fusions: frozenset[str] = frozenset(),
     ) -> None:
-        self._program, context, graph = program, program.context, program.graph
+        self._program, self._learner, graph = program, learner, program.graph
         self._errors: dict[Value, list[Tensor]] = defaultdict(list)
         self.output_errors: list[Tensor | None] = []  # for the caller to fill
         if objective == "losses" and not graph.losses():
@@ -41,24 +51,33 @@ class Plan:
         if objective == "outputs":
             self.output_errors = [None if value.ids else self._new_error(value) for value in graph.outputs]
 
-        wirings = self._wire(input_errors)
+        wirings = self._wire(input_errors=objective is not None and not step)
         self.input_errors = [self._errors[value] for value in graph.inputs]  # to be added up
         self.operations: dict[Node, Operation] = {}
         for node, wiring in wirings.items():
             wiring.unit_error = all(value in ones and len(self._errors[value]) == 1 for value in node.outputs)
+            if step and node.layer and wiring.output_errors and self._owns_its_weights(node.layer):
+                wiring.sets_aside, wiring.updater = True, learner.fusable if "update" in fusions else None
             self.operations[node] = (
                 ShiftOperation(wiring, program.shifts[node]) if node.shift else rewrites.choose(wiring, fusions)
             )
 
-        assert context.chunk_mask is not None
         seeds = [
-            Step(value.producer.name, "backward", partial(error.copy_, context.chunk_mask[:, None]))
+            Step(value.producer.name, "backward", partial(error.copy_, value.axis.mask[:, None]))
             for value, error in ones.items()
             if value.producer and not isinstance(self.operations[value.producer], rewrites.OnePassLoss)
         ]
+        if objective == "losses" and (learner.updater.takes_mean or not step):
+            count = partial(torch.sum, program.loss_axis.scored, 0, True, dtype=torch.float64, out=program.ledger.rows)
+            seeds.append(Step(_NETWORK, "backward", count, aside=step))
         self.forward = list(self._forward())
         self.backward = sorted([*seeds, *self._backward()], key=lambda step: step.last)
-        self.update = list(self._update())
+        self.update, self.average = list(self._update()), list(self._average())
+
+    def _owns_its_weights(self, layer: Layer) -> bool:
+        trained = [weight for weight in layer.weights.values() if not weight.frozen]
+        alone = bool(trained) and all(self._program.uses[weight] == 1 for weight in trained)
+        return alone and layer.native and not updates_itself(layer)
 
     def _wire(self, input_errors: bool) -> dict[Node, Wiring]:
         """Gives each port an error buffer if an error reaches it and something before it wants one."""
@@ -78,18 +97,18 @@ class Plan:
             if node not in reached or (node not in learners and wanted.isdisjoint(node.inputs)):
                 continue
             wiring.output_errors = [self._errors[value] for value in node.outputs]  # a loop still adds to these
-            built_in = node.layer is None or node.layer.built_in
+            native = node.layer is None or node.layer.native
             sole_error = (
                 len(readers[node.outputs[0]]) <= 1
                 and len(wiring.output_errors[0]) == 1
                 and node.outputs[0] not in graph.outputs
             )
-            if built_in and node.layer and node.layer.in_place and sole_error:
+            if native and node.layer and node.layer.in_place and sole_error:
                 wiring.input_errors = [*wiring.output_errors[0]]
                 self._errors[node.inputs[0]] += wiring.output_errors[0]
             else:
                 wiring.input_errors = [
-                    self._new_error(value) if value in wanted or not (built_in or value.ids) else None
+                    self._new_error(value) if value in wanted or not (native or value.ids) else None
                     for value in node.inputs
                 ]
         return wirings
@@ -100,15 +119,19 @@ class Plan:
         return error
 
     def _forward(self) -> Iterator[Step]:
-        context = self._program.context
-        for name, layer in self._program.layers.items():
-            if isinstance(layer, DropoutLayer):
-                yield Step(name, "forward", context.next_random)
-                break
+        program, context = self._program, self._program.context
+        for axis in program.time.family():
+            if axis.tracked or axis.parent:
+                yield Step(_NETWORK, "forward", axis.prepare)
+        for value in program.graph.inputs:
+            if value.axis is not program.time:
+                yield Step(_NETWORK, "forward", partial(clear_padding, program.buffers[value], value.axis))
+        if name := next((name for name, layer in program.layers.items() if layer.draws == "dropout"), None):
+            yield Step(name, "forward", partial(_next_masks, context))
         for stage in self._program.stages:
             operations = [self.operations[node] for node in stage.nodes]
             yield from (step for operation in operations for step in operation.prepare())
-            for node, t in stage.calls(context.chunk_size):
+            for node, t in stage.calls():
                 yield from self.operations[node].forward(t)
             yield from (step for operation in operations for step in operation.carry())
         for value in self._program.weighted:
@@ -119,18 +142,32 @@ class Plan:
         for stage in reversed(self._program.stages):
             active = {node: self.operations[node] for node in stage.nodes if self.operations[node].errors}
             yield from (step for operation in active.values() for step in operation.turn())
-            for node, t in reversed(stage.calls(self._program.context.chunk_size)):
+            for node, t in reversed(stage.calls()):
                 if node in active:
                     yield from active[node].backward(t)
             yield from (step for operation in active.values() for step in operation.finish())
 
     def _update(self) -> Iterator[Step]:
         """The weights that no operation and no layer updates itself."""
-        layers = self._program.layers
+        layers, updater = self._program.layers, self._learner.updater
+        if updater.needs_whole_gradient:
+            yield Step(_NETWORK, "update", self._learner.begin)
         done = {weight for operation in self.operations.values() for weight in operation.updates}
         done |= {weight for layer in layers.values() if updates_itself(layer) for weight in layer.weights.values()}
         for name, layer in layers.items():
             for weight in layer.weights.values():
                 if weight not in done and not weight.frozen:
                     done.add(weight)
-                    yield Step(name, "update", weight.update)
+                    yield Step(name, "update", partial(updater.apply, weight), aside=True, independent=True)
+
+    def _average(self) -> Iterator[Step]:
+        learner = self._learner
+        if learner.averages:
+            yield Step(_NETWORK, "update", learner.begin_average)
+            for weight in learner.weights:
+                yield Step(_NETWORK, "update", partial(learner.average, weight), aside=True, independent=True)
+
+
+def _next_masks(context: Context) -> None:
+    if context.training:
+        context.random.next_step()

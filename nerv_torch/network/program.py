@@ -1,15 +1,18 @@
-"""A graph made ready to run: flattened, scheduled, its layers bound and its values given memory."""
+"""A graph made ready to run: flattened, scheduled, its layers bound and its values given axes and memory."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Container, Mapping
 
 import torch
 from torch import Tensor
 
-from ..layers import Context, DropoutLayer, Layer, LossLayer, Param
+from ..layers import Axis, Context, Layer, LossLayer, Param
+from ..layers.ledger import Ledger
 from ..ops import bare
+from .axes import assign_axes
 from .flat import Value, flatten, mark_ids, remove_copies, remove_losses
 from .fusions import drop_in_place, fold_activation_gradients, fold_activations
 from .naming import parameter_ids
@@ -18,30 +21,46 @@ from .shift import Shift
 
 
 class Program:
-    """What all the plans of one network share."""
+    """What all the plans of one network share.
+
+    Args:
+        stored: the ids of the parameters that the network was first given, which decide how repeated ids are named.
+        shape: the steps and streams of the time axis, and the most sequences that a stream holds.
+    """
 
     def __init__(
-        self, root: Layer, params: Mapping[str, Param] | None, context: Context, predict: bool, fusions: Collection[str]
+        self,
+        root: Layer,
+        params: Mapping[str, Param] | None,
+        stored: Container[str],
+        context: Context,
+        shape: tuple[int, int, int],
+        predict: bool,
+        fusions: Collection[str],
     ) -> None:
         self.context = context
         self.graph = graph = flatten(root)
         schedule(graph.nodes)  # refuses a bad cycle while the error can still name every layer on it
-        ids = parameter_ids(graph, params if isinstance(params, Mapping) else ())
+        ids = parameter_ids(graph, stored)
         remove_copies(graph)
         if predict:
             remove_losses(graph)
         mark_ids(graph)
 
         losses = graph.losses()
-        context.guard = self.step_losses = torch.zeros(max(len(losses), 1), dtype=torch.float64, device=context.device)
+        self.ledger = context.ledger = context.ledger or Ledger([node.name for node in losses], context.device)
+        steps, streams, max_sequences = shape
+        self.time = Axis(steps, streams, context.device, max_sequences, self.ledger.bad_batch)
+        assign_axes(graph, self.time)
+        self.loss_axis = losses[0].axis if losses else self.time
+
         self.layers: dict[str, Layer] = {}
         for node in graph.nodes:
             if node.layer:
-                self.layers[node.name] = node.layer = self._bound(node.layer, ids[node.name], params)
-                if isinstance(node.layer, DropoutLayer):
-                    node.layer.stream_name = node.name
-                if isinstance(node.layer, LossLayer):
-                    node.layer.step_loss = self.step_losses.narrow(0, losses.index(node), 1)
+                node.layer.init(params, context.for_layer(node.name, node.axis, ids.get(node.name, {})))
+                # A copy keeps this binding when the caller's layer goes on to another use or another network.
+                self.layers[node.name] = node.layer = copy.copy(node.layer)
+        self.uses = Counter(weight for layer in self.layers.values() for weight in layer.weights.values())
         if "activation" in fusions:
             fold_activations(graph)
             fold_activation_gradients(graph)
@@ -49,7 +68,7 @@ class Program:
         self.objective = graph.objective()
         # Its terms that are computed from losses. A loss layer keeps the total of its own.
         self.weighted = [value for value in self.objective if value.producer not in losses]
-        self.weighted_totals, self._unread_loss = self.step_losses.new_zeros(3), self.step_losses.new_zeros(1)
+        self._unread_loss = self.ledger.weighted.new_zeros(1)
 
         self.stages = schedule(graph.nodes)
         self.look_ahead = look_ahead([node for stage in self.stages for node in stage.nodes])
@@ -59,33 +78,27 @@ class Program:
         self.buffers = {v: self._allocate(v, bool(readers[v])) for v in values if v not in self.in_place}
         self.buffers |= {output: self.buffers[input] for output, input in self.in_place.items()}
         self.shifts = {
-            node: Shift(context, node.shift, self.buffers[node.inputs[0]], self.buffers[node.outputs[0]])
+            node: Shift(context.run, node.axis, node.shift, self.buffers[node.inputs[0]], self.buffers[node.outputs[0]])
             for node in graph.nodes
             if node.shift
         }
 
-    def stream_state(self) -> dict[str, Tensor]:
-        """All that carries over from one chunk to the next."""
+    def layer_state(self) -> dict[str, Tensor]:
+        """What the layers and shifts carry over from one chunk to the next."""
         state = {f"{name}/{key}": held for name, layer in self.layers.items() for key, held in layer.state.items()}
         return state | {node.name: shift.history for node, shift in self.shifts.items() if node.shift > 0}
 
-    def tally(self, value: Value) -> None:
-        """Adds the valid rows of one of the `weighted` values to `weighted_totals`, which are laid out as a loss's."""
-        rows = self.buffers[value].sum(1, dtype=self.context.master_dtype)
-        bare.tally(rows, None, None, self.context.chunk_mask, self.weighted_totals, self._unread_loss)
+    def stream_state(self) -> dict[str, Tensor]:
+        """That, and how far each stream is into its sequence."""
+        return self.layer_state() | {f"<{axis.name}>/age": axis.age for axis in self.time.family() if axis.tracked}
 
-    def _bound(self, layer: Layer, ids: dict[str, str], params: Mapping[str, Param] | None) -> Layer:
-        """A copy, which keeps this binding when the caller's layer goes on to another use or another network."""
-        named, layer.param_ids = layer.param_ids, ids
-        try:
-            layer.init(params, self.context)
-            return copy.copy(layer)
-        finally:
-            layer.param_ids = named
+    def tally(self, value: Value) -> None:
+        """Adds the valid rows of one of the `weighted` values to the ledger."""
+        rows = self.buffers[value].sum(1, dtype=self.context.master_dtype)
+        bare.tally(rows, None, None, value.axis.mask, self.ledger.weighted, self._unread_loss)
 
     def _allocate(self, value: Value, read: bool) -> Tensor:
-        context = self.context
-        rows = context.chunk_size * context.batch_size
+        context, rows = self.context, value.axis.rows
         if value.ids:
             return torch.zeros(rows, 1, dtype=torch.int64, device=context.device)
         if value.producer and isinstance(value.producer.layer, LossLayer) and not read:

@@ -33,7 +33,7 @@ def describe(program: Program, plan: Plan) -> list[str]:
     rows = []
     for stage in program.stages:
         if stage.lags is not None:
-            rows.append((f"loop {'backwards ' * stage.backwards}over {program.context.chunk_size} steps:", "", "", ""))
+            rows.append((f"loop {'backwards ' * stage.backwards}over {stage.nodes[0].axis.steps} steps:", "", "", ""))
         for node in stage.nodes:
             operation = plan.operations[node]
             notes = [f"applies {name} with its bias" for name in node.folded] + [operation.note]
@@ -44,6 +44,8 @@ def describe(program: Program, plan: Plan) -> list[str]:
             elif plan.backward and all(error is None for error in operation.wiring.input_errors):
                 notes.append("no input error")
             inputs, outputs = (", ".join(str(value.width) for value in side) for side in (node.inputs, node.outputs))
+            if node.outputs and (axis := node.outputs[0].axis) is not node.axis:
+                notes.insert(0, f"to the axis {axis.name}")
             kind = type(node.layer).__name__ if node.layer else "shift"
             name = node.name if stage.lags is None else f"  {node.name}"
             rows.append((name, kind, f"{inputs} -> {outputs}", "; ".join(filter(None, notes))))

@@ -18,10 +18,11 @@ class Stage:
     lags: dict[Node, float] | None = None
     backwards: bool = False  # the loop runs from the chunk's last step to its first
 
-    def calls(self, steps: int) -> list[tuple[Node, int | None]]:
+    def calls(self) -> list[tuple[Node, int | None]]:
         """Each node with the step that it runs, or None for the whole chunk, in forward order."""
         if (lags := self.lags) is None:
             return [(self.nodes[0], None)]
+        steps = self.nodes[0].axis.steps
         calls = sorted(((node, t) for node in self.nodes for t in range(steps)), key=lambda c: c[1] + lags[c[0]])
         return [(node, steps - 1 - t if self.backwards else t) for node, t in calls]
 
@@ -46,8 +47,10 @@ def schedule(nodes: Sequence[Node]) -> list[Stage]:
 
 
 def look_ahead(nodes: Sequence[Node]) -> float:
-    """How many future frames any node needs; inf if that has no bound."""
-    needs = _longest_paths(nodes, lambda node: node.layer.look_ahead if node.layer else -node.shift)
+    """How many future frames of the input any node needs; inf if that has no bound."""
+    needs = _longest_paths(
+        nodes, lambda node: (node.layer.look_ahead if node.layer else -node.shift) * node.axis.stride
+    )
     return math.inf if needs is None else max(needs.values(), default=0)
 
 

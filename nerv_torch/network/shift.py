@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..layers import Context
+from ..layers import Axis
+from ..layers.context import Run
 
 
 class Shift:
@@ -14,9 +15,9 @@ class Shift:
     Sequences are numbered by counting resets, so the one that continues from the last chunk is number 0.
     """
 
-    def __init__(self, context: Context, shift: int, source: Tensor, target: Tensor) -> None:
-        self._context, self._shift = context, shift
-        self._shape = steps, streams = context.chunk_size, context.batch_size
+    def __init__(self, run: Run, axis: Axis, shift: int, source: Tensor, target: Tensor) -> None:
+        self._run, self._axis, self._shift = run, axis, shift
+        self._shape = steps, streams = axis.steps, axis.streams
         self._source, self._target = source.unflatten(0, self._shape), target.unflatten(0, self._shape)
         self._zero = source.new_zeros(())
         past = max(shift, 0)
@@ -27,11 +28,9 @@ class Shift:
 
     def link(self) -> None:
         """Finds which steps of this mini-batch's target have a source."""
-        context, steps, linked = self._context, self._shape[0], self._linked[..., 0]
-        assert context.chunk_mask is not None
-        assert context.chunk_reset is not None
-        valid, past = context.chunk_mask.view(self._shape), len(self.history)
-        sequence = torch.cumsum(context.chunk_reset, 0, out=self._sequence[past:])
+        axis, steps, linked = self._axis, self._shape[0], self._linked[..., 0]
+        valid, past = axis.grid(axis.mask), len(self.history)
+        sequence = torch.cumsum(axis.reset, 0, out=self._sequence[past:])
         if past:
             torch.logical_and(self._sequence[:steps] == sequence, valid, out=linked)
         elif (ahead := -self._shift) < steps:
@@ -58,16 +57,13 @@ class Shift:
 
     def carry(self) -> None:
         """Keeps each stream's last valid steps, as far as they belong to its last sequence."""
-        context = self._context
-        ends = context.chunk_lengths if context.advance is None else context.advance
-        assert ends is not None
-        index = self._past + ends
+        index = self._past + self._axis.ends
         sequence = self._sequence.gather(0, index)
         steps = torch.cat([self.history, self._source]).gather(0, index[..., None].expand_as(self.history))
         torch.where((sequence == sequence[-1])[..., None], steps, self._zero, out=self.history)
 
     def _span(self) -> tuple[int, int]:
-        t = self._context.t
+        t = self._run.t
         return (0, self._shape[0]) if t is None else (t, t + 1)
 
     def _inside(self) -> tuple[slice, slice] | None:

@@ -1,6 +1,6 @@
 """The operators, one module a family."""
 
-from . import product, recurrent
+from . import engine, product, recurrent
 from ._library import bare, raise_faults
 from .activation import ACTIVATIONS, act_grad, bias_act
 from .aten import avg_pool, batch_norm, batched_gemm, conv, gemv, max_pool, max_pool_with_index, max_unpool
@@ -69,6 +69,7 @@ __all__ = [
     "cross_map_norm",
     "decompress",
     "dropout",
+    "engine",
     "expand_frm",
     "from_jagged",
     "from_packed",

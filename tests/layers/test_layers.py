@@ -67,7 +67,7 @@ def test_the_backward_pass_matches_finite_differences(name, device):
         input[port - 1].random_(4)
 
     def objective():
-        for tensor in (*layer.state.values(), layer.context.random):
+        for tensor in (*layer.state.values(), layer.context.random.state):
             tensor.zero_()
         layer.propagate(input, output)
         return sum((y * error).sum() for y, error in zip(output, errors, strict=True)).item()
@@ -177,7 +177,7 @@ def used_in_a_network():
         (lambda: L.AffineLayer("a", 2, 2, frozen=["bias"]).init(), "no slot 'bias'; it has ltp, bp"),
         (lambda: L.LSTMGateLayer("a", [2, 3], 2, diagonal=[2]), "diagonal input 2"),
         (lambda: L.DropoutLayer("d", 2, 1.0), "below 1"),
-        (lambda: L.ActivationLayer("a", 2, "gelu"), "gelu"),
+        (lambda: L.ActivationLayer("a", 2, "mish"), "mish"),
         (lambda: L.RNNLayer("a", 2, 2, activation="gelu").init(), "gelu"),
         (lambda: L.EmbeddingLayer("e", 10, 2, vocab_size=10), "dim_in is 1"),
         (lambda: L.TanhLayer("t", 2).propagate([torch.ones(4, 3)], [torch.ones(4, 2)]), r"cannot map \[\[4, 3\]\]"),

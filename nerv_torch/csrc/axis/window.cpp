@@ -1,0 +1,155 @@
+// Frames side by side, from time-major streams that hold several sequences each: the im2col of a TDNN.
+//
+// Block j of the row centred on step t is step t + start + j * dilation of the same sequence. `begin` and `end` give
+// each row's sequence in steps, and are equal in the padding. Steps before 0 are in the history of the last chunk.
+#include "common/operands.h"
+#include "loops/gather.h"
+#include "loops/tiles.h"
+
+namespace nerv {
+namespace {
+
+struct Place {
+  int64_t t, b, begin, end;
+};
+
+struct Taps {
+  View<const int64_t> begin, end;  // [steps, streams]
+  int64_t start, dilation, count;
+
+  NERV_HD Place place(int64_t row) const {
+    if (row < 0 || row >= begin.rows * begin.cols) return {0, 0, 0, 0};
+    const int64_t t = row / begin.cols, b = row % begin.cols, to = end(t, b);
+    return {t, b, begin(t, b), to < begin.rows ? to : begin.rows};
+  }
+  NERV_HD int64_t row_at(int64_t t, int64_t b) const { return t * begin.cols + b; }
+  NERV_HD int64_t before() const { return start < 0 ? -start : 0; }
+  int64_t after() const { return std::max<int64_t>(start + (count - 1) * dilation, 0); }
+};
+
+template <class T>
+struct StackFrames : GatherOp {
+  Taps taps;
+  View<const int64_t> centres;  // the row of x for each row of the result, if there is a stride
+  View<const T> x, history, table;
+
+  NERV_HD Place row(int64_t r) const { return taps.place(centres ? centres(r, 0) : r); }
+
+  NERV_HD Span<T> run(Place at, int64_t j) const {
+    if (at.t >= at.end) return Span<T>::zeros();
+    const int64_t q = at.t + taps.start + j * taps.dilation, first = history || at.begin > 0 ? at.begin : 0;
+    if (q < first || q >= at.end) {
+      const int64_t beyond = taps.before() + q - (q < first ? first : at.end);
+      return table && beyond >= 0 ? Span<T>::of(table.row(beyond)) : Span<T>::zeros();
+    }
+    return Span<T>::of(q < 0 ? history.row(taps.row_at(q + taps.before(), at.b)) : x.row(taps.row_at(q, at.b)));
+  }
+};
+
+template <class T, class A = Acc<T>>
+struct StackFramesGrad : LaneGatherOp {
+  Taps taps;
+  View<const int64_t> kept;  // the row of the result for each row of x, or -1, if there is a stride
+  View<const T> err;
+  int64_t width;
+
+  NERV_HD Place run(int64_t r, int64_t) const { return taps.place(r); }
+
+  template <int N>
+  NERV_HD Lanes<A, N> elements(const Place& at, int64_t i) const {
+    Lanes<A, N> sum = all_lanes<N>(A(0));
+    for (int64_t j = 0; j < taps.count; ++j) {
+      const int64_t centre = at.t - taps.start - j * taps.dilation;
+      if (centre < 0 || centre < at.begin || centre >= at.end) continue;
+      const int64_t row = kept ? kept(taps.row_at(centre, at.b), 0) : taps.row_at(centre, at.b);
+      if (row < 0 || row >= err.rows) continue;
+      const auto term = read<N>(err.row(row) + j * width + i);
+      each_lane<N>([&](int k) { sum.at[k] += term[k]; });
+    }
+    return sum;
+  }
+};
+
+// An item is one column of one stream. It moves its steps in rising order, so the history can change in place.
+template <class T>
+struct KeepHistory {
+  View<const T> x;
+  View<const int64_t> ends;
+  View<T> history;
+
+  NERV_HD void operator()(int64_t tile, void*) const {
+    const int64_t streams = ends.rows, depth = history.rows / streams;
+    const int64_t first = tile * kTileItems, left = streams * x.cols - first;
+    share(left < kTileItems ? int(left) : int(kTileItems), [&](int item) {
+      const int64_t b = (first + item) / x.cols, col = (first + item) % x.cols, end = ends(b, 0);
+      if (end <= 0 || end * streams > x.rows) return;
+      for (int64_t h = 0; h < depth; ++h) {
+        const int64_t t = end - depth + h;
+        history(h * streams + b, col) = t < 0 ? history((t + depth) * streams + b, col) : x(t * streams + b, col);
+      }
+    });
+  }
+};
+
+Taps checked_taps(const Tensor& begin, const Tensor& end, int64_t start, int64_t dilation, const Tensor& frames,
+                  const Tensor& stacked) {
+  const Shape chunk = matrix_shape("begin", begin), shape = matrix_shape("frames", frames);
+  const int64_t width = matrix_shape("stacked", stacked).cols;
+  NERV_CHECK(shape.rows == chunk.rows * chunk.cols && shape.cols > 0 && width % shape.cols == 0 && dilation > 0,
+             "cannot stack ", frames, " of the chunk ", begin, " into ", stacked, " with the dilation ", dilation);
+  return {begin.view<const int64_t>(), matrix<const int64_t>("end", end, chunk), start, dilation, width / shape.cols};
+}
+
+void stack_frames(const Tensor& x, const Tensor& begin, const Tensor& end, const OptionalTensor& centres, int64_t start,
+                  int64_t dilation, const OptionalTensor& history, const OptionalTensor& table, const Tensor& out) {
+  const Taps taps = checked_taps(begin, end, start, dilation, x, out);
+  check_shape("history", history, {taps.before() * taps.begin.cols, x.size(1)});
+  check_shape("table", table, {taps.before() + taps.after(), x.size(1)});
+  NERV_CHECK(centres || out.size(0) == x.size(0), "without centres, ", out, " needs the rows of ", x);
+  check_apart(out, {&x, &history, &table});
+  const PackedRows frames(x), past(history ? history : x), edges(table ? table : x);
+  dispatch<float, double, Half, BFloat16, int64_t>(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const StackFrames<T> op{{},
+                            taps,
+                            every_col<int64_t>("centres", centres, {out.size(0), 1}),
+                            frames.view<T>(),
+                            history ? past.view<T>() : View<const T>{},
+                            table ? edges.view<T>() : View<const T>{}};
+    gather(op, out.view<T>(), x.size(1));
+  });
+}
+
+void stack_frames_grad(const Tensor& err, const Tensor& begin, const Tensor& end, const OptionalTensor& kept,
+                       int64_t start, int64_t dilation, const Tensor& out) {
+  const Taps taps = checked_taps(begin, end, start, dilation, out, err);
+  check_apart(out, {&err});
+  const PackedRows errors(err);
+  const auto rows = every_col<int64_t>("kept", kept, {out.size(0), 1});
+  dispatch_floating(err, [&](auto type) {
+    using T = typename decltype(type)::type;
+    gather(StackFramesGrad<T>{{}, taps, rows, errors.view<T>(), out.size(1)}, out.view<T>(), out.size(1));
+  });
+}
+
+// `history` becomes the last steps before `ends[b]` of each stream, from `x` and from what it held.
+void keep_history(const Tensor& x, const Tensor& ends, const Tensor& history) {
+  const Shape shape = matrix_shape("history", history);
+  const int64_t streams = ends.numel();
+  NERV_CHECK(streams > 0 && shape.rows % streams == 0 && matrix_shape("x", x).cols == shape.cols, "the history ",
+             history, " does not suit ", x, " and ", ends);
+  check_apart(history, {&x});
+  dispatch_floating(x, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const KeepHistory<T> op{x.view<const T>(), every_col<int64_t>("ends", ends, {streams, 1}), history.view<T>()};
+    for_tiles(op, ceil_div(streams * shape.cols, +kTileItems));
+  });
+}
+
+}  // namespace
+
+NERV_OP(stack_frames);
+NERV_OP(stack_frames_grad);
+NERV_OP(keep_history);
+
+}  // namespace nerv

@@ -1,0 +1,191 @@
+"""Axes: what the rows of a value mean.
+
+Every axis is a fixed grid of `steps` by `streams`, and row `t * streams + b` is step `t` of stream `b`. Only the tensors
+that say which rows are valid, and where sequences start, change from batch to batch, so a step stays one CUDA graph.
+The input's time is the root. The other axes are derived from it, on the device, at the start of each forward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..ops import bare
+
+
+class Axis:
+    """The input's time, and the base of the derived axes.
+
+    Args:
+        max_sequences: how many sequences a stream may hold in one chunk. It sizes the derived axes.
+        guard: a float64 that becomes NaN for a batch with a bad length or too many sequences, and 0 for any other.
+
+    Attributes:
+        lengths: int64 [streams], each stream's valid steps.
+        mask: bool [rows], False for padding.
+        scored: bool [rows], the valid rows that also have a label.
+        reset: bool [steps, streams], True at the first step of a sequence.
+        advance: int64 [streams], after how many steps to keep the state; or None for after all.
+        number, begin, end: int64 [steps, streams], filled only after `track`. Which of its stream's sequences a row is
+            in, and that sequence's steps. `begin` is negative for one that goes on from the last chunk.
+        stride: how many frames of the input one step spans.
+    """
+
+    parent: Axis | None = None
+    stride = 1
+
+    def __init__(
+        self, steps: int, streams: int, device: torch.device, max_sequences: int = 1, guard: Tensor | None = None
+    ) -> None:
+        self.steps, self.streams, self.rows, self.device = steps, streams, steps * streams, device
+        self.max_sequences, self._guard = min(max_sequences, steps), guard
+        self.lengths = torch.full((streams,), steps, device=device)
+        self.mask = torch.ones(self.rows, dtype=torch.bool, device=device)
+        self.scored, self.reset = self.mask.clone(), ~self.grid(self.mask)
+        self.advance: Tensor | None = None
+        self.times = torch.arange(steps, device=device)[:, None]
+        self.stream_numbers = torch.arange(streams, device=device)
+        self.tracked = False
+        self._derived: dict[object, Axis] = {}
+
+    @property
+    def name(self) -> str:
+        return "time"
+
+    @property
+    def root(self) -> Axis:
+        return self.parent.root if self.parent else self
+
+    @property
+    def ends(self) -> Tensor:
+        """int64 [streams]: after how many steps the state is kept for the next chunk."""
+        return self.lengths if self.advance is None else self.advance
+
+    def grid(self, rows: Tensor) -> Tensor:
+        """`[rows, ...]` seen as `[steps, streams, ...]`."""
+        return rows.unflatten(0, (self.steps, self.streams))
+
+    def strided(self, stride: int) -> Axis:
+        """The axis of steps 0, `stride`, `2 * stride`... of each sequence."""
+        if stride > 1 and stride not in self._derived:
+            self._derived[stride] = StridedAxis(self, stride)
+        return self._derived.get(stride, self)
+
+    def sequences(self) -> Axis:
+        """The axis with one row for each sequence."""
+        root = self.root
+        if "sequence" not in root._derived:
+            root._derived["sequence"] = SequenceAxis(root)
+        return root._derived["sequence"]
+
+    def family(self) -> Iterator[Axis]:
+        """This axis and all that are derived from it, each after its parent."""
+        yield self
+        for axis in self._derived.values():
+            yield from axis.family()
+
+    def track(self) -> None:
+        """Asks for `number`, `begin` and `end`."""
+        if not self.tracked:
+            self.number, self.begin, self.end = self.lengths.new_zeros(3, self.steps, self.streams)
+            self.age = self.lengths.new_zeros(self.streams, 1)  # the steps that each stream's last sequence has had
+            self.counts = torch.zeros_like(self.age)  # of each stream's sequences
+            self.tracked = True
+
+    def mark(self, lengths: Tensor | None, reset: Tensor | None, scored: Tensor | None) -> None:
+        """Sets the masks, with one kernel. None stands for full streams, no reset, and a label at every step."""
+        own = self.lengths[:, None], self.grid(self.mask), self.reset, self.grid(self.scored)
+        bare.mask_steps(lengths, reset, scored, isinstance(self, SequenceAxis), *own, self._guard)
+
+    def prepare(self) -> None:
+        """Brings the axis in line with its parent and its masks. Call it once a pass: it moves `age` on."""
+        if self.tracked:
+            found = self.age, self.number, self.begin, self.end, self.counts
+            bare.find_sequences(self.lengths, self.reset, self.advance, *found)
+
+
+class StridedAxis(Axis):
+    """A sequence of n steps keeps `ceil(n / stride)` of them, wherever it starts and however it is cut into chunks.
+
+    `centres` holds the parent's row for each row, and `kept` the row for each of the parent's. Both have -1 for none.
+    """
+
+    parent: Axis
+
+    def __init__(self, parent: Axis, stride: int) -> None:
+        most = parent.max_sequences
+        super().__init__((parent.steps + most * (stride - 1)) // stride, parent.streams, parent.device, most)
+        self.parent, self.step, self.stride = parent, stride, parent.stride * stride
+        self.centres, self.kept = self.lengths.new_zeros(self.rows), self.lengths.new_zeros(parent.rows)
+        self._ordinals = (self.times.t() + 1).repeat(self.streams, 1)
+        parent.track()
+        parent.sequences()  # which reports a stream that has too many
+
+    @property
+    def name(self) -> str:
+        return f"{self.parent.name}/{self.step}"
+
+    def prepare(self) -> None:
+        parent, streams = self.parent, self.streams
+        keep = parent.grid(parent.mask) & ((parent.times - parent.begin) % self.step == 0)
+        so_far = keep.t().contiguous().cumsum(1)
+        steps = torch.searchsorted(so_far, self._ordinals).clamp_(max=parent.steps - 1).t()
+        lengths = so_far[:, -1].clamp(max=self.steps)
+        self.mark(lengths, parent.reset.gather(0, steps), parent.grid(parent.scored).gather(0, steps))
+        self.grid(self.centres).copy_(torch.where(self.grid(self.mask), steps * streams + self.stream_numbers, -1))
+        parent.grid(self.kept).copy_(torch.where(keep, (so_far.t() - 1) * streams + self.stream_numbers, -1))
+        self.advance = None if parent.advance is None else (keep & (parent.times < parent.advance)).sum(0)
+        super().prepare()
+        if self.tracked:  # a sequence that goes on from the last chunk may have no step here, and still counts
+            torch.gather(parent.number, 0, steps, out=self.number)
+
+
+class SequenceAxis(Axis):
+    """Step `s` of a stream is its sequence number `s` in the chunk. Each row is a sequence of one step."""
+
+    parent: Axis
+
+    def __init__(self, parent: Axis) -> None:
+        super().__init__(parent.max_sequences, parent.streams, parent.device, parent.max_sequences, parent._guard)
+        self.parent = parent
+        parent.track()
+
+    @property
+    def name(self) -> str:
+        return "sequence"
+
+    def strided(self, stride: int) -> Axis:
+        return self
+
+    def prepare(self) -> None:
+        self.mark(self.parent.counts, None, None)
+        super().prepare()
+
+
+class Ragged:
+    """The rows of a tracked axis as a ragged batch, for the sequence ops. It is found with no wait for the device.
+
+    The streams follow one another. Each has `capacity` sequences, of which those left over are empty, and then one more
+    that holds its padding.
+    """
+
+    def __init__(self, axis: Axis, capacity: int) -> None:
+        self._axis, self._capacity = axis, capacity
+        number = torch.where(axis.grid(axis.mask), axis.number.clamp(max=capacity - 1), capacity)
+        owners = torch.add(number, axis.stream_numbers, alpha=capacity + 1).t().flatten()
+        self.count = axis.streams * (capacity + 1)
+        self.offsets = torch.searchsorted(owners.contiguous(), torch.arange(self.count + 1, device=axis.device))
+
+    def of(self, chunk: Tensor) -> Tensor:
+        """Time-major rows in the ragged order."""
+        return self._axis.grid(chunk).transpose(0, 1).flatten(0, 1)
+
+    def into(self, chunk: Tensor, ragged: Tensor) -> None:
+        """Undoes `of`."""
+        self._axis.grid(chunk).transpose(0, 1).copy_(ragged.unflatten(0, (self._axis.streams, self._axis.steps)))
+
+    def by_sequence(self, values: Tensor) -> Tensor:
+        """A view `[capacity, streams, ...]`, as on the sequence axis, of one value for each ragged sequence."""
+        return values.unflatten(0, (self._axis.streams, self._capacity + 1))[:, :-1].transpose(0, 1)

@@ -1,0 +1,70 @@
+"""Gives every value its axis, and adds the layers that bring a value to the axis of those that it is joined with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..layers import Axis, Layer, LossLayer, RepeatLayer, StackLayer
+from ..layers.axis import SequenceAxis, StridedAxis
+from .flat import FlatGraph, Node, Value
+from .schedule import schedule
+
+
+def assign_axes(graph: FlatGraph, time: Axis) -> None:
+    """A node's inputs must share one axis, with two exceptions.
+
+    A value with one row a sequence is repeated over the frames that it meets, and a loss's targets are taken at the
+    frames that a strided layer has kept. The nodes of a cycle all have one axis.
+    """
+    for value in graph.inputs:
+        value.axis = time.sequences() if value.per_sequence else time
+    moved: dict[tuple[Value, Axis], Value] = {}
+
+    def on(axis: Axis, value: Value) -> Value:
+        if value.axis is axis:
+            return value
+        if (value, axis) not in moved:
+            layer: Layer = RepeatLayer("repeat", value.width, axis)
+            source = value
+            if not isinstance(value.axis, SequenceAxis):
+                assert isinstance(axis, StridedAxis)
+                layer, source = StackLayer("subsample", value.width, 1, stride=axis.step), on(axis.parent, value)
+            node = Node(f"{value.name}@{axis.name}", layer, [source])
+            node.axis = source.axis
+            node.outputs = [moved.setdefault((value, axis), Value(node.name, value.width, node, value.ids))]
+            node.outputs[0].axis = layer.output_axis(source.axis)
+            graph.nodes.append(node)
+        return moved[value, axis]
+
+    for stage in schedule(graph.nodes):
+        axis = _joined(stage.nodes, time)
+        for node in stage.nodes:
+            node.axis = axis
+            for value in node.outputs:
+                value.axis = node.layer.output_axis(axis) if node.layer else axis
+        for node in stage.nodes:
+            node.inputs = [on(axis, value) for value in node.inputs]
+    for node in graph.nodes:
+        if node.layer and node.layer.finds_sequences:
+            node.axis.track()
+
+
+def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
+    """The axis on which one node, or the nodes of a cycle, run."""
+    ports = [
+        (isinstance(node.layer, LossLayer) and number in node.layer.targets, f"{node.name}[{number}]", value)
+        for node in nodes
+        for number, value in enumerate(node.inputs, 1)
+        if value.producer not in nodes and not isinstance(value.axis, SequenceAxis)
+    ]
+    if not ports:
+        has_steps = any(node.shift or not node.inputs for node in nodes)
+        return time if has_steps else time.sequences()
+    _, first_port, first = min(ports, key=lambda port: port[0])
+    for is_target, port, value in ports:
+        if value.axis is not first.axis and not (is_target and first.axis in value.axis.family()):
+            raise ValueError(
+                f"{first_port} reads {first.name}, on the axis {first.axis.name}, but {port} reads {value.name}, on "
+                f"the axis {value.axis.name}; give both the same strides"
+            )
+    return first.axis
