@@ -1,7 +1,8 @@
 """Drop-in LSTM, GRU and RNN modules.
 
 Each subclasses torch's module, which supplies the constructor, the parameters and their initialisation. Only `forward`
-is ours: it brings any input to a padded time-major batch and runs all layers and directions in one call.
+is ours: it brings any input to a padded time-major batch and runs all layers and directions in one call, unless
+`_handover.py` finds that torch's own `forward` serves the call better.
 """
 
 from collections.abc import Sequence
@@ -12,15 +13,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..ops import ragged, recurrent
+from ..ops._modes import is_ordinary
 from ..ops.recurrent_pass import Cell
-from ._dynamo import allow_tracing
+from . import _classes, _patches
+from ._handover import is_exporting_without_kernels, torch_is_better
 
 States = Sequence[Tensor]  # (h,) or (h, c)
 Lengths = Tensor | Sequence[int]
 
 _NOT_EXPORTABLE = (
-    "nerv_torch's recurrent modules work with torch.compile and torch.export, but not with TorchScript or ONNX. "
-    "Call nerv_torch.nn.swap_recurrent(model, to='torch') first."
+    "TorchScript and ONNX get torch's own module, which has none of nerv_torch's extra options, takes no lengths, "
+    "reset or nested input, and cannot stand in for a subclass of ours. Use torch.export or torch.compile."
 )
 
 
@@ -30,8 +33,10 @@ class RecurrentBase(torch.nn.RNNBase):
     _extras: ClassVar[dict[str, Any]] = {}  # The options that torch lacks, with the values that give its behaviour.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        allow_tracing(RecurrentBase)  # Not in __init__, which unpickling skips.
+        _patches.install(RecurrentBase)  # Not in __init__, which unpickling skips.
         return super().__new__(cls)
+
+    __deepcopy__ = _classes.deepcopy
 
     def _cell(self) -> Cell:
         raise NotImplementedError
@@ -44,9 +49,15 @@ class RecurrentBase(torch.nn.RNNBase):
         return (self.hidden_size,)
 
     def _forward(self, input: Any, states: States, lengths: Lengths | None, reset: Tensor | None) -> tuple[Any, States]:
-        if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
-            raise RuntimeError(_NOT_EXPORTABLE)
-        if (packed := isinstance(input, PackedSequence)) or input.is_nested:
+        x, batch_sizes = input[:2] if (packed := isinstance(input, PackedSequence)) else (input, None)
+        nested = x.is_nested
+        plain = lengths is None and reset is None and not nested
+        if not plain or torch_is_better(self, x, states, batch_sizes):
+            if plain and not self.extras():
+                return self._forward_by_torch(input, states)
+            if is_exporting_without_kernels():
+                raise RuntimeError(_NOT_EXPORTABLE)
+        if packed or nested:
             if lengths is not None or reset is not None:
                 raise ValueError(f"{self._get_name()}: a packed or nested input takes neither lengths nor reset")
             return self._forward_packed(input, states) if packed else self._forward_jagged(input, states)
@@ -68,6 +79,13 @@ class RecurrentBase(torch.nn.RNNBase):
         )
         return y.squeeze(1), [state.squeeze(1) for state in states]
 
+    def _forward_by_torch(self, input: Any, states: States) -> tuple[Any, States]:
+        hx = tuple(state.contiguous() for state in states)  # for cuDNN
+        if self.mode == "LSTM":
+            return super().forward(input, hx or None)
+        y, h = super().forward(input, *hx)
+        return y, (h,)
+
     def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = input
         batch = int(batch_sizes[0])
@@ -88,7 +106,9 @@ class RecurrentBase(torch.nn.RNNBase):
 
     def _stack(self, x: Tensor, states: States, lengths: Tensor | None, reset: Tensor | None) -> tuple[Tensor, States]:
         """All layers and directions on x [T, B, I], with states [layers * directions, B, width] or none."""
-        weights = self._weights()
+        weights: list[Any] = self._weights()
+        if weights[0].dtype is not x.dtype and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+            self.check_input(x, None)  # Raises torch's error.
         h0, c0 = (*states, None, None)[:2]
         reversals, dropout = (False, True) if self.bidirectional else (False,), self.dropout if self.training else 0.0
         y, h, c = recurrent.run_layers(self._cell(), x, weights, h0, c0, lengths, reset, reversals, None, dropout, True)
@@ -128,11 +148,24 @@ class RecurrentBase(torch.nn.RNNBase):
     def extra_repr(self) -> str:
         return super().extra_repr() + "".join(f", {name}={value!r}" for name, value in self.extras().items())
 
-    def flatten_parameters(self) -> None:
-        """Does nothing: our kernels read the weights wherever they lie."""
+    def _get_name(self) -> str:
+        return f"nerv_torch.{type(self).__name__}"
 
-    def __prepare_scriptable__(self) -> None:
-        raise RuntimeError(_NOT_EXPORTABLE)
+    def flatten_parameters(self) -> None:
+        """Moves the weights into one buffer for cuDNN. Models call this at every step, so it skips a repeat."""
+        if torch.compiler.is_compiling():
+            return
+        weights = vars(self).get("_flat_weights", ())
+        if not is_ordinary(weights) or not all(weight is not None and weight.is_cuda for weight in weights):
+            return
+        if vars(self).get("_flattened_at") != [weight.data_ptr() for weight in weights]:
+            super().flatten_parameters()
+            self._flattened_at = [weight.data_ptr() for weight in weights]
+
+    def __prepare_scriptable__(self) -> Any:
+        if self.extras() or _classes.torch_class(self) is None:
+            raise RuntimeError(_NOT_EXPORTABLE)
+        return self
 
 
 def _permute(states: States, order: Tensor | None) -> States:
@@ -152,6 +185,7 @@ class LSTM(RecurrentBase, torch.nn.LSTM):
     """
 
     _extras: ClassVar[dict[str, Any]] = {"peepholes": False, "cell_clip": None}
+    _torch_class = torch.nn.LSTM
     peepholes = False
     cell_clip: float | None = None
 
@@ -162,9 +196,10 @@ class LSTM(RecurrentBase, torch.nn.LSTM):
         self.peepholes, self.cell_clip = peepholes, cell_clip
         if peepholes:  # They come last, so one seed gives the other parameters the values that torch's module gets.
             bound = self.hidden_size**-0.5
-            for w_ih, *_ in self._all_weights:
-                weight = getattr(self, w_ih).new_empty(3, self.hidden_size).uniform_(-bound, bound)
-                self.register_parameter(w_ih.replace("_ih", "_peephole"), torch.nn.Parameter(weight))
+            for name, w_ih in list(self.named_parameters()):
+                if name.startswith("weight_ih"):
+                    weight = w_ih.new_empty(3, self.hidden_size).uniform_(-bound, bound)
+                    self.register_parameter(name.replace("_ih", "_peephole"), torch.nn.Parameter(weight))
 
     def forward(
         self, input: Any, hx: States | None = None, lengths: Lengths | None = None, reset: Tensor | None = None
@@ -202,6 +237,7 @@ class GRU(_OneState, torch.nn.GRU):
     """
 
     _extras: ClassVar[dict[str, Any]] = {"reset_after": True}
+    _torch_class = torch.nn.GRU
     reset_after = True
 
     def __init__(self, *args: Any, reset_after: bool = True, **kwargs: Any) -> None:
@@ -217,6 +253,8 @@ class RNN(_OneState, torch.nn.RNN):
 
     `forward` takes `lengths` and `reset` as LSTM's does.
     """
+
+    _torch_class = torch.nn.RNN
 
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1, nonlinearity: str = "tanh", *args: Any, **kw: Any

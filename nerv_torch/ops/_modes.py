@@ -28,6 +28,15 @@ def is_ordinary(args: Iterable[Any]) -> bool:
     )
 
 
+def has_dispatch_subclass(args: Iterable[Any]) -> bool:
+    """Whether a tensor computes torch's ops in its own way, as a DTensor does. A tracer's fake tensors do not count."""
+    if torch.compiler.is_compiling() or count_dispatch_modes():
+        return False
+    return any(
+        isinstance(arg, Tensor) and type(arg).__torch_dispatch__ is not Tensor.__torch_dispatch__ for arg in args
+    )
+
+
 def has_tangent(args: Iterable[Any]) -> bool:
     """Whether one of `args` is a dual tensor."""
     return in_forward_ad() and any(isinstance(arg, Tensor) and unpack_dual(arg).tangent is not None for arg in args)

@@ -6,6 +6,7 @@ A substitute is slower, or gives up the feature that its comment names. None sto
 from __future__ import annotations
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -14,17 +15,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NAMES: list[str] = []
-"""Every name that has been looked up, as "module:attribute"."""
-
 
 def find(name: str, substitute: Any = None) -> Any:
     """The object called "module:attribute", or `substitute` if this torch has none."""
-    NAMES.append(name)
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
         return substitute
+
+
+def wrap(name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces the function called "module:attribute", if this torch has it, by `wrapper(original, *arguments)`."""
+    if (original := find(name)) is None:
+        return
+    module, _, path = name.partition(":")
+    owner, _, attribute = path.rpartition(".")
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(find(f"{module}:{owner}"), attribute, wrapped)
 
 
 def _any_requires_grad(*args: Any) -> bool:
@@ -61,6 +72,12 @@ assume = find("torch:_check", lambda condition: None)
 
 # Without this, a stack's activations are freed after its backward pass, and not layer by layer.
 free_saved_tensors = find("torch._C:_FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
+
+# nn/_patches.py looks these up when the first recurrent module is made. Without the first two, torch.compile runs such
+# a module outside its graph. Without the third, torch.jit.script refuses it.
+DYNAMO_WRAP_MODULE = "torch._dynamo.variables.builder:VariableBuilder.wrap_module"
+DYNAMO_CONFIG = "torch._dynamo:config"
+CREATE_SCRIPT_MODULE = "torch.jit._recursive:create_script_module"
 
 
 def eager(kernel: Callable[..., None]) -> Callable[..., None]:

@@ -8,7 +8,7 @@ x is the input product already. All three functions take:
     offsets    [batch + 1]: x and y are then ragged, with one row a frame. `max_length`, any bound on the longest
                sequence, saves the wait for the device.
     reverse    runs from each stream's last valid step to its first.
-    precision  "tf32" or "fp32", for float32 on a GPU. None follows torch.backends.cudnn.rnn.fp32_precision.
+    precision  "tf32" or "fp32", for float32 on a GPU. None follows torch's own recurrent modules.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from . import recurrent_stack, recurrent_traced, recurrent_unrolled
 from ._modes import is_ordinary
 from ._torch_private import any_requires_grad
 from .ragged import sequence_pad, sequence_unpad
-from .recurrent_pass import Cell, Weights
+from .recurrent_pass import Cell, Weights, architecture
 from .recurrent_stack import SLOTS, Plan, RecurrentStack
 from .recurrent_traced import AS_CUDNN, cudnn_uses_tf32
 
@@ -82,6 +82,15 @@ def rnn(
     """Returns y and h_n. `b_hh` is added to `bias`."""
     cell = Cell("rnn", ("identity", activation, "identity"))
     return _run(cell, x, Weights(w_ih, w_hh, None, bias, b_hh), h0, None, **options)[:2]
+
+
+def cudnn_is_faster(cell: Cell, x: Tensor, hidden: int, outputs: int, steps: int, batch: int, training: bool) -> bool:
+    """Whether cuDNN would beat our kernels on a module's call. Every eager call on a GPU asks, so it must be quick.
+
+    `x` is the input as the module got it, or a PackedSequence's data. `outputs` is the projection's width, or `hidden`.
+    `training` tells whether a backward pass may follow.
+    """
+    return architecture(x.get_device()) < 80
 
 
 def _run(
@@ -144,7 +153,7 @@ def run_layers(
     if cell.clip is not None:  # a remembered plan's key is hashed, which an array cannot be
         cell = cell._replace(clip=float(cell.clip))
     plan = (_plan if traced else _remembered_plan)(cell, reversals, tf32, dtype, dropout, stacked)
-    if traced and recurrent_unrolled.is_needed():
+    if traced and recurrent_unrolled.is_needed(*tensors):
         return recurrent_unrolled.forward(plan, x, h0, c0, lengths, reset, weights)
     if traced:
         return recurrent_traced.forward(plan, x, h0, c0, lengths, reset, weights)

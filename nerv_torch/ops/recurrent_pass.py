@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -105,6 +106,18 @@ class Gradients(NamedTuple):
 
 def has_cell(settings: Sequence[int]) -> bool:
     return _SHAPES[settings[0]][0] == 4
+
+
+@functools.cache
+def architecture(gpu: int) -> int:
+    """The compute capability of the GPU with this index, such as 75 for a T4."""
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return 10 * major + minor
+
+
+def has_bfloat16(x: Tensor) -> bool:
+    """Whether the device of `x` can run a pass in bfloat16."""
+    return not x.is_cuda or architecture(x.get_device()) >= 80
 
 
 def room_to_save(x: Tensor, w_hh: Tensor, settings: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import recurrent_unrolled
 from ._library import bare
 from ._torch_private import eager, free_saved_tensors
-from .recurrent_pass import Weights, empty, has_cell, room_to_save
+from .recurrent_pass import Weights, empty, has_bfloat16, has_cell, room_to_save
 
 SLOTS = len(Weights._fields)
 _forward, _backward = eager(bare.recurrent), eager(bare.recurrent_backward)
@@ -50,6 +50,10 @@ def forward(
     That is each layer's input, dropout mask and directions' activations. Layers below `train_from` give the mask alone.
     """
     directions, clip, dtype, dropout, stacked = plan
+    if dtype is torch.bfloat16 and not has_bfloat16(x):
+        raise RuntimeError(
+            f"recurrent: bfloat16 needs an Ampere GPU (sm_80) or newer, which {x.device} is not; use float16"
+        )
     try:
         (steps, batch, _), (_, outputs) = x.shape, weights[1].shape
     except ValueError:

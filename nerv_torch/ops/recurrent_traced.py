@@ -56,7 +56,7 @@ def _resolved(settings: Sequence[int]) -> Sequence[int]:
 def _forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *weights, h0, c0, lengths, reset, settings, clip, dtype, train = rest
     if in_forward_ad():
-        raise NotImplementedError("an exported recurrent layer has no forward-mode derivative; call the module itself")
+        raise NotImplementedError("an exported recurrent layer has no forward-mode derivative; call it eagerly")
     plan = Plan([_resolved(settings)], clip, dtype)
     y, h_n, c_n, kept = recurrent_stack.forward(plan, x, h0, c0, lengths, reset, weights, 0 if train else math.inf)
     return y, h_n, x.new_empty(0) if c_n is None else c_n, kept[-1] if train else x.new_empty(0)
@@ -78,7 +78,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
 def _differentiate(ctx: Any, dy: Any, dh_n: Any, dc_n: Any, _: Any) -> tuple[Any, ...]:
     x, w_ih, w_hh, *others, activations = ctx.saved_tensors
     if torch.is_grad_enabled():
-        raise RuntimeError("an exported recurrent layer has no double backward; call the module itself")
+        raise RuntimeError("a compiled, exported or traced recurrent layer has no double backward; call it eagerly")
     dy = recurrent_stack.output_error(dy, x, w_hh.size(1), ctx.dtype)
     if not ctx.train:
         raise RuntimeError("this recurrent layer was exported for inference: export it with gradients on to train it")

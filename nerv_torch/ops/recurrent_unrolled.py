@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ._modes import in_forward_ad
+from ._modes import has_dispatch_subclass, in_forward_ad
 from ._torch_private import in_torch_func, is_batched_gradient
 from .index import check_indices
 from .recurrent_pass import ACTIVATIONS, CELLS, Settings, Weights, has_cell
@@ -26,15 +26,16 @@ _FUNCTIONS = [getattr(torch, name, torch.positive) for name in ACTIVATIONS]  # t
 _KINDS, _SLOTS = list(CELLS), len(Weights._fields)
 
 
-def is_needed() -> bool:
-    """Whether a forward pass may be differentiated in a way that the kernels cannot follow."""
-    return in_torch_func() or in_forward_ad()
+def is_needed(*tensors: Tensor | None) -> bool:
+    """Whether a forward pass may be differentiated in a way that the kernels cannot follow, or a tensor lacks them."""
+    return in_torch_func() or in_forward_ad() or has_dispatch_subclass(tensors)
 
 
 def is_needed_backward(*grad_outputs: Tensor | None) -> bool:
-    """The same for a backward pass, which is itself differentiated if grad mode is on."""
-    batched = any(grad is not None and is_batched_gradient(grad) for grad in grad_outputs)
-    return batched or torch.is_grad_enabled() or is_needed()
+    """Whether a backward pass is batched, or is itself differentiated."""
+    if torch.is_grad_enabled() or in_torch_func() or in_forward_ad():
+        return True
+    return any(grad is not None and is_batched_gradient(grad) for grad in grad_outputs)
 
 
 def forward(

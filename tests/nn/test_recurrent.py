@@ -24,7 +24,10 @@ KINDS = {
 }
 DEEP = {"num_layers": 2, "bidirectional": True}
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN"),
+    pytest.mark.usefixtures("own_kernels"),
+]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 main_kinds = pytest.mark.parametrize("kind", ["lstmp", "gru"])
 
@@ -159,7 +162,7 @@ def test_it_is_torchs_module_in_all_but_forward(kind):
         made.append(getattr(lib, name)(3, 6, **options, **DEEP))
     ours, theirs = made
     assert isinstance(ours, type(theirs))
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == f"nerv_torch.{theirs!r}"
     ours.flatten_parameters()
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_close(ours.all_weights, theirs.all_weights, rtol=0, atol=0)
@@ -251,15 +254,11 @@ def test_compile_with_fullgraph(kind, backend, device):
     assert not torch._dynamo.config.allow_rnn
 
 
-def test_export_works_and_torchscript_says_what_to_do():
+def test_export_keeps_the_steps_dynamic():
     ours, _ = pair("lstmp", "cpu", torch.float32, **DEEP)
     x, longer = torch.randn(5, 2, 3), torch.randn(9, 2, 3)
     program = torch.export.export(ours, (x,), dynamic_shapes=({0: torch.export.Dim("steps")},))
     assert_close(program.module()(longer), ours(longer))
-    with pytest.raises(RuntimeError, match="swap_recurrent"):
-        torch.jit.script(ours)
-    with pytest.raises(RuntimeError, match="swap_recurrent"):
-        torch.jit.trace(ours, x)
 
 
 @pytest.mark.gpu

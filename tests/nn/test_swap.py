@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -76,12 +77,49 @@ def test_an_option_that_torch_lacks_stops_the_whole_swap_back(kind, option):
     assert type(model["plain"]) is nn.LSTM
 
 
-def test_a_subclass_is_left_alone_with_a_warning():
-    class Mine(torch.nn.LSTM):
-        pass
+class Residual(torch.nn.GRU):
+    def __init__(self, width):
+        super().__init__(width, width)
 
-    with pytest.warns(UserWarning, match="Mine"):
-        assert type(nn.swap_recurrent(Mine(3, 4))) is Mine
+    def forward(self, x):
+        return x + super().forward(x)[0]
+
+
+def test_a_subclass_that_wraps_forward_is_swapped_copied_and_swapped_back():
+    module, x = Residual(3), torch.randn(5, 2, 3)
+    want = module(x)
+    nn.swap_recurrent(module)
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module):
+        assert isinstance(twin, Residual)
+        assert repr(twin) == "nerv_torch.Residual(3, 3)"
+        assert twin(x).grad_fn.next_functions[1][0].name() == "RecurrentStackBackward"
+        assert_close(twin(x), want)
+        assert type(nn.swap_recurrent(twin, "torch")) is Residual
+
+
+def drop_weights(self, x):
+    self._flat_weights = [torch.nn.functional.dropout(weight) for weight in self._flat_weights]
+    return super(type(self), self).forward(x)
+
+
+@pytest.mark.parametrize(
+    ("members", "reason"),
+    [
+        ({"forward": drop_weights}, "uses _flat_weights"),
+        ({"forward": lambda self, x: torch.nn.LSTM.forward(self, x)}, "does not call super"),
+        ({"permute_hidden": lambda self, hx, order: hx}, "overrides permute_hidden"),
+        ({"cell_clip": 3.0}, "attribute cell_clip"),
+    ],
+)
+def test_a_subclass_that_reaches_into_torchs_module_is_left_alone_with_a_warning(members, reason):
+    mine = type("Mine", (torch.nn.LSTM,), members)
+    with pytest.warns(UserWarning, match=f"Mine.* left alone: .*{reason}"):
+        assert type(nn.swap_recurrent(mine(3, 4))) is mine
+
+
+def test_a_swap_that_finds_nothing_says_so():
+    with pytest.warns(UserWarning, match="found no LSTM, GRU or RNN in LSTMCell"):
+        nn.swap_recurrent(torch.nn.LSTMCell(3, 4))
 
 
 def test_an_unknown_target_is_an_error():

@@ -208,6 +208,13 @@ def moved(subject, device):
     return [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
 
 
+@pytest.fixture(autouse=True)
+def _without_cudnn():
+    """Modules hand some calls to torch, and cuDNN has neither a double backward nor one in eval mode."""
+    with torch.backends.cudnn.flags(enabled=False):
+        yield
+
+
 @every_subject
 def test_the_right_value_or_an_error(subject, device):
     args, wrong = moved(subject, device), []
