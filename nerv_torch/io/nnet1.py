@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .kaldi_objects import BINARY_MARK, format_array, format_fields, is_binary, read_binary_array, read_fields
+from .signatures import KALDI_MODELS, PROTOTYPE
 from .source import MAX_OBJECT_BYTES, Array, FormatError, Source, format_rows, show
 from .streams import PathLike, create_file, open_file
 
@@ -70,19 +71,6 @@ _SPELLINGS = {name.lower(): name for name in (*_ARRAYS, *_OPTIONS, *_LABELLED_AR
     "blstmprojectedstreams": "BlstmProjected",
 }
 _MAX_NESTING = 16
-
-_PROTOTYPE = "an nnet1 prototype, which holds no weights (nnet-initialize makes a model of it)"
-_OTHER_FILES = {  # by a token that only they have near their start
-    "NnetProto": _PROTOTYPE,
-    "Nnet3": "a Kaldi nnet3 model",
-    "NumComponents": "a Kaldi nnet2 model",
-    "DIMENSION": "a Kaldi GMM model",
-    "DiagGMM": "a Kaldi GMM",
-    "FullGMM": "a Kaldi GMM",
-    "SGMM": "a Kaldi SGMM model",
-    "IvectorExtractor": "a Kaldi i-vector extractor",
-    "Topology": "a Kaldi HMM topology",
-}
 
 
 @dataclass(eq=False)
@@ -289,12 +277,12 @@ class _Parser:
 
     def refusal(self, name: str) -> FormatError:
         """The error for a token that does not start a component that we can read. It names any other kind of file."""
-        kind = _PROTOTYPE if name in _ARRAYS else _OTHER_FILES.get(name)
+        kind = PROTOTYPE if name in _ARRAYS else KALDI_MODELS.get(name)
         if name == "TransitionModel":  # the acoustic model, if there is one, follows it
             self.read_through(b"</TransitionModel> " if self.binary else b"</TransitionModel>")
             following = self.token()
             alone = "a Kaldi transition model (the network that goes with it is usually final.nnet)"
-            kind = _OTHER_FILES.get("NumComponents" if following == "Nnet" else following, alone)
+            kind = KALDI_MODELS.get("NumComponents" if following == "Nnet" else following, alone)
         if kind:
             return FormatError(f"{self.source.name}: this is {kind}, not an nnet1 model")
         return self.source.error(f"the component <{name}> is not supported; these are: {', '.join(_ARRAYS)}")

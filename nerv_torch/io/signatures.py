@@ -11,6 +11,21 @@ _KEY = rb"\s*[^\0- ]+[ \t]+"
 _ENTRY = rb"(?:%s)?(?:\0B)?\s*" % _KEY  # an object, alone or as the first of an archive
 _END = rb"[ \t]*(?:\r?\n|\Z)"
 
+PROTOTYPE = "an nnet1 prototype, which holds no weights (nnet-initialize makes a model of it)"
+# Kaldi's other model files, each by a token that only it has at its start. After a transition model, the token that
+# follows tells which acoustic model a .mdl file holds.
+KALDI_MODELS = {
+    "TransitionModel": "a Kaldi transition model, alone or with an acoustic model (.mdl)",
+    "NnetProto": PROTOTYPE,
+    "Nnet3": "a Kaldi nnet3 model",
+    "NumComponents": "a Kaldi nnet2 model",
+    "DIMENSION": "a Kaldi GMM model",
+    "DiagGMM": "a Kaldi diagonal GMM",
+    "FullGMM": "a Kaldi full-covariance GMM",
+    "SGMM": "a Kaldi SGMM model",
+    "IvectorExtractor": "a Kaldi i-vector extractor",
+    "Topology": "a Kaldi HMM topology",
+}
 # Files that no reader here takes, by description.
 FOREIGN = {
     "audio (WAV)": rb"(?:%s)?(?:RIFF|RIFX|RF64)(?s:.{4})WAVE" % _KEY,
@@ -21,12 +36,9 @@ FOREIGN = {
     "audio (AIFF, AU or MP4)": rb"FORM(?s:.{4})AIF|\.snd\0|\0\0\0.ftyp",
     "an archive of Kaldi nnet3 examples (egs)": _ENTRY + rb"<Nnet3\w*Eg>",
     "an archive of Kaldi nnet2 examples (egs)": _ENTRY + rb"<\w*NnetExample>",
-    "a Kaldi nnet3 model": _ENTRY + rb"<Nnet3>",
-    "a Kaldi GMM, nnet2 or nnet3 model (.mdl)": _ENTRY + rb"<(?:TransitionModel|DiagGMM|FullGMM)>",
+    **{kind: _ENTRY + rb"(?:<Nnet>\s+)?<%s>" % token.encode() for token, kind in KALDI_MODELS.items()},
+    PROTOTYPE: rb"(?i)\s*(?:<NnetProto>|<\w+>\s+<(?:In|Out)putDim>)",  # its first line may be missing
     "a Kaldi decision tree": _ENTRY + rb"ContextDependency ",
-    "an nnet1 prototype, which holds no weights (nnet-initialize makes a model of it)": (
-        rb"(?i)\s*(?:<NnetProto>|<\w+>\s+<(?:In|Out)putDim>)"
-    ),
     "a Kaldi lattice or FST": _ENTRY + rb"\xd6\xfd\xb2\x7e|\s*[^\0- ]+\s*\n\d+[ \t]\d+[ \t]\d+[ \t][^\n]*,",
     "a Kaldi sparse or packed matrix": _ENTRY + rb"(?:SM|SV|FP|DP) \x04",
     "a Kaldi segments file": _KEY + rb"[^\0- ]+[ \t]+\d+\.\d+[ \t]+\d+\.\d+" + _END,

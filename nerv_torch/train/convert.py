@@ -10,6 +10,7 @@ import numpy as np
 
 from ..data import Cmvn, Deltas, Pipeline, Transform
 from ..io import Component, FormatError, read_kaldi_object, read_nnet1, write_nnet1
+from ..io.atomic import replace_together
 from ..io.source import Array
 from ..io.streams import PathLike, protect_inputs
 from ..io.summary import sniff
@@ -183,15 +184,16 @@ def _check_folder(path: Path, model: Model, components: list[Component], outside
 def save_model(model: Model, path: PathLike, format: str | None = None) -> list[str]:
     """Writes one of `FORMATS`, by default the one that the name ends in. Gives what the user needs to know."""
     format = _format_of(path, format)
-    if format == "safetensors":
-        model.save(path)
-        return []
-    if format == "nerv":
-        return [f"wrote the wiring to {nerv_model.write(model, path)}"]
-    components, outside = nnet1_export.from_model(model)
-    _check_folder(Path(path), model, components, outside)
-    write_nnet1(path, components, binary=format == "nnet1")
-    return kaldi_folder.write_beside(path, outside, model.class_counts)
+    with replace_together():
+        if format == "safetensors":
+            model.save(path)
+            return []
+        if format == "nerv":
+            return [f"wrote the wiring to {nerv_model.write(model, path)}"]
+        components, outside = nnet1_export.from_model(model)
+        _check_folder(Path(path), model, components, outside)
+        write_nnet1(path, components, binary=format == "nnet1")
+        return kaldi_folder.write_beside(path, outside, model.class_counts)
 
 
 def convert(

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, SoftmaxCELayer
 from ..layers.graph import INPUT, OUTPUT
 from ..network.flat import flatten
@@ -27,7 +29,13 @@ def build(description: Mapping[str, Any], key: str = "model") -> Any:
         layers = [build(layer, f"{key}.layers[{i}]") for i, layer in enumerate(options.pop("layers", ()))]
         with keyed(key):
             return GraphLayer(layers=layers, **options)
-    return construct(cls, options, key)
+    if "params" not in options or "params" in inspect.signature(cls).parameters:
+        return construct(cls, options, key)
+    with keyed(f"{key}.params"):  # a user's class need not take this keyword
+        ids = msgspec.convert(options.pop("params"), dict[str, str] | None)
+    layer = construct(cls, options, key)
+    layer.param_ids |= ids or {}
+    return layer
 
 
 def stack(dim_in: int, layers: Sequence[Table]) -> Table:
@@ -73,8 +81,7 @@ def with_parameter_ids(graph: Table, stored: Container[str] = ()) -> Table:
         path = prefix + layer["id"]
         if layer["type"] == "graph":
             return {**layer, "layers": [stated(inner, f"{path}/") for inner in layer["layers"]]}
-        takes_params = ids[path] and "params" in inspect.signature(LAYER_TYPES[layer["type"]]).parameters
-        return {**layer, "params": ids[path]} if takes_params else layer
+        return {**layer, "params": ids[path]} if ids[path] else layer
 
     return {**graph, "layers": [stated(layer, "") for layer in graph["layers"]]} if "layers" in graph else graph
 

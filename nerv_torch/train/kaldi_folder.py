@@ -14,7 +14,7 @@ from ..io.source import Array
 from ..io.streams import PathLike, claim, create_file
 
 MODEL, TRANSFORM, COUNTS = "final.nnet", "final.feature_transform", "ali_train_pdf.counts"
-PREPARED_FEATURES = "For features that are already prepared, give a --recipe with model.init and data.transforms = []."
+PREPARED_FEATURES = "For features that are already prepared, give --prepared, or data.transforms = [] in a recipe."
 
 _UNSUPPORTED = {
     "online_cmvn_opts": "online CMVN (apply-cmvn-online)",

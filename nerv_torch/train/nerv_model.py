@@ -89,7 +89,7 @@ def _wire(recipe: Recipe, params: ParamRepo, names: Mapping[str, int]) -> Table:
     mistakes = []
     for dim_in in [given] if given else [[width] for width in widths]:
         try:
-            description = graph.complete(outline, dim_in, names=names)
+            description = graph.with_parameter_ids(graph.complete(outline, dim_in, names=names), params)
         except RecipeError as error:
             mistakes.append(error)
             continue

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -206,3 +208,21 @@ def test_an_mse_may_take_its_target_first():
     expected = FEATS["a"] @ model.params["top_ltp"].trans.numpy() + model.params["top_bp"].trans.numpy()
     for each in model, load_model("a.nnet"):
         np.testing.assert_allclose(Predictor(each, "network")(FEATS["a"]), expected, atol=1e-5)
+
+
+def test_a_model_and_the_files_beside_it_are_replaced_as_one():
+    Path("final.nnet").write_text("old")
+    Path("final.nnet.counts").mkdir()
+    with pytest.raises(IsADirectoryError):
+        save_model(random_model(LAST, [Deltas(1)], class_counts=np.ones(5)), "final.nnet")
+    assert Path("final.nnet").read_text() == "old"
+    assert not Path("delta_opts").exists()
+
+
+def test_repeated_graphs_in_a_nerv_file_open_with_the_original_recipe():
+    model = random_model([{"repeat": 2, "type": "graph", "layers": [{"type": "affine", "dim_out": 3}]}])
+    model.params.save("a.nerv")
+    Path("own.toml").write_text('model.layers = [{repeat=2, type="graph", layers=[{type="affine", dim_out=3}]}]')
+    loaded = load_model("a.nerv", "own.toml")
+    assert len(loaded.params) == 4
+    np.testing.assert_array_equal(posteriors(loaded, FEATS["a"]), posteriors(model, FEATS["a"]))

@@ -9,6 +9,7 @@ import pytest
 from torch.testing import assert_close
 
 from nerv_torch.io import read_kaldi, write_kaldi
+from nerv_torch.layers import LAYER_TYPES, AffineLayer
 from nerv_torch.train import Model, Predictor, Recipe, RunError, Trainer
 from nerv_torch.train.convert import load_model
 
@@ -77,3 +78,14 @@ def test_tied_blocks_as_init_start_each_block_from_a_copy(tmp_path, capsys):
     assert len(model.params) == 10
     assert_close(Predictor(model)(features), next(read_kaldi(f"ark:{STORED}/tied/outputs.ark"))[1])
     assert "warning" not in capsys.readouterr().err
+
+
+def test_tied_blocks_resume_when_their_class_takes_no_params(tmp_path, monkeypatch):
+    class Own(AffineLayer):
+        def __init__(self, id, dim_in, dim_out):
+            super().__init__(id, dim_in, dim_out)
+
+    monkeypatch.setitem(LAYER_TYPES, "affine", Own)
+    folder = shutil.copytree(STORED / "tied", tmp_path / "run")
+    resume("tied", folder)
+    assert_same_model(Model.load(folder), Model.load(folder / "finished.safetensors"))

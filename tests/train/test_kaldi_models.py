@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from nerv_torch.cli import main
 from nerv_torch.data import Cmvn, Deltas
-from nerv_torch.io import FormatError, read_kaldi, read_nnet1, write_kaldi, write_nnet1
+from nerv_torch.io import FormatError, read_kaldi, read_nerv, read_nnet1, write_kaldi, write_nnet1
 from nerv_torch.train import Predictor, Recipe, Trainer
 from nerv_torch.train.convert import convert, load_model, save_model
 from nerv_torch.train.kaldi_folder import read_feature_options
@@ -156,7 +156,10 @@ def test_kaldis_other_files_are_named(kaldi, binary):
     for path, kind in kinds.items():
         with pytest.raises(FormatError, match=f"{path}.*: this is .*{kind}"):
             read_nnet1(path)
-    for path in "exp", "proto", "2.raw", "3.raw":
+    for path in "2.raw", "3.raw", "proto":  # a reader of another format knows them too
+        with pytest.raises(FormatError, match=f"this is .*{kinds[path]}"):
+            read_nerv(path)
+    for path in "exp", *kinds:
         with pytest.raises(FormatError, match=f"this is .*{kinds.get(path, 'GMM')}"):
             load_model(path)
 
@@ -205,6 +208,7 @@ def test_a_recipes_transforms_replace_the_option_files():
     assert "transforms = []" in run("forward", "exp/final.nnet", "ark:prepared.ark", "ark:out.ark", status=1)
     Path("none.toml").write_text("model.init = 'exp'\ndata.transforms = []")
     assert_forward("exp/final.nnet", "ark:prepared.ark", "--recipe=none.toml")
+    assert_forward("exp/final.nnet", "ark:prepared.ark", "--prepared")
     assert_same(Predictor(load_model("exp", prepared=True)).map(read_kaldi("prepared.ark")))
     own = Recipe.from_dict(
         {"model": {"init": "exp"}, "data": {"transforms": [{"type": "splice", "offsets": [0, 1, 2, 3]}]}}
