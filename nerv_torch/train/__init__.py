@@ -1,9 +1,10 @@
-"""Recipes, the trainer, model files and inference."""
+"""The trainer, with the classes that a training script needs beside it."""
 
+from ..infer import Predictor, Streamer
+from ..model import Model
+from ..recipe import Recipe, RecipeError
+from . import convert
 from .folder import RunError
-from .inference import Predictor, Streamer
-from .model import Model
-from .recipe import Recipe, RecipeError
 from .trainer import Trainer
 
-__all__ = ["Model", "Predictor", "Recipe", "RecipeError", "RunError", "Streamer", "Trainer"]
+__all__ = ["Model", "Predictor", "Recipe", "RecipeError", "RunError", "Streamer", "Trainer", "convert"]

@@ -15,9 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .devices import pick_device
-from .memory import is_out_of_memory
-from .recipe import Distributed
+from ..devices import is_out_of_memory, pick_device
+from ..recipe.schema import Distributed
 
 State = dict[str, Tensor]
 

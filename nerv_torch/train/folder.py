@@ -12,9 +12,10 @@ import msgspec
 
 from ..io import FormatError
 from ..io.streams import PathLike, create_file
-from . import curves, storage
+from ..model import storage
+from ..model.model import CHECKPOINT_FILE, MODEL_FILE
+from . import curves
 from .distributed import State
-from .model import CHECKPOINT_FILE, MODEL_FILE
 from .schedule import MAX_DIVERGENCES, Schedule
 
 METRICS_FILE = "metrics.jsonl"

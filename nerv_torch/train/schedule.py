@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from .recipe import Halving
+from ..recipe.schema import Halving
 
 MAX_DIVERGENCES = 3
 

@@ -23,16 +23,17 @@ from ..data import (
     build_vocabulary,
     survey,
 )
+from ..devices import memory_note
 from ..io.streams import PathLike, resolve
 from ..layers import EmbeddingLayer, GraphLayer, LossLayer, ParamRepo, SoftmaxCELayer
+from ..model import graph as graphs
+from ..model.convert import load_model
+from ..model.model import Model
 from ..network.flat import flatten
-from . import graph as graphs
-from .convert import load_model
+from ..recipe.builder import RecipeError, keyed
+from ..recipe.schema import Corpus, Data, Recipe, Table
 from .display import Display
 from .fingerprint import DigestReader
-from .memory import memory_note
-from .model import Model
-from .recipe import Corpus, Data, Recipe, RecipeError, Table, keyed
 
 
 @dataclass

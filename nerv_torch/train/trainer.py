@@ -16,17 +16,17 @@ import numpy as np
 import torch
 
 from ..data import DatasetReader, Pipeline, Reader
+from ..devices import memory_note, pick_device
 from ..io.streams import PathLike
 from ..layers.context import GradientWarning
-from . import storage
-from .devices import pick_device
+from ..model import storage
+from ..model.model import Model
+from ..recipe.builder import RecipeError
+from ..recipe.schema import Recipe
 from .display import Display
 from .distributed import Group, State
 from .fingerprint import differing
 from .folder import Folder, Progress, RunError
-from .memory import memory_note
-from .model import Model
-from .recipe import Recipe, RecipeError
 from .schedule import MAX_DIVERGENCES, Schedule, Score
 from .task import prepare
 from .worker import Worker, make_evaluators, memory_advice

@@ -12,13 +12,14 @@ import torch
 
 from ..data import Batch, Buffer, FrmBuffer, Reader, SeqBuffer
 from ..layers import PRECISIONS, SGD, SoftmaxCELayer
+from ..model import storage
 from ..network import LayerTime, Network
 from ..network.flat import flatten
 from ..network.network import WEIGHTED_TOTALS
-from . import storage
+from ..recipe.builder import RecipeError, choose, construct, keyed
+from ..recipe.schema import Recipe
 from .distributed import BlockFilter, Group, State
 from .evaluators import EVALUATOR_TYPES, Evaluator
-from .recipe import Recipe, RecipeError, choose, construct, keyed
 from .schedule import Score
 from .task import Task
 

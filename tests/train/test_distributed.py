@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nerv_torch.train import Model, RunError, storage
+from nerv_torch.model import storage
+from nerv_torch.recipe.schema import Distributed
+from nerv_torch.train import Model, RunError
 from nerv_torch.train.distributed import BlockFilter, Group
-from nerv_torch.train.recipe import Distributed
 
 BATCH = {"dnn": 32, "lstmp": 4}
 NO_DROPOUT = {"dnn": "model.layers.2.rate=0", "lstmp": "model.layers.1.rate=0"}

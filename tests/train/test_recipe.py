@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from nerv_torch.data import Pipeline
+from nerv_torch.model import graph as graphs
 from nerv_torch.train import Recipe, RecipeError
-from nerv_torch.train import graph as graphs
 
 EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*/*.toml"))
 

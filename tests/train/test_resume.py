@@ -12,7 +12,8 @@ import torch
 from nerv_torch.data import TableReader
 from nerv_torch.data.reader import cmvn_statistics
 from nerv_torch.io import FormatError, read_kaldi, write_kaldi
-from nerv_torch.train import RunError, storage
+from nerv_torch.model import storage
+from nerv_torch.train import RunError
 from nerv_torch.train.folder import Folder
 
 

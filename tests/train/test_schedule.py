@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from nerv_torch.train.recipe import Halving
+from nerv_torch.recipe.schema import Halving
 from nerv_torch.train.schedule import Schedule, Score
 
 

@@ -9,8 +9,9 @@ import torch
 
 import nerv_torch as nt
 from nerv_torch.data import Pipeline
-from nerv_torch.train import Model, Predictor
-from nerv_torch.train import graph as graphs
+from nerv_torch.infer import Predictor
+from nerv_torch.model import Model
+from nerv_torch.model import graph as graphs
 
 TOP = [{"type": "affine", "id": "top", "dim_out": 4}, {"type": "softmax_ce", "id": "ce"}]
 LSTMP = {"type": "lstmp", "id": "rnn", "cell_dim": 6, "dim_out": 5}

@@ -13,9 +13,9 @@ from ..data import Activation, Affine, Normalize, Pipeline, Splice, Transform
 from ..io import Component
 from ..io.source import Array
 from ..layers.graph import INPUT, OUTPUT
+from ..recipe.schema import Table
 from . import graph
 from .model import Model
-from .recipe import Table
 
 _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "HiddenSoftmax": "softmax"}
 _FEATURE_STEPS = {"Splice", "AddShift", "Rescale"}  # feature transforms, when they come first

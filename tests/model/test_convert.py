@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from nerv_torch.data import Cmvn, Deltas, Normalize, Pipeline, Rearrange, Splice
+from nerv_torch.infer import Predictor
 from nerv_torch.io import Component, FormatError, read_kaldi, read_nerv, read_nnet1, write_kaldi, write_nnet1
+from nerv_torch.model import graph
+from nerv_torch.model.convert import convert, load_model, save_model
+from nerv_torch.model.model import Model
 from nerv_torch.network import Network
-from nerv_torch.train import Predictor, graph
-from nerv_torch.train.convert import convert, load_model, save_model
-from nerv_torch.train.model import Model
 
 RANDOM = np.random.default_rng(0)
 FEATS = {"a": RANDOM.standard_normal((12, 3), np.float32), "b": RANDOM.standard_normal((2, 3), np.float32)}

@@ -13,9 +13,9 @@ from ..data import Pipeline
 from ..io import FormatError
 from ..io.streams import PathLike
 from ..layers import BiasParam, GraphLayer, LinearTransParam, MatrixParam, ParamRepo
+from ..recipe.schema import Delay, Table
 from . import storage
 from .graph import build, with_parameter_ids
-from .recipe import Delay, Table
 
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
 _PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}

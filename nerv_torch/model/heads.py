@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ..layers import BlockSoftmaxLayer, ConcatLayer, DropoutLayer, Layer, MSELayer, SelectLayer, SoftmaxLayer
 from ..network.flat import FlatGraph, Node, Value, flatten, remove_copies
+from ..recipe.schema import Table
 from .graph import build
-from .recipe import Table
 
 
 class Head(NamedTuple):

@@ -1,26 +1,26 @@
-"""Running a model: many utterances in batches, or one as its frames arrive."""
+"""Running a model on whole utterances, in batches."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..data import UtteranceError
+from ..devices import pick_device
 from ..io.source import Array
 from ..layers import MSELayer
-from ..network import Network, Stream
-from . import graph as graphs
-from .devices import pick_device
-from .heads import main_head, prediction_first
-from .model import Model
+from ..model import graph as graphs
+from ..model.heads import main_head, prediction_first
+from ..model.model import Model
+from ..network import Network
+from .inputs import as_input, checked_frames
+from .streaming import Streamer
+from .threads import Turns, adapt_to_fork
 
 Output = Literal["loglikes", "posteriors", "network"]
 OUTPUTS = ("loglikes", "posteriors", "network")
@@ -30,37 +30,6 @@ _UNSEEN_LOG_PRIOR = math.sqrt(torch.finfo(torch.float32).max)
 _FRAMES, _STREAMS, _STEPS = 1024, 32, 64  # the batch of a model without state; the streams and steps of one with
 _WHOLE_FRAMES = 16_384  # the batch of a model that needs whole utterances
 _WINDOW_FRAMES, _WINDOW_VALUES = 2**16, 2**26  # how far the input is read ahead, to batch utterances of like length
-
-_process = os.getpid()
-
-
-def _adapt_to_fork() -> None:
-    """OpenMP's threads do not survive a fork, and the child's first parallel loop would wait for them for ever."""
-    global _process
-    if _process != os.getpid():
-        _process = os.getpid()
-        torch.set_num_threads(1)  # as a DataLoader's worker does
-
-
-class _Turns:
-    """Lets one thread at a time use an object's networks, whose buffers serve every call.
-
-    All objects on GPUs take turns together, since one thread's wait for the device breaks another's graph capture.
-    """
-
-    _gpu_locks: ClassVar[dict[int, Any]] = {}
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._locks = self._gpu_locks if device.type == "cuda" else {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Turns, (self._device,)
-
-    def take(self) -> contextlib.AbstractContextManager[Any]:
-        """A lock for each process: a fork may have copied the parent's while another thread held it."""
-        _adapt_to_fork()
-        return self._locks.setdefault(os.getpid(), threading.RLock())
 
 
 class Predictor:
@@ -85,7 +54,7 @@ class Predictor:
             prediction_first(model.graph) if output == "network" or loss else graphs.without_softmax(model.graph)
         )
         self._has_softmax = main_head(graphs.build(self._graph)).is_probabilities  # as from a block_softmax
-        self._turns = _Turns(self._device)
+        self._turns = Turns(self._device)
         self._networks: dict[tuple[int, int], Network] = {}
         with self._turns.take():
             probe = self._build(1, 2)
@@ -95,7 +64,7 @@ class Predictor:
         self._log_priors = _log_priors(model.class_counts, self.dim_out) if output == "loglikes" else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_networks": {}, "_turns": _Turns(self._device)}
+        return {**vars(self), "_networks": {}, "_turns": Turns(self._device)}
 
     def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:
         """`features` are as stored, before the model's transforms; `cmvn` holds the speaker's statistics.
@@ -149,18 +118,18 @@ class Predictor:
 
     def _prepare(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> list[Tensor]:
         """The network's inputs for one utterance, with the last frame repeated to cover the target delay."""
-        _adapt_to_fork()
+        adapt_to_fork()
         ports = self._ports
         if 1 + len(others) != len(ports):
             raise ValueError(f"the model takes {len(ports)} input(s), not {1 + len(others)}")
-        inputs = [_fitted(self._transform(features, cmvn), ports[0])]
-        inputs += [_fitted(_checked(values), port) for values, port in zip(others, ports[1:], strict=True)]
+        inputs = [as_input(self._transform(features, cmvn), ports[0])]
+        inputs += [as_input(checked_frames(values), port) for values, port in zip(others, ports[1:], strict=True)]
         if len({len(values) for values in inputs}) > 1:
             raise ValueError(f"the inputs have unequal lengths: {[len(values) for values in inputs]}")
         return [torch.cat([values, *[values[-1:]] * self.model.target_delay]) for values in inputs]
 
     def _transform(self, features: Any, cmvn: Array | None) -> Array:
-        values = _checked(features)
+        values = checked_frames(features)
         return self.model.transforms(values, cmvn) if len(values) and len(self.model.transforms) else values
 
     def _run(self, window: list[list[Tensor]]) -> list[Array]:
@@ -219,114 +188,9 @@ class Predictor:
         return (output.softmax(-1) if self._output == "posteriors" and not self._has_softmax else output).cpu()
 
 
-class Streamer:
-    """Gives the rows of one whole pass, whatever the pieces. Each comes once the frames that it needs have arrived.
-
-    Each streamer has its own state. A copy or a pickle goes on from the same frame, apart from the original.
-    """
-
-    def __init__(self, predictor: Predictor, cmvn: Array | None = None) -> None:
-        model, look_ahead = predictor.model, predictor._look_ahead
-        before, after = model.transforms.context
-        if math.inf in (before, after, look_ahead):
-            cause = "its network" if look_ahead == math.inf else "its CMVN"
-            raise ValueError(f"this model cannot stream, because {cause} needs the whole utterance")
-        if len(predictor._ports) != 1:
-            raise ValueError(f"streaming needs a model with one input, not {len(predictor._ports)}")
-        self._predictor, self._cmvn = predictor, None if cmvn is None else np.array(cmvn)
-        self._before, self._after = int(before), int(after)
-        self.latency = self._after + int(look_ahead) + model.target_delay  # in frames
-        self._turns = _Turns(predictor._device)
-        self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
-        with self._turns.take():
-            self._stream: Stream | None = self._open()
-        self._restart()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The network stays behind: its buffers are views of each other, which a pickle would part or share."""
-        with self._turns.take():
-            saved = self._saved
-            if self._stream is not None:
-                state = self._stream.network.forward_state() | {"look-ahead": self._stream._held[0]}
-                saved = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-            return {**vars(self), "_stream": None, "_saved": saved, "_turns": _Turns(self._predictor._device)}
-
-    def push(self, frames: Any) -> Array:
-        """Takes the next `[frames, width]` features, and returns the rows that are now ready."""
-        piece = _checked(frames)
-        with self._turns.take():
-            held = np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
-            return self._rows([self._feed(held, len(held) - self._after)])
-
-    def finish(self) -> Array:
-        """Ends the utterance, and returns the rows held back. The next push starts a new one."""
-        with self._turns.take():
-            outputs = [self._feed(self._held, len(self._held))]
-            delay = torch.cat([self._last[:0], *[self._last] * self._predictor.model.target_delay])
-            rows = self._rows([*outputs, self._running().push([delay])[0], self._running().finish()[0]])
-            self._restart()
-            return rows
-
-    def _open(self) -> Stream:
-        stream = Stream(self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead)))
-        if self._saved:
-            for name, tensor in stream.network.forward_state().items():
-                tensor.copy_(self._saved[name])
-            stream._held = [self._saved["look-ahead"].to(stream.network.device)]
-        return stream
-
-    def _running(self) -> Stream:
-        if self._stream is None:
-            self._stream = self._open()
-        return self._stream
-
-    def _restart(self) -> None:
-        self._held: Array = np.empty(0)  # stored features: `_sent` frames of left context, then those not yet sent
-        self._sent = 0
-        self._last = _fitted(self._held, self._predictor._ports[0])
-        self._to_skip = self._predictor.model.target_delay
-
-    def _feed(self, held: Array, end: int) -> Tensor:
-        """Sends the frames of `held` up to `end` through the transforms and the network."""
-        end, inputs = max(end, self._sent), self._last[:0]
-        ready = self._predictor._transform(held, self._cmvn)[self._sent : end]
-        if len(ready):
-            inputs = _fitted(ready, self._predictor._ports[0])
-            self._last = inputs[-1:]
-        self._sent = min(end, self._before)
-        self._held = held[end - self._sent :].copy()  # the caller may reuse its buffer
-        return self._running().push([inputs])[0]
-
-    def _rows(self, outputs: list[Tensor]) -> Array:
-        output = torch.cat(outputs)
-        skipped = min(self._to_skip, len(output))
-        self._to_skip -= skipped
-        return self._predictor._scores(output[skipped:]).numpy()
-
-
 def _round_up(count: int) -> int:
     """To a power of two, so that few shapes of network are needed."""
     return 1 << (count - 1).bit_length()
-
-
-def _checked(frames: Any) -> Array:
-    values = frames.numpy(force=True) if isinstance(frames, Tensor) else np.asarray(frames)
-    if values.dtype.kind not in "fiu" or values.ndim not in (1, 2):
-        raise ValueError(f"expected a matrix of frames x width, or ids; not {values.dtype} {values.shape}")
-    if not (finite := np.isfinite(values)).all():
-        raise ValueError(f"frame {np.argwhere(~finite)[0, 0]} has a value that is not finite")
-    return values
-
-
-def _fitted(values: Array, port: Tensor) -> Tensor:
-    """As rows for one of a network's inputs."""
-    width = port.shape[-1] if port.is_floating_point() else 1
-    if len(values) and values.size != len(values) * width:
-        raise ValueError(f"the network takes a width of {width}, but the input gives {values.size // len(values)}")
-    if not port.is_floating_point() and values.size and values.dtype.kind == "f":
-        raise ValueError("the network takes ids, but the input holds real numbers")
-    dtype = torch.promote_types(port.dtype, torch.float32) if port.is_floating_point() else port.dtype
-    return torch.tensor(values.reshape(len(values), width), dtype=dtype)
 
 
 def _log_priors(counts: Array | None, classes: int) -> Tensor:

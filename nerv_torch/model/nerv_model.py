@@ -12,9 +12,10 @@ import numpy as np
 from ..data import Pipeline
 from ..io.streams import PathLike, create_file
 from ..layers import GraphLayer, Layer, MatrixParam, ParamRepo
+from ..recipe.builder import RecipeError
+from ..recipe.schema import Recipe, Table
 from . import graph
 from .model import Model
-from .recipe import Recipe, RecipeError, Table
 
 _HEADING = "# Written by nerv-torch convert, version 1: the wiring of the .nerv file of this name.\n"
 _PREFIX = "model/"  # of the chunks that are not parameters; no layer's id has a slash

@@ -5,8 +5,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from nerv_torch.infer import Predictor
 from nerv_torch.io import FormatError
-from nerv_torch.train import Model, Predictor
+from nerv_torch.model import Model
 
 VERSION_1 = {
     "kind": "model",

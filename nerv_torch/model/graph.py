@@ -16,7 +16,8 @@ from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, SoftmaxCELayer
 from ..layers.graph import INPUT, OUTPUT
 from ..network.flat import flatten
 from ..network.naming import parameter_ids
-from .recipe import RecipeError, Table, choose, construct, keyed
+from ..recipe.builder import RecipeError, choose, construct, keyed
+from ..recipe.schema import Table
 
 MAX_LAYERS = 10_000
 

@@ -9,10 +9,11 @@ from click.testing import CliRunner
 
 from nerv_torch.cli import main
 from nerv_torch.data import Cmvn, Deltas
+from nerv_torch.infer import Predictor
 from nerv_torch.io import FormatError, read_kaldi, read_nerv, read_nnet1, write_kaldi, write_nnet1
-from nerv_torch.train import Predictor, Recipe, Trainer
-from nerv_torch.train.convert import convert, load_model, save_model
-from nerv_torch.train.kaldi_folder import read_feature_options
+from nerv_torch.model.convert import convert, load_model, save_model
+from nerv_torch.model.kaldi_folder import read_feature_options
+from nerv_torch.train import Recipe, Trainer
 
 RANDOM = np.random.default_rng(0)
 FEATS = {key: RANDOM.normal(1, 2, (frames, 6)).astype("f") for key, frames in (("a", 70), ("b", 1), ("c", 9))}

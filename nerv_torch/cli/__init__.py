@@ -1,0 +1,20 @@
+"""The `nerv-torch` command. Each subcommand has its module."""
+
+import click
+
+from .. import __version__
+from . import convert, forward, info, train
+from .group import Commands
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__)
+def main() -> None:
+    """Train acoustic models, and compute a decoder's log-likelihoods."""
+
+
+main.add_command(train.demo)
+main.add_command(train.train)
+main.add_command(forward.forward)
+main.add_command(convert.convert)
+main.add_command(info.info)

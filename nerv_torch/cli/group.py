@@ -1,0 +1,44 @@
+"""What every command does alike."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from ..devices import is_out_of_memory
+from ..extension.toolchain import BuildError
+from ..train import RunError
+
+
+class Commands(click.Group):
+    """Reports bad input and failures of the system as one message, with no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            resume = "; run the same command again to resume" if ctx.invoked_subcommand == "train" else ""
+            click.echo(f"Interrupted{resume}.", err=True)
+            ctx.exit(130)
+        except BrokenPipeError:  # the reader, such as `head`, has had enough
+            for stream in sys.stdout, sys.stderr:
+                try:
+                    stream.flush()
+                except BrokenPipeError:  # Python would try again as it exits, and complain
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            ctx.exit(128 + signal.SIGPIPE)
+        except (ValueError, OSError, RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                cause = str(error).strip().partition("\n")[0]
+                message = f"out of memory ({cause})" if cause else "out of memory"
+            elif isinstance(error, OSError) and error.filename and error.strerror:
+                message = f"{error.filename}: {error.strerror}"
+            elif isinstance(error, ValueError | OSError | RunError | BuildError):
+                message = str(error)
+            else:
+                raise
+            raise click.ClickException("\n".join([message, *getattr(error, "__notes__", ())])) from None

@@ -1,0 +1,6 @@
+"""Recipes, which describe a training run and also hold the wiring of a .nerv model."""
+
+from .builder import RecipeError
+from .schema import Recipe
+
+__all__ = ["Recipe", "RecipeError"]
