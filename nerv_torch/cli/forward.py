@@ -14,6 +14,7 @@ from ..data import DataError, TableReader
 from ..devices import memory_note
 from ..infer.predictor import OUTPUTS, Output, Predictor
 from ..io import KaldiWriter, read_features
+from ..io.data_folder import find_tables
 from ..io.kaldi import Commands
 from ..io.source import Array
 from ..io.streams import protect_inputs
@@ -114,12 +115,8 @@ def _write_outputs(
     if cmvn and not needs_speaker:
         raise ValueError("the model has no speaker CMVN to use --cmvn; to apply it first, read 'ark:apply-cmvn ... |'")
     if os.path.isdir(source):
-        if not os.path.exists(os.path.join(source, "feats.scp")):
-            raise FileNotFoundError(f"{source} is not a Kaldi data folder: it has no feats.scp")
-        speakers, statistics = os.path.join(source, "utt2spk"), os.path.join(source, "cmvn.scp")
-        utt2spk = utt2spk or (speakers if os.path.exists(speakers) else None)
-        cmvn = cmvn or (f"scp:{statistics}" if os.path.exists(statistics) else None)
-        source = f"scp:{os.path.join(source, 'feats.scp')}"
+        folder = find_tables(source)
+        source, utt2spk, cmvn = folder.feats, utt2spk or folder.utt2spk, cmvn or folder.cmvn
     elif ":" not in source:
         raise ValueError(f"{source} is neither a data folder nor an rspecifier such as scp:feats.scp or ark:feats.ark")
     if needs_speaker and not (utt2spk or cmvn):

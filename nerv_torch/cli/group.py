@@ -11,11 +11,32 @@ import click
 
 from ..devices import is_out_of_memory
 from ..extension.toolchain import BuildError
+from ..recipe import import_file
 from ..train import RunError
+from . import options
+
+
+def _import_files(ctx: click.Context, option: click.Parameter, paths: tuple[str, ...]) -> None:
+    for path in paths:
+        try:
+            import_file(path)
+        except ImportError as error:
+            raise click.ClickException(str(error)) from None
 
 
 class Commands(click.Group):
-    """Reports bad input and failures of the system as one message, with no traceback."""
+    """Gives each command `--import`, and reports bad input and failures of the system with no traceback."""
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        option = click.option(
+            "--import",
+            type=options.FILE,
+            multiple=True,
+            callback=_import_files,
+            expose_value=False,
+            help="Run a Python file first, so that recipes and models can name its classes and functions.",
+        )
+        super().add_command(option(cmd), name)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

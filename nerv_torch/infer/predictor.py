@@ -18,6 +18,7 @@ from ..model import graph as graphs
 from ..model.heads import main_head, prediction_first
 from ..model.model import Model
 from ..network import Network
+from .chunks import run_chunks
 from .inputs import as_input, checked_frames
 from .streaming import Streamer
 from .threads import Turns, adapt_to_fork
@@ -156,26 +157,8 @@ class Predictor:
         return [output[self.model.target_delay :].numpy() for output in outputs]
 
     def _run_streams(self, network: Network, sequences: list[list[Tensor]]) -> list[Tensor]:
-        """Side by side, chunk by chunk. Chunks overlap by the network's look-ahead."""
-        steps, streams = network.chunk_size, network.batch_size
-        stride = steps if network.look_ahead == math.inf else steps - int(network.look_ahead)
-        lengths = [len(inputs[0]) for inputs in sequences]
-        dtype = torch.float64 if self._precision == "fp64" else torch.float32
-        results = [torch.empty(length, self.dim_out, dtype=dtype) for length in lengths]
-        left = torch.tensor(lengths + [0] * (streams - len(sequences)))
         network.reset_state()
-        for start in range(0, max(lengths), stride):
-            chunks = [port.new_zeros(steps, streams, port.shape[1]) for port in sequences[0]]
-            for stream, inputs in enumerate(sequences):
-                for chunk, values in zip(chunks, inputs, strict=True):
-                    chunk[: max(0, min(steps, len(values) - start)), stream] = values[start : start + steps]
-            valid = (left - start).clamp(0, steps)
-            output = network.propagate(chunks, valid, advance=valid.clamp(max=stride) if stride < steps else None)[0]
-            output = self._scores(output[:stride])
-            for stream, result in enumerate(results):
-                rows = result[start : start + stride]
-                rows.copy_(output[: len(rows), stream])
-        return results
+        return run_chunks(network, sequences, self._scores)
 
     def _scores(self, output: Tensor) -> Tensor:
         """What was asked for, on the host."""

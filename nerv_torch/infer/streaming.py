@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..io.source import Array
-from ..network import Stream
+from ..network import Network
+from .chunks import run_chunks
 from .inputs import as_input, checked_frames
 from .threads import Turns
 
@@ -37,56 +38,51 @@ class Streamer:
         self.latency = self._after + int(look_ahead) + model.target_delay  # in frames
         self._turns = Turns(predictor._device)
         self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
+        self._network: Network | None = None
         with self._turns.take():
-            self._stream: Stream | None = self._open()
-        self._restart()
+            self._restart()
 
     def __getstate__(self) -> dict[str, Any]:
         """The network stays behind: its buffers are views of each other, which a pickle would part or share."""
         with self._turns.take():
             saved = self._saved
-            if self._stream is not None:
-                state = self._stream.network.forward_state() | {"look-ahead": self._stream._held[0]}
+            if self._network is not None:
+                state = self._network.forward_state()
                 saved = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-            return {**vars(self), "_stream": None, "_saved": saved, "_turns": Turns(self._predictor._device)}
+            return {**vars(self), "_network": None, "_saved": saved, "_turns": Turns(self._predictor._device)}
 
     def push(self, frames: Any) -> Array:
         """Takes the next `[frames, width]` features, and returns the rows that are now ready."""
         piece = checked_frames(frames)
         with self._turns.take():
             held = np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
-            return self._rows([self._feed(held, len(held) - self._after)])
+            return self._run([self._transform(held, len(held) - self._after)], final=False)
 
     def finish(self) -> Array:
         """Ends the utterance, and returns the rows held back. The next push starts a new one."""
         with self._turns.take():
-            outputs = [self._feed(self._held, len(self._held))]
-            delay = torch.cat([self._last[:0], *[self._last] * self._predictor.model.target_delay])
-            rows = self._rows([*outputs, self._running().push([delay])[0], self._running().finish()[0]])
+            rest = self._transform(self._held, len(self._held))
+            rows = self._run([rest, *[self._last] * self._predictor.model.target_delay], final=True)
             self._restart()
             return rows
 
-    def _open(self) -> Stream:
-        stream = Stream(self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead)))
-        if self._saved:
-            for name, tensor in stream.network.forward_state().items():
+    def _running(self) -> Network:
+        if self._network is None:
+            self._network = self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead))
+            for name, tensor in self._network.forward_state().items() if self._saved else ():
                 tensor.copy_(self._saved[name])
-            stream._held = [self._saved["look-ahead"].to(stream.network.device)]
-        return stream
-
-    def _running(self) -> Stream:
-        if self._stream is None:
-            self._stream = self._open()
-        return self._stream
+        return self._network
 
     def _restart(self) -> None:
+        self._running().reset_state()
         self._held: Array = np.empty(0)  # stored features: `_sent` frames of left context, then those not yet sent
         self._sent = 0
         self._last = as_input(self._held, self._predictor._ports[0])
+        self._waiting = self._last  # the network's inputs whose look-ahead is yet to come
         self._to_skip = self._predictor.model.target_delay
 
-    def _feed(self, held: Array, end: int) -> Tensor:
-        """Sends the frames of `held` up to `end` through the transforms and the network."""
+    def _transform(self, held: Array, end: int) -> Tensor:
+        """The network's inputs for the frames of `held` up to `end`."""
         end, inputs = max(end, self._sent), self._last[:0]
         ready = self._predictor._transform(held, self._cmvn)[self._sent : end]
         if len(ready):
@@ -94,10 +90,11 @@ class Streamer:
             self._last = inputs[-1:]
         self._sent = min(end, self._before)
         self._held = held[end - self._sent :].copy()  # the caller may reuse its buffer
-        return self._running().push([inputs])[0]
+        return inputs
 
-    def _rows(self, outputs: list[Tensor]) -> Array:
-        output = torch.cat(outputs)
-        skipped = min(self._to_skip, len(output))
-        self._to_skip -= skipped
-        return self._predictor._scores(output[skipped:]).numpy()
+    def _run(self, pieces: list[Tensor], *, final: bool) -> Array:
+        inputs = torch.cat([self._waiting, *pieces])
+        (rows,) = run_chunks(self._running(), [[inputs]], self._predictor._scores, final=final)
+        skipped = min(self._to_skip, len(rows))
+        self._waiting, self._to_skip = inputs[len(rows) :], self._to_skip - skipped
+        return rows[skipped:].numpy()

@@ -15,10 +15,12 @@ from ..io.source import Array
 from ..io.streams import PathLike, protect_inputs
 from ..io.summary import sniff
 from ..layers import ParamRepo
+from ..network.flat import flatten
 from ..recipe.schema import Recipe
 from . import graph, kaldi_folder, nerv_model, nnet1_export, nnet1_import, storage
 from .heads import main_head
 from .model import MODEL_FILE, Model
+from .transforms import build_transforms
 
 FORMATS = ("safetensors", "nerv", "nnet1", "nnet1-text")
 _ENDINGS = {".safetensors": "safetensors", ".nerv": "nerv", ".txt.nnet": "nnet1-text", ".nnet": "nnet1"}
@@ -79,7 +81,7 @@ def _read_nnet1(
     model = nnet1_import.to_model(components)
     first: list[Transform]
     if recipe is not None and recipe.data.transforms is not None:
-        first = list(Pipeline.from_recipe(recipe.data.transforms))
+        first = list(build_transforms(recipe.data.transforms))
     elif prepared:
         first = []
     elif feature_transform is None or kaldi_folder.has_feature_options(folder):
@@ -99,7 +101,9 @@ def _read_nnet1(
 
 def _check_trainable(model: Model) -> None:
     """Training puts one cross-entropy in place of a final softmax, which is wrong for any other probabilities."""
-    if not graph.losses(model.graph) and main_head(graph.build(graph.without_softmax(model.graph))).is_probabilities:
+    if flatten(model.build()).losses():
+        return
+    if main_head(graph.build(graph.without_softmax(model.graph))).is_probabilities:
         raise ValueError(
             "the model has a softmax for each block of its outputs, so one cross-entropy cannot train it; "
             "list its layers in model.layers, with a `select` layer and a loss for each block"
@@ -128,7 +132,7 @@ def load_model(
     """
     recipe = recipe if recipe is None or isinstance(recipe, Recipe) else Recipe.load(recipe)
     if not (Path(path) / MODEL_FILE).exists():
-        path = next(filter(Path.exists, (Path(path, name) for name in (kaldi_folder.MODEL, "final.mdl"))), path)
+        path = kaldi_folder.find_model(path) or path
     after: list[Transform] = []  # the transforms that follow the feature transform
     with _about(path):
         form = "safetensors" if Path(path).is_dir() or storage.is_container(path) else sniff(path)

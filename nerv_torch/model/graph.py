@@ -16,27 +16,39 @@ from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, SoftmaxCELayer
 from ..layers.graph import INPUT, OUTPUT
 from ..network.flat import flatten
 from ..network.naming import parameter_ids
-from ..recipe.builder import RecipeError, choose, construct, keyed
+from ..recipe.builder import Builder, RecipeError, keyed, result_class
 from ..recipe.schema import Table
 
 MAX_LAYERS = 10_000
+LAYERS = Builder(Layer, LAYER_TYPES)
 
 
 def build(description: Mapping[str, Any], key: str = "model") -> Any:
     """The layer or graph of a full description."""
     options = dict(description)
-    cls = _class(options.pop("type", None), key)
-    if cls is GraphLayer:
+    maker = LAYERS.find(options.get("type"), key)
+    if maker is GraphLayer:
+        del options["type"]
         layers = [build(layer, f"{key}.layers[{i}]") for i, layer in enumerate(options.pop("layers", ()))]
         with keyed(key):
             return GraphLayer(layers=layers, **options)
-    if "params" not in options or "params" in inspect.signature(cls).parameters:
-        return construct(cls, options, key)
+    if "params" not in options or "params" in inspect.signature(maker).parameters:
+        return LAYERS(options, key)
     with keyed(f"{key}.params"):  # a user's class need not take this keyword
         ids = msgspec.convert(options.pop("params"), dict[str, str] | None)
-    layer = construct(cls, options, key)
+    layer = LAYERS(options, key)
     layer.param_ids |= ids or {}
     return layer
+
+
+def leaves(root: Layer) -> dict[str, Layer]:
+    """The layers of a built graph and of the graphs nested in it, by path."""
+    return {node.name: node.layer for node in flatten(root).nodes if node.layer}
+
+
+def slot_ids(layer: Layer) -> dict[str, str]:
+    """The id of the parameter in each of a layer's slots."""
+    return {slot: layer.param_ids.get(slot, f"{layer.id}_{slot}") for slot in layer.slots()}
 
 
 def stack(dim_in: int, layers: Sequence[Table]) -> Table:
@@ -82,14 +94,14 @@ def with_parameter_ids(graph: Table, stored: Container[str] = ()) -> Table:
         path = prefix + layer["id"]
         if layer["type"] == "graph":
             return {**layer, "layers": [stated(inner, f"{path}/") for inner in layer["layers"]]}
-        return {**layer, "params": ids[path]} if ids[path] else layer
+        return {**layer, "params": ids[path]} if ids.get(path) else layer
 
     return {**graph, "layers": [stated(layer, "") for layer in graph["layers"]]} if "layers" in graph else graph
 
 
 def with_loss(graph: Table) -> Table:
     """`graph`, ready for training: cross-entropy takes the place of a final softmax, or follows the last layer."""
-    if losses(graph):
+    if flatten(build(graph)).losses():
         return graph
     graph = without_softmax(graph)
     loss = {"type": "softmax_ce", "id": "ce", "dim": build(graph).dim_out[0], "compressed": True}
@@ -116,23 +128,12 @@ def without_softmax(graph: Table, port: int = 1) -> Table:
     return {**graph, "layers": list(layers.values()), "connections": edges}
 
 
-def losses(graph: Mapping[str, Any]) -> list[Table]:
-    """The descriptions of a graph's loss layers, nested ones included."""
-    if graph["type"] == "graph":
-        return [loss for layer in graph["layers"] for loss in losses(layer)]
-    return [dict(graph)] if issubclass(LAYER_TYPES[graph["type"]], LossLayer) else []
-
-
 def consumers(graph: GraphLayer, port: int) -> Iterator[tuple[Layer, int]]:
     """The layers that read one of a graph's inputs, each with its own port. Ports count from 1."""
     for source, (owner, number), _ in graph.connections:
         if source == (INPUT, port) and owner != OUTPUT:
             layer = graph.layers[owner]
             yield from consumers(layer, number) if isinstance(layer, GraphLayer) else [(layer, number)]
-
-
-def _class(name: object, key: str) -> type[Layer]:
-    return choose(LAYER_TYPES, name, f"{key}.type")
 
 
 def _unrolled(entries: Sequence[Any], key: str) -> Iterator[tuple[str, Table]]:
@@ -155,7 +156,7 @@ def _named(layers: list[tuple[str, Table]]) -> list[tuple[str, Table]]:
     seen: Counter[str] = Counter()
     named = []
     for key, layer in layers:
-        _class(kind := layer.get("type", ""), key)
+        LAYERS.find(kind := layer.get("type", ""), key)
         named.append((key, {"type": kind, "id": f"{kind}{seen[kind]}", **layer}))
         seen[kind] += 1
     return named
@@ -165,22 +166,23 @@ def _chain(layers: list[tuple[str, Table]]) -> list[list[Any]]:
     """The connections of a stack. A loss reads its targets from the second input."""
     ports = [f"{layer['id']}[1]" for _, layer in layers]
     edges = zip([f"{INPUT}[1]", *ports], [*ports, f"{OUTPUT}[1]"], strict=True)
-    targets = [f"{layer['id']}[2]" for key, layer in layers if issubclass(_class(layer["type"], key), LossLayer)]
+    classes = {layer["id"]: result_class(LAYERS.find(layer["type"], key)) for key, layer in layers}
+    targets = [f"{id}[2]" for id, cls in classes.items() if issubclass(cls, LossLayer)]
     return [[source, to, 0] for source, to in edges] + [[f"{INPUT}[2]", to, 0] for to in targets]
 
 
 def _sized(layer: Table, fed: list[int | None], key: str, names: Mapping[str, int]) -> Table:
     """`layer` with its input widths taken from what feeds it."""
-    cls = _class(layer["type"], key)
-    if cls is GraphLayer:
+    maker = LAYERS.find(layer["type"], key)
+    if maker is GraphLayer:
         return complete(layer, fed, key, names)
     layer = {
         name: names.get(value, value) if isinstance(value, str) and name != "id" else value
         for name, value in layer.items()
     }
-    if issubclass(cls, SoftmaxCELayer):
+    if inspect.isclass(maker) and issubclass(maker, SoftmaxCELayer):
         layer.setdefault("compressed", True)
-    parameters = inspect.signature(cls).parameters
+    parameters = inspect.signature(maker).parameters
     known = [width for width in fed if width is not None]
     if "dim" in parameters and fed and fed[0] is not None:
         layer.setdefault("dim", fed[0])

@@ -99,6 +99,11 @@ def read_feature_options(folder: Path) -> list[Cmvn | Deltas]:
     return transforms
 
 
+def find_model(folder: PathLike) -> Path | None:
+    """The nnet1 model of an experiment's folder, or else its other model, which the reader refuses by name."""
+    return next(filter(Path.exists, (Path(folder, MODEL), Path(folder, "final.mdl"))), None)
+
+
 def find_counts(model: PathLike) -> Path | None:
     """The class counts that `convert` wrote for this model, or else those that Kaldi would decode with."""
     folder = Path(model).parent

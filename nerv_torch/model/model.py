@@ -13,9 +13,13 @@ from ..data import Pipeline
 from ..io import FormatError
 from ..io.streams import PathLike
 from ..layers import BiasParam, GraphLayer, LinearTransParam, MatrixParam, ParamRepo
+from ..network.flat import flatten
+from ..network.naming import parameter_ids
+from ..recipe.builder import UnknownType
 from ..recipe.schema import Delay, Table
 from . import storage
-from .graph import build, with_parameter_ids
+from .graph import build, leaves
+from .transforms import build_transforms
 
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
 _PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
@@ -32,7 +36,11 @@ class Model:
 
     def build(self) -> GraphLayer:
         """New layers for a `Network`, wired as the model describes."""
-        return build(with_parameter_ids(self.graph, self.params))
+        root = build(self.graph)
+        ids = parameter_ids(flatten(root), self.params)
+        for path, layer in leaves(root).items():
+            layer.param_ids = ids[path]
+        return root
 
     def save(self, path: PathLike) -> None:
         if Path(path).is_file() and Path(path).name == CHECKPOINT_FILE:
@@ -66,12 +74,14 @@ class Model:
             model = cls(
                 header["graph"],
                 params,
-                Pipeline.from_state(header["transforms"], arrays),
+                build_transforms(header["transforms"], arrays),
                 tensors["class_counts"].numpy() if "class_counts" in tensors else None,
                 msgspec.convert(header["target_delay"], Delay),
                 header["vocabulary"],
             )
             model.build()
+        except UnknownType as error:
+            raise FormatError(f"{path}: {error}") from None
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise FormatError(f"{path}: not a valid model ({type(error).__name__}: {error})") from None
         return model

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 
-from ..data import Pipeline
 from ..io.streams import PathLike, create_file
-from ..layers import GraphLayer, Layer, MatrixParam, ParamRepo
+from ..layers import MatrixParam, ParamRepo
 from ..recipe.builder import RecipeError
 from ..recipe.schema import Recipe, Table
 from . import graph
 from .model import Model
+from .transforms import build_transforms
 
 _HEADING = "# Written by nerv-torch convert, version 1: the wiring of the .nerv file of this name.\n"
 _PREFIX = "model/"  # of the chunks that are not parameters; no layer's id has a slash
@@ -25,21 +25,11 @@ def recipe_beside(path: PathLike) -> Path:
     return Path(path).with_suffix(".toml")
 
 
-def _toml(value: Any) -> str:
+def _without_none(value: Any) -> Any:
+    """TOML has no null, so such keys are left to their defaults."""
     if isinstance(value, Mapping):
-        pairs = (
-            f"{key if key.isascii() and key.isidentifier() else _toml(key)} = {_toml(item)}"
-            for key, item in value.items()
-            if item is not None
-        )
-        return "{ " + ", ".join(pairs) + " }"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
-
-
-def _toml_list(key: str, items: list[Any]) -> str:
-    return f"{key} = [\n" + "".join(f"    {_toml(item)},\n" for item in items) + "]\n"
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    return [_without_none(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def write(model: Model, path: PathLike) -> Path:
@@ -57,27 +47,22 @@ def write(model: Model, path: PathLike) -> Path:
     params.foreign = model.params.foreign
     if not (params or params.foreign):
         raise ValueError(f"{path}: the model has no parameters, so a .nerv file would be empty; use .safetensors")
-    text = [
-        _HEADING,
-        f"\n[model]\ndim_in = {_toml(model.build().dim_in)}\ntarget_delay = {model.target_delay}\n",
-        *(_toml_list(key, model.graph[key]) for key in ("layers", "connections")),
-        "\n[data]\n" + _toml_list("transforms", transforms),
-    ]
+    wiring = {key: model.graph[key] for key in ("layers", "connections")}
+    section = {"dim_in": model.build().dim_in, "target_delay": model.target_delay, **wiring}
+    text = tomli_w.dumps(_without_none({"model": section, "data": {"transforms": transforms}}))
     with create_file(recipe) as file:
-        file.write("".join(text).encode())
+        file.write(f"{_HEADING}\n{text}".encode())
         params.save(path)
     return recipe
 
 
-def _mismatches(layer: Layer, params: ParamRepo) -> Iterator[str]:
-    for inner in layer.layers.values() if isinstance(layer, GraphLayer) else ():
-        yield from _mismatches(inner, params)
-    for name, slot in layer.slots().items():
-        id = layer.param_ids.get(name, f"{layer.id}_{name}")
-        if id not in params:
-            yield f"{layer} needs {id!r}, which is not in the file"
-        elif (shape := tuple(params[id].trans.shape)) != (slot.rows, slot.columns):
-            yield f"{layer} needs {id!r} to be {slot.rows} x {slot.columns}, not {shape[0]} x {shape[1]}"
+def _mismatches(model: Model) -> Iterator[str]:
+    for layer in graph.leaves(model.build()).values():
+        for slot, id in zip(layer.slots().values(), graph.slot_ids(layer).values(), strict=True):
+            if id not in model.params:
+                yield f"{layer} needs {id!r}, which is not in the file"
+            elif (shape := tuple(model.params[id].trans.shape)) != (slot.rows, slot.columns):
+                yield f"{layer} needs {id!r} to be {slot.rows} x {slot.columns}, not {shape[0]} x {shape[1]}"
 
 
 def _wire(recipe: Recipe, params: ParamRepo, names: Mapping[str, int]) -> Table:
@@ -94,7 +79,7 @@ def _wire(recipe: Recipe, params: ParamRepo, names: Mapping[str, int]) -> Table:
         except RecipeError as error:
             mistakes.append(error)
             continue
-        if not (faults := list(_mismatches(graph.build(description), params))):
+        if not (faults := list(_mismatches(Model(description, params)))):
             return description
         failures.append(faults)
     if not failures:
@@ -107,7 +92,7 @@ def to_model(chunks: ParamRepo, recipe: Recipe, partial: bool = False) -> Model:
     params = ParamRepo(param for id, param in chunks.items() if not id.startswith(_PREFIX))
     params.foreign = chunks.foreign
     extras = {id.removeprefix(_PREFIX): param.trans.numpy() for id, param in chunks.items() if id not in params}
-    transforms = Pipeline.from_state(recipe.data.transforms or [], extras)
+    transforms = build_transforms(recipe.data.transforms, extras)
     if not (partial or transforms.fitted):
         raise ValueError(
             "the recipe normalises, but the file holds no such statistics; "

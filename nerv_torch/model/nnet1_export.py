@@ -12,6 +12,7 @@ from ..data import Activation, Affine, Cmvn, Deltas, Normalize, Rearrange, Splic
 from ..io import Component
 from ..io.source import Array
 from ..network.flat import Node
+from .graph import slot_ids
 from .heads import Head, main_head
 from .model import Model
 from .nnet1_import import reorder_gates
@@ -68,8 +69,7 @@ def _row(kind: str, values: Array) -> Component:
 
 
 def _values(layer: layers.Layer, params: layers.ParamRepo) -> dict[str, Array]:
-    ids = {slot: layer.param_ids.get(slot, f"{layer.id}_{slot}") for slot in layer.slots()}
-    return {slot: params[id].trans.float().numpy(force=True) for slot, id in ids.items()}
+    return {slot: params[id].trans.float().numpy(force=True) for slot, id in slot_ids(layer).items()}
 
 
 def _lstm(directions: Sequence[layers.LSTMLayer], params: layers.ParamRepo) -> Component:

@@ -234,7 +234,7 @@ def to_model(components: Sequence[Component]) -> Model:
     outline = {"layers": wiring.layers, "connections": [*wiring.connections, [end, f"{OUTPUT}[1]", 0]]}
     description = graph.complete(outline, [components[cut - 1].dim_out if cut else components[0].dim_in])
     params = layers.ParamRepo(
-        slot.kind(f"{id}_{name}", np.ascontiguousarray(wiring.values[id][name]))
+        slot.kind(graph.slot_ids(layer)[name], np.ascontiguousarray(wiring.values[id][name]))
         for id, layer in graph.build(description).layers.items()
         for name, slot in layer.slots().items()
     )

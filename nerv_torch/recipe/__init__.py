@@ -2,5 +2,6 @@
 
 from .builder import RecipeError
 from .schema import Recipe
+from .user_code import import_file
 
-__all__ = ["Recipe", "RecipeError"]
+__all__ = ["Recipe", "RecipeError", "import_file"]

@@ -7,15 +7,22 @@ import difflib
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import msgspec
+
+from .user_code import IMPORTED, import_inherited
 
 T = TypeVar("T")
 
 
 class RecipeError(ValueError):
     """A mistake in a recipe. The message starts with its key."""
+
+
+class UnknownType(RecipeError):
+    """A `type` that is neither built in nor imported."""
 
 
 @contextlib.contextmanager
@@ -34,20 +41,60 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return f"; did you mean {by_tail[close[0]]}?" if close else ""
 
 
-def choose(types: Mapping[str, T], name: object, key: str) -> T:
-    """The entry of a registry that a recipe names."""
-    if not isinstance(name, str) or name not in types:
-        raise RecipeError(f"{key}: expected one of {', '.join(sorted(types))}, not {name!r}{suggest(name, types)}")
-    return types[name]
+@dataclass(frozen=True)
+class Builder(Generic[T]):
+    """Makes one kind of object, such as layers, from tables that hold a `type` and its constructor's keywords.
+
+    A `type` is a name in `types`, or else one from `import_file`: a subclass of `base`, or a function whose result is
+    annotated as one. Nothing else is ever called, whatever a model file names.
+    """
+
+    base: type[Any]
+    types: Mapping[str, type[T]]
+
+    def __call__(self, table: Mapping[str, Any], key: str) -> T:
+        """The object that `table` describes. `key` is the table's place in the recipe, for errors."""
+        options = dict(table)
+        return _construct(self.find(options.pop("type", None), key), options, key)
+
+    def find(self, name: object, key: str) -> Callable[..., T]:
+        """The class or function that the table at `key` names as its `type`."""
+        import_inherited()
+        if isinstance(name, str) and name in self.types:
+            return self.types[name]
+        imported = {known: found for known in IMPORTED if (found := set(filter(self._makes, IMPORTED[known])))}
+        if not isinstance(name, str) or name not in imported:
+            names = sorted({*self.types, *imported})
+            raise UnknownType(
+                f"{key}.type: expected one of {', '.join(names)}, not {name!r}{suggest(name, names) or '.'} "
+                "If it is your own, give the file that defines it with --import FILE, or to import_file in Python"
+            )
+        if len(imported[name]) > 1:
+            raise RecipeError(f"{key}.type: several imported files define {name!r}")
+        return imported[name].pop()
+
+    def _makes(self, maker: Callable[..., Any]) -> bool:
+        return issubclass(result_class(maker), self.base)
 
 
-def construct(cls: Callable[..., T], options: Mapping[str, Any], key: str) -> T:
-    """Calls a class with a recipe's options, checked against its signature."""
+def result_class(maker: Callable[..., Any]) -> type[Any]:
+    """A class itself, or the class that a function is annotated to return, or else `object`."""
+    result = maker if inspect.isclass(maker) else _hints(maker).get("return")
+    return result if inspect.isclass(result) else object
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function)
+    except NameError:  # a user's annotations may name what is not importable
+        return {}
+
+
+def _construct(cls: Callable[..., T], options: Mapping[str, Any], key: str) -> T:
+    """Calls a class or function with a recipe's options, checked against its signature."""
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    hints: dict[str, Any] = {}
-    with contextlib.suppress(NameError):  # a user's annotations may name what is not importable
-        hints = typing.get_type_hints(cls.__init__)
+    hints = _hints(cls.__init__ if inspect.isclass(cls) else cls)
     for name, value in options.items():
         if name not in parameters and not takes_any:
             raise RecipeError(f"{key}.{name}: unknown key{suggest(name, parameters)}")

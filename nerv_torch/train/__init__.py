@@ -2,9 +2,9 @@
 
 from ..infer import Predictor, Streamer
 from ..model import Model
-from ..recipe import Recipe, RecipeError
+from ..recipe import Recipe, RecipeError, import_file
 from . import convert
 from .folder import RunError
 from .trainer import Trainer
 
-__all__ = ["Model", "Predictor", "Recipe", "RecipeError", "RunError", "Streamer", "Trainer", "convert"]
+__all__ = ["Model", "Predictor", "Recipe", "RecipeError", "RunError", "Streamer", "Trainer", "convert", "import_file"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from .schedule import MAX_DIVERGENCES, Schedule
 
 METRICS_FILE = "metrics.jsonl"
 CURVES_FILE = "curves.svg"
+_DRAW_SECONDS = 10  # drawing the curves can take longer than a short epoch
 _LIMIT = "schedule.max_iter"
 
 
@@ -47,6 +49,7 @@ class Folder:
         self.path = Path(path)
         self.model, self.checkpoint = self.path / MODEL_FILE, self.path / CHECKPOINT_FILE
         self._board = curves.Board(self.path / "tensorboard")
+        self._drawn_at: float | None = None
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -101,9 +104,10 @@ class Folder:
             tensors |= storage.prefixed(f"rank{rank}", state)
         storage.write(self.checkpoint, "checkpoint", msgspec.to_builtins(progress), tensors)
 
-    def write_metrics(self, history: Sequence[dict[str, Any]]) -> None:
+    def write_metrics(self, progress: Progress) -> None:
         """Appends the lines that are missing, so that `tail -f` works, and draws the curves again."""
-        if not history:
+        self._drawn_at = self._drawn_at or time.monotonic()  # the start of a run does not wait for a picture
+        if not (history := progress.history):
             return
         lines = b"".join(msgspec.json.format(msgspec.json.encode(record), indent=0) + b"\n" for record in history)
         with open(self.path / METRICS_FILE, "a+b") as file:
@@ -112,6 +116,8 @@ class Folder:
             kept = len(written) if lines.startswith(written) else 0
             file.truncate(kept)
             file.write(lines[kept:])
-        with create_file(self.path / CURVES_FILE) as picture:
-            picture.write(curves.draw(history).encode())
+        if progress.schedule.finished or time.monotonic() - self._drawn_at > _DRAW_SECONDS:
+            with create_file(self.path / CURVES_FILE) as picture:
+                curves.draw(history, picture)
+            self._drawn_at = time.monotonic()
         self._board.update(history)

@@ -29,6 +29,7 @@ from ..layers import EmbeddingLayer, GraphLayer, LossLayer, ParamRepo, SoftmaxCE
 from ..model import graph as graphs
 from ..model.convert import load_model
 from ..model.model import Model
+from ..model.transforms import build_transforms
 from ..network.flat import flatten
 from ..recipe.builder import RecipeError, keyed
 from ..recipe.schema import Corpus, Data, Recipe, Table
@@ -90,9 +91,9 @@ def prepare(
         init_graph, model.graph = model.graph, graphs.complete(description, widths, names=names)
         model.graph = graphs.with_parameter_ids(model.graph, resumed or ())
         _copy_into_blocks(model.params, model.graph, init_graph)
-    if not graphs.losses(model.graph):
-        raise RecipeError('model.layers: training needs a loss, such as { type = "softmax_ce" }')
     graph = model.build()
+    if not (losses := flatten(graph).losses()):
+        raise RecipeError('model.layers: training needs a loss, such as { type = "softmax_ce" }')
     if len(graph.dim_in) != len(inputs):
         raise RecipeError(f"model.inputs: the graph has {len(graph.dim_in)} input(s), but the slots are {inputs}")
 
@@ -129,8 +130,7 @@ def prepare(
     if valid is None:
         train, valid = train.hold_out(recipe.data.valid_fraction)  # the same speakers for every seed
     seen = check("training", train)
-    first_loss = flatten(graph).losses()[0].layer
-    model.class_counts = next((seen.class_counts[slot] for slot, layer in scored if layer is first_loss), None)
+    model.class_counts = next((seen.class_counts[slot] for slot, layer in scored if layer is losses[0].layer), None)
     features = {inputs[0], *(slot for slot, layer, _ in readers if not isinstance(layer, LossLayer))}
     targets = [slot for slot in inputs if slot not in features]
     return Task(model, seen.reader, check("validation", valid).reader, inputs, targets, content)
@@ -138,9 +138,9 @@ def prepare(
 
 def _copy_into_blocks(params: ParamRepo, graph: Table, init_graph: Table) -> None:
     """Repeated blocks each start from a copy of what `model.init` has for tied blocks, or for a single one."""
-    layers = {node.name: node.layer for node in flatten(graphs.build(graph)).nodes if node.layer}
-    init_paths = {node.name for node in flatten(graphs.build(init_graph)).nodes} if init_graph else set()
-    existing = {f"{path}_{slot}" for path in init_paths & layers.keys() for slot in layers[path].param_ids}
+    layers = graphs.leaves(Model(graph, ParamRepo()).build())
+    init_paths = graphs.leaves(graphs.build(init_graph)).keys() if init_graph else set()
+    existing = {id for path in init_paths & layers.keys() for id in layers[path].param_ids.values()}
     used = {id for layer in layers.values() for id in layer.param_ids.values()}
     for id in sorted(used - params.keys()):
         short = id.rpartition("/")[2]
@@ -153,10 +153,7 @@ def _copy_into_blocks(params: ParamRepo, graph: Table, init_graph: Table) -> Non
 def _starting_model(recipe: Recipe, base: PathLike) -> Model:
     """What the recipe states, over what `init` holds. The graph is still empty if the recipe has layers."""
     stated = recipe.model
-    try:
-        transforms = Pipeline.from_recipe(recipe.data.transforms or [])
-    except ValueError as error:
-        raise RecipeError(f"data.{error}" if "transforms[" in str(error) else f"data.transforms: {error}") from None
+    transforms = build_transforms(recipe.data.transforms)
     if stated.init is None:
         model = Model({}, ParamRepo(), transforms)
     else:

@@ -21,6 +21,7 @@ from ..io.streams import PathLike
 from ..layers.context import GradientWarning
 from ..model import storage
 from ..model.model import Model
+from ..model.transforms import build_transforms
 from ..recipe.builder import RecipeError
 from ..recipe.schema import Recipe
 from .display import Display
@@ -129,11 +130,11 @@ class Trainer:
         """Those that the checkpoint's weights were trained with. If it holds none, the model beside it does."""
         if saved.transforms is not None:
             arrays = {name: tensor.numpy() for name, tensor in storage.under("transforms", state).items()}
-            return Pipeline.from_state(saved.transforms, arrays)
+            return build_transforms(saved.transforms, arrays)
         kept = self._group.leads and self._folder.model.exists()
         entries, arrays = (Model.load(self._folder.model) if kept else self._task.model).transforms.state()
         content = self._group.share(msgspec.json.encode({name: array.tolist() for name, array in arrays.items()}))
-        return Pipeline.from_state(entries, msgspec.json.decode(content))
+        return build_transforms(entries, msgspec.json.decode(content))
 
     def _start(self, saved: Progress | None, state: State) -> None:
         recipe, task = self._recipe, self._task
@@ -145,6 +146,7 @@ class Trainer:
                 raise RunError("the validation loss is not finite before any training")
             schedule = Schedule(recipe.train.lrate, score)
             self._progress = Progress(recipe.settings(), self._group.size, task.fingerprint(), schedule)
+            self._publish(model=False)
         else:
             self._progress, schedule = saved, saved.schedule
             worker.load_state_dict(storage.under("best", state))
@@ -275,4 +277,4 @@ class Trainer:
         if self._group.leads:
             if model:
                 self._model().save(self._folder.model)
-            self._folder.write_metrics(self._progress.history)
+            self._folder.write_metrics(self._progress)

@@ -13,22 +13,24 @@ import torch
 from ..data import Batch, Buffer, FrmBuffer, Reader, SeqBuffer
 from ..layers import PRECISIONS, SGD, SoftmaxCELayer
 from ..model import storage
+from ..model.graph import leaves
 from ..network import LayerTime, Network
-from ..network.flat import flatten
 from ..network.network import WEIGHTED_TOTALS
-from ..recipe.builder import RecipeError, choose, construct, keyed
+from ..recipe.builder import Builder, RecipeError, keyed
 from ..recipe.schema import Recipe
 from .distributed import BlockFilter, Group, State
 from .evaluators import EVALUATOR_TYPES, Evaluator
 from .schedule import Score
 from .task import Task
 
+EVALUATORS = Builder(Evaluator, EVALUATOR_TYPES)
+
 
 def make_evaluators(recipe: Recipe) -> list[Evaluator]:
     evaluators = []
     for index, entry in enumerate(recipe.train.evaluators):
-        key, options = f"train.evaluators[{index}]", {"type": entry} if isinstance(entry, str) else dict(entry)
-        evaluators.append(construct(choose(EVALUATOR_TYPES, options.pop("type", None), key), options, key))
+        key = f"train.evaluators[{index}]"
+        evaluators.append(EVALUATORS({"type": entry} if isinstance(entry, str) else entry, key))
         if evaluators[-1].needs_sequences and recipe.train.chunk_size == 1:
             raise RecipeError(f"{key}: this evaluator scores sequences, so train.chunk_size must be above 1")
     return evaluators
@@ -36,7 +38,7 @@ def make_evaluators(recipe: Recipe) -> list[Evaluator]:
 
 def memory_advice(recipe: Recipe, task: Task) -> str:
     """The settings that decide how much memory training takes, for when it has run out."""
-    options, layers = recipe.train, [node.layer for node in flatten(task.model.build()).nodes if node.layer]
+    options, layers = recipe.train, leaves(task.model.build()).values()
     widest = max(layers, key=lambda layer: max(*layer.dim_in, *layer.dim_out, 0))
     key, frames = max(
         ((reader.keys[int(reader.lengths.argmax())], int(reader.lengths.max())) for reader in (task.train, task.valid)),

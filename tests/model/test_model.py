@@ -48,7 +48,7 @@ def test_version_1_opens_and_is_written_back_the_same(tmp_path):
     [
         ({"version": 2}, "format version 2 needs a later nerv_torch"),
         ({"kind": "checkpoint"}, "expected a model, found a checkpoint"),
-        ({"graph": {"type": "os.system"}}, "not a valid model"),
+        ({"graph": {"type": "os.system"}}, "not 'os.system'.*--import FILE"),
         ({"params": {"q": {}}}, "not a valid model"),
         ({"target_delay": -1}, "not a valid model"),
     ],

@@ -5,17 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn import metrics
 from torch.nn.functional import one_hot
 
 from nerv_torch.train.evaluators import EVALUATOR_TYPES
 
 OPTIONS = {name: {"num_chunk_types": 2} if name == "chunk" else {} for name in EVALUATOR_TYPES}
-LIBRARIES = {"precision_recall": "sklearn", "auc": "sklearn", "edit_distance": "rapidfuzz"}
 
 
 def make(name, **options):
-    if name in LIBRARIES:
-        pytest.importorskip(LIBRARIES[name])
     return EVALUATOR_TYPES[name](**options)
 
 
@@ -157,3 +155,18 @@ def test_bad_input_is_named():
         on_sequences("chunk", 4, [([0], [0])], num_chunk_types=2)
     with pytest.raises(ValueError, match="positive_label 3"):
         evaluate("auc", torch.zeros(2, 3), [0, 1], positive_label=3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_precision_recall_and_auc_equal_scikit_learns(seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits = torch.randint(3, (5 + seed, 6), generator=generator).double()  # with ties, and classes that never occur
+    labels = torch.cat([torch.arange(2), torch.randint(4, (3 + seed,), generator=generator)])
+    for average, label in itertools.product(["macro", "micro"], [None, 1, 5]):
+        wanted = metrics.precision_recall_fscore_support(
+            labels, logits.argmax(1), labels=label and [label], average=average, zero_division=0
+        )
+        got = evaluate("precision_recall", logits, labels, positive_label=label, average=average)
+        assert list(got.values()) == pytest.approx(wanted[:3])
+    wanted = metrics.roc_auc_score(labels == 1, logits[:, 0])
+    assert evaluate("auc", logits[:, :1], (labels == 1).long()) == pytest.approx({"auc": wanted})

@@ -47,7 +47,9 @@ def test_the_reported_scores_are_those_of_the_saved_model(train, corpus, tmp_pat
     assert model.class_counts.tolist() == np.bincount(np.concatenate([u["labels"] for u in training])).tolist()
     assert [record["epoch"] for record in history] == [1, 2, 3]
     assert all(record["frames_per_second"] > 0 for record in history)
-    assert len(xml.etree.ElementTree.parse(tmp_path / "run/curves.svg").findall(".//{*}circle")) == 3 * 5
+    picture = xml.etree.ElementTree.parse(tmp_path / "run/curves.svg")
+    for curve in "train_loss", "valid_loss", "train_accuracy", "valid_accuracy", "lrate":
+        assert len(picture.findall(f".//*[@id='{curve}']//{{*}}use")) == 3
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16", "fp64"])

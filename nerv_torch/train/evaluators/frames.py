@@ -73,13 +73,16 @@ class PrecisionRecall(Evaluator):
         return super().reduce(output, labels)
 
     def score(self, frames: Frames) -> dict[str, float]:
-        from sklearn.metrics import precision_recall_fscore_support
-
-        classes = None if self.positive_label is None else [self.positive_label]
-        precision, recall, f1, _ = precision_recall_fscore_support(
-            frames.labels, frames.values, labels=classes, average=self.average, zero_division=0
+        right, found, true = (
+            np.bincount(classes, minlength=max(frames.classes, 2))
+            for classes in (frames.labels[frames.labels == frames.values], frames.values, frames.labels)
         )
-        return {"precision": precision, "recall": recall, "f1": f1}
+        counted = np.flatnonzero(found + true) if self.positive_label is None else [self.positive_label]
+        right, found, true = (
+            counts[counted].sum() if self.average == "micro" else counts[counted] for counts in (right, found, true)
+        )
+        ratios = {"precision": (right, found), "recall": (right, true), "f1": (2 * right, found + true)}
+        return {name: float(np.mean(part / np.maximum(whole, 1))) for name, (part, whole) in ratios.items()}
 
 
 class AUC(Evaluator):
@@ -99,12 +102,13 @@ class AUC(Evaluator):
         return logits[..., self.positive_label] - others.logsumexp(2)
 
     def score(self, frames: Frames) -> dict[str, float]:
-        from sklearn.metrics import roc_auc_score
-
         positive = frames.labels == self.positive_label
         if positive.all() or not positive.any() or np.isnan(frames.values).any():
             return {"auc": np.nan}
-        return {"auc": roc_auc_score(positive, frames.values.clip(-1e30, 1e30))}
+        # The share of the pairs of a positive and a negative frame that are in order. A tie counts as a half.
+        positives, negatives = frames.values[positive], np.sort(frames.values[~positive])
+        halves = sum(negatives.searchsorted(positives, side).sum() for side in ("left", "right"))
+        return {"auc": halves / (2 * len(positives) * len(negatives))}
 
 
 def _check_class(evaluator: Evaluator, label: int, output: Tensor) -> None:
