@@ -18,10 +18,10 @@ _PANELS = {
 
 def draw(history: History, file: IO[bytes]) -> None:
     """Writes an SVG with a panel each for loss, accuracy and learning rate. An epoch that was rolled back is hollow."""
-    from matplotlib.figure import Figure  # slow to import
+    import matplotlib.figure  # slow to import
 
     panels = {title: keys for title, keys in _PANELS.items() if any(row[keys[0]] is not None for row in history)}
-    figure = Figure((4 * len(panels), 3.2))
+    figure = matplotlib.figure.Figure((4 * len(panels), 3.2))
     grid = figure.subplots(1, len(panels), squeeze=False, gridspec_kw={"bottom": 0.16, "wspace": 0.3})
     for axes, (title, keys) in zip(grid[0], panels.items(), strict=True):
         for key in keys:
@@ -35,7 +35,8 @@ def draw(history: History, file: IO[bytes]) -> None:
         axes.grid(alpha=0.3)
         if len(keys) > 1:
             axes.legend()
-    figure.savefig(file, format="svg")
+    with matplotlib.rc_context({"svg.hashsalt": "curves"}):  # with no date either, one history gives the same bytes
+        figure.savefig(file, format="svg", metadata={"Date": None})
 
 
 class Board:
