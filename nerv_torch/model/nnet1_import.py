@@ -13,9 +13,9 @@ from ..data import Activation, Affine, Normalize, Pipeline, Splice, Transform
 from ..io import Component
 from ..io.source import Array
 from ..layers.graph import INPUT, OUTPUT
+from ..recipe.schema import Table
 from . import graph
 from .model import Model
-from .recipe import Table
 
 _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "HiddenSoftmax": "softmax"}
 _FEATURE_STEPS = {"Splice", "AddShift", "Rescale"}  # feature transforms, when they come first
@@ -234,7 +234,7 @@ def to_model(components: Sequence[Component]) -> Model:
     outline = {"layers": wiring.layers, "connections": [*wiring.connections, [end, f"{OUTPUT}[1]", 0]]}
     description = graph.complete(outline, [components[cut - 1].dim_out if cut else components[0].dim_in])
     params = layers.ParamRepo(
-        slot.kind(f"{id}_{name}", np.ascontiguousarray(wiring.values[id][name]))
+        slot.kind(graph.slot_ids(layer)[name], np.ascontiguousarray(wiring.values[id][name]))
         for id, layer in graph.build(description).layers.items()
         for name, slot in layer.slots().items()
     )

@@ -14,7 +14,7 @@ from ..io.source import Array
 from ..io.streams import PathLike, claim, create_file
 
 MODEL, TRANSFORM, COUNTS = "final.nnet", "final.feature_transform", "ali_train_pdf.counts"
-PREPARED_FEATURES = "For features that are already prepared, give a --recipe with model.init and data.transforms = []."
+PREPARED_FEATURES = "For features that are already prepared, give --prepared, or data.transforms = [] in a recipe."
 
 _UNSUPPORTED = {
     "online_cmvn_opts": "online CMVN (apply-cmvn-online)",
@@ -97,6 +97,11 @@ def read_feature_options(folder: Path) -> list[Cmvn | Deltas]:
         except ValueError as error:
             raise FormatError(f"{path}: {error}") from None
     return transforms
+
+
+def find_model(folder: PathLike) -> Path | None:
+    """The nnet1 model of an experiment's folder, or else its other model, which the reader refuses by name."""
+    return next(filter(Path.exists, (Path(folder, MODEL), Path(folder, "final.mdl"))), None)
 
 
 def find_counts(model: PathLike) -> Path | None:
