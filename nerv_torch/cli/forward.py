@@ -36,7 +36,7 @@ from . import options
 @click.option("--prepared", is_flag=True, help="INPUT has been through the CMVN and deltas of a Kaldi model.")
 @click.option("--utt2spk", type=options.FILE, help="The speakers, for a model with speaker CMVN.")
 @click.option("--cmvn", metavar="RSPECIFIER", help="Their statistics.  [default: computed from INPUT]")
-@click.option("--other-input", "others", metavar="RSPECIFIER", multiple=True, help="The graph's next input.")
+@click.option("--other-input", "others", metavar="RSPECIFIER", multiple=True, help="The next input, such as i-vectors.")
 @click.option("--allow-scp-commands", is_flag=True, help="Run the commands that an scp file holds.")
 @click.option("--precision", type=click.Choice(list(PRECISIONS)), default="fp32", show_default=True)
 @options.device
@@ -127,9 +127,15 @@ def _write_outputs(
 
     utterances: Iterator[Sequence[Any]]
     if needs_speaker or others:
+        if len(others) != len(predictor.per_sequence) - 1:
+            raise ValueError(
+                f"the model takes {len(predictor.per_sequence)} input(s), not {1 + len(others)}; "
+                "give each after the first as --other-input"
+            )
         slots = {str(port): table for port, table in enumerate([source, *others], 1)}
-        speaker_files: dict[str, Any] = {"utt2spk": utt2spk, "cmvn": cmvn} if needs_speaker else {}
-        reader = TableReader(slots, commands=commands, **speaker_files)
+        vectors = {slot: slots.pop(slot) for slot, one in zip([*slots], predictor.per_sequence, strict=True) if one}
+        speakers: dict[str, Any] = {"utt2spk": utt2spk, "cmvn": cmvn} if needs_speaker or vectors else {}
+        reader = TableReader(slots, per_utterance=vectors, commands=commands, **speakers)
         utterances, total = _joined(reader, needs_speaker), len(reader)
     else:
         utterances, total = read_features(source, commands=commands), None
@@ -147,5 +153,6 @@ def _write_outputs(
 
 def _joined(reader: TableReader, needs_speaker: bool) -> Iterator[Sequence[Any]]:
     for index, key in enumerate(reader.keys):
-        features, *others = reader[index].values()
+        slots = reader[index]
+        features, *others = (slots[port] for port in sorted(slots, key=int))
         yield key, features, reader.cmvn(index, "1") if needs_speaker and len(features) else None, others

@@ -1,5 +1,6 @@
 """From files to batches: readers, feature transforms and buffers."""
 
+from .bucket_buffer import BucketBuffer
 from .buffer import Batch, Buffer
 from .dataset import DatasetReader
 from .frm_buffer import FrmBuffer
@@ -16,6 +17,7 @@ __all__ = [
     "Activation",
     "Affine",
     "Batch",
+    "BucketBuffer",
     "Buffer",
     "Cmvn",
     "CorpusError",

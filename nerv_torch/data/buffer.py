@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _Name = tuple[str, str]  # of an array in a pool: its part and its slot, or "bat
 class Batch(NamedTuple):
     """Padding holds copies of real frames."""
 
-    slots: dict[str, torch.Tensor]  # [B, ...] from a FrmBuffer, [T, B, ...] from a SeqBuffer
+    slots: dict[str, torch.Tensor]  # [B, ...] from a FrmBuffer, [T, B, ...] or [S, B, ...] from a SeqBuffer
     lengths: torch.Tensor | None  # int64 [B]: each stream's valid steps; None for a FrmBuffer's full batch
     reset: torch.Tensor | None  # bool [T, B]: the first step of an utterance
     mask: torch.Tensor | None  # bool [T, B]: the steps that have a target; None without a target delay
@@ -42,6 +42,7 @@ class Plan:
     target_frames: Array
     counts: list[int]  # each batch's `frames`
     fields: dict[str, Array] = field(default_factory=dict)  # [batches, ...] for `lengths`, `reset` and `mask`
+    sequences: Array | None = None  # [batches, S, B]: each stream's pieces in turn, if that is not `pieces` itself
 
 
 def check_positive(**values: int) -> None:
@@ -92,6 +93,7 @@ class Buffer(abc.ABC):
         self.targets = [slot for slot in list(sample)[1:] if slot not in transforms] if targets is None else targets
         if absent := [slot for slot in (*transforms, *self.targets) if slot not in sample]:
             raise DataError(f"the reader has the slots {list(sample)}, and no {absent[0]!r}")
+        self._per_utterance = set(reader.per_utterance)
         self._shapes = {slot: values.shape[1:] for slot, values in sample.items()}
         self._real = {  # the other slots hold integers, and are gathered on the host
             slot: transforms.get(slot, Pipeline()).split()
@@ -144,25 +146,34 @@ class Buffer(abc.ABC):
         edges = np.concatenate([[0], np.cumsum(ends - starts)])
         stored: dict[str, Array] = {}
         continuing = set(plan.utterances[plan.ends < self._lengths[plan.utterances]].tolist())
-        for index, start, end, at in np.stack([plan.utterances, starts, ends, edges[:-1]], axis=1).tolist():
+        pieces = np.stack([plan.utterances, starts, ends, edges[:-1]], axis=1).tolist()
+        for piece, (index, start, end, at) in enumerate(pieces):
             slots = unfinished.get(index) or self._read(index)
             if index in continuing:
                 unfinished[index] = slots
             for slot, values in slots.items():
                 if slot not in stored:
                     kind = self._stored if slot in self._real else np.int64
-                    stored[slot] = np.empty((edges[-1], *values.shape[1:]), kind)
-                stored[slot][at : at + end - start] = values[start:end]
+                    count = len(pieces) if slot in self._per_utterance else edges[-1]
+                    stored[slot] = np.empty((count, *values.shape[1:]), kind)
+                if slot in self._per_utterance:
+                    stored[slot][piece] = values[0]
+                else:
+                    stored[slot][at : at + end - start] = values[start:end]
         for index in unfinished.keys() - continuing:
             del unfinished[index]
 
         arrays = {("batch", name): values for name, values in plan.fields.items()}
         origins = (edges[:-1] - starts)[plan.pieces]
         for slot, values in stored.items():
-            rows = origins + (plan.target_frames if slot in self.targets else plan.frames)
+            if slot in self._per_utterance:
+                rows = first = last = plan.pieces if plan.sequences is None else plan.sequences
+            else:
+                rows = origins + (plan.target_frames if slot in self.targets else plan.frames)
+                first, last = edges[plan.pieces], edges[plan.pieces + 1] - 1
             if slot in self._real:
                 index = np.empty((*rows.shape, 3), np.int32 if edges[-1] < 2**31 else np.int64)
-                index[..., 0], index[..., 1], index[..., 2] = rows, edges[plan.pieces], edges[plan.pieces + 1] - 1
+                index[..., 0], index[..., 1], index[..., 2] = rows, first, last
                 arrays["frames", slot], arrays["index", slot] = values, index
             else:
                 arrays["ids", slot] = values[rows]
@@ -197,7 +208,9 @@ class Buffer(abc.ABC):
 
         return take
 
-    def epoch(self, epoch: int = 0, start: int = 0, out: Mapping[str, torch.Tensor] | None = None) -> Iterator[Batch]:
+    def epoch(
+        self, epoch: int = 0, start: int = 0, out: Mapping[str, torch.Tensor] | None = None
+    ) -> Generator[Batch, None, None]:
         """The epoch's batches from number `start` on. A slot that has a tensor in `out` is written into it."""
         if min(epoch, start) < 0:
             raise ValueError(f"the epoch and the first batch cannot be negative, as in {epoch} and {start}")

@@ -25,7 +25,8 @@ class DatasetReader(Reader):
     A dataset with a length and an index is read anew every epoch. It may augment, as long as each utterance keeps
     its length, and must make no CUDA calls. Any other iterable is read once, now, into a temporary file.
     Keys come from `keys`, a mapping of utterances, or an iterable of tuples that start with a string; other strings
-    in an utterance are not slots. `speakers` has one name for each utterance.
+    in an utterance are not slots. `speakers` has one name for each utterance. The slots in `per_utterance` hold one
+    vector or one class id.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class DatasetReader(Reader):
         *,
         keys: Sequence[str] | None = None,
         speakers: Sequence[str] | None = None,
+        per_utterance: Sequence[str] = (),
     ) -> None:
-        self._slots = slots
+        self._slots, self.per_utterance = slots, tuple(per_utterance)
         self._spool = None
         if isinstance(dataset, Mapping):
             keys, dataset = keys or [str(key) for key in dataset], list(dataset.values())

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..io.source import Array, FormatError
+from ..recipe.builder import Builder, RecipeError, keyed
 from .reader import DataError, Reader, UtteranceError, cmvn_statistics
 from .transforms import TRANSFORM_TYPES, Cmvn, Normalize, Rearrange, Splice, Transform
+
+TRANSFORMS = Builder(Transform, TRANSFORM_TYPES)
 
 
 class Tail(NamedTuple):
@@ -22,18 +25,12 @@ class Tail(NamedTuple):
     normalize: Normalize | None = None
 
 
-def _build(entry: Mapping[str, Any]) -> Transform:
-    options = dict(entry)
-    name = options.pop("type", None)
-    if not isinstance(name, str) or name not in TRANSFORM_TYPES:
-        raise ValueError(f"type must be one of {', '.join(TRANSFORM_TYPES)}, not {name!r}")
-    kind: Any = TRANSFORM_TYPES[name]
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    if unknown := [option for option in options if option not in fields]:
-        raise ValueError(f"{name} has no option {unknown[0]!r}; it has {', '.join(fields)}")
-    if missing := [key for key, field in fields.items() if field.default is dataclasses.MISSING and key not in options]:
-        raise ValueError(f"{name} needs {missing[0]!r}")
-    return kind(**options)
+def _build(entry: Mapping[str, Any], key: str) -> Transform:
+    name = entry.get("type")
+    kind = TRANSFORMS.find(name, key)
+    if not (dataclasses.is_dataclass(kind) and getattr(kind, "type", None) == name):
+        raise RecipeError(f'{key}: to be saved with a model, {name} must be a dataclass that sets type = "{name}"')
+    return TRANSFORMS(entry, key)
 
 
 class Pipeline:
@@ -47,15 +44,11 @@ class Pipeline:
             raise ValueError("only one normalisation can be fitted")
 
     @classmethod
-    def from_recipe(cls, entries: Iterable[Mapping[str, Any]]) -> Self:
-        """From tables such as `{"type": "splice", "context": 5}`."""
-        transforms = []
-        for position, entry in enumerate(entries):
-            try:
-                transforms.append(_build(entry))
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"transforms[{position}]: {error}") from None
-        return cls(transforms)
+    def from_recipe(cls, entries: Iterable[Mapping[str, Any]] | None) -> Self:
+        """From tables such as `{"type": "splice", "context": 5}`. A `type` may also be an imported class."""
+        transforms = [_build(entry, f"data.transforms[{position}]") for position, entry in enumerate(entries or ())]
+        with keyed("data.transforms"):
+            return cls(transforms)
 
     def state(self) -> tuple[list[dict[str, Any]], dict[str, Array]]:
         """Tables that JSON can hold, and the arrays under names such as `3.shift`."""
@@ -71,13 +64,13 @@ class Pipeline:
         return entries, arrays
 
     @classmethod
-    def from_state(cls, entries: Iterable[Mapping[str, Any]], arrays: Mapping[str, Array]) -> Self:
+    def from_state(cls, entries: Iterable[Mapping[str, Any]] | None, arrays: Mapping[str, Array]) -> Self:
         return cls.from_recipe(
             {
                 **entry,
                 **{key.partition(".")[2]: value for key, value in arrays.items() if key.startswith(f"{position}.")},
             }
-            for position, entry in enumerate(entries)
+            for position, entry in enumerate(entries or ())
         )
 
     def __iter__(self) -> Iterator[Transform]:

@@ -6,7 +6,7 @@ import abc
 import bisect
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,20 @@ def frame_count(slots: Slots) -> int:
     return len(next(iter(slots.values())))
 
 
+def one_row(key: str, slot: str, values: Array) -> Array:
+    """An utterance's vector as `[1, width]`, or its one class id as `[1]`."""
+    if values.dtype.kind in "iub" and values.size == 1:
+        return values.reshape(1)
+    if values.dtype.kind != "f" or not values.size or values.shape[:-1] not in ((), (1,)):
+        raise UtteranceError(key, f"{slot!r} is {values.dtype} {values.shape}, not one vector or one class id")
+    return values.reshape(1, -1)
+
+
+def _has_one_row(slots: Slots) -> bool:
+    """Whether a slot looks like one vector, which has become a column, or like one label."""
+    return any(len(values) == 1 or values.shape[1:] == (1,) for values in slots.values())
+
+
 def cmvn_statistics(features: Array) -> Array:
     """Kaldi's `2 x (width + 1)` form: the sums and the count, then the sums of squares."""
     values, statistics = features.astype(np.float64), np.zeros((2, features.shape[1] + 1))
@@ -46,11 +60,14 @@ def cmvn_statistics(features: Array) -> Array:
 class Reader(abc.ABC):
     """Utterances by index. Each maps a slot's name to a `frames x width` matrix, or to one integer a frame.
 
+    The slots in `per_utterance` are on the sequence axis instead: each is one row, or one integer, as `[1, ...]`.
+
     A subclass sets `keys` and defines `load`. Buffers call `load` from a background thread.
     """
 
     keys: Sequence[str]
     speakers: Mapping[str, str] | None = None  # by key
+    per_utterance: Collection[str] = ()
     notes: Sequence[str] = ()  # what the user should know, though it stops nothing
 
     @abc.abstractmethod
@@ -61,16 +78,21 @@ class Reader(abc.ABC):
         return len(self.keys)
 
     def __getitem__(self, index: int) -> Slots:
-        key, slots = self.keys[index], {}
+        """The slots with a row for each frame come first."""
+        key, slots, rows = self.keys[index], {}, {}
         for slot, value in self.load(index).items():
             values = np.asarray(value)
+            if slot in self.per_utterance:
+                rows[slot] = one_row(key, slot, values)
+                continue
             if values.ndim not in (1, 2) or values.dtype.kind not in "fiub":
                 raise UtteranceError(key, f"{slot!r} is {values.dtype} {values.shape}, not frames x width numbers")
             slots[slot] = values[:, None] if values.ndim == 1 and values.dtype.kind == "f" else values
         if len({len(values) for values in slots.values()}) != 1:
             counts = ", ".join(f"{slot!r} has {len(values)} frames" for slot, values in slots.items())
+            counts += "; a vector or a label for the whole utterance belongs in per_utterance" * _has_one_row(slots)
             raise UtteranceError(key, f"unequal lengths: {counts}" if slots else "it has no slots")
-        return slots
+        return slots | rows
 
     def __iter__(self) -> Iterator[Slots]:
         return map(self.__getitem__, range(len(self)))
@@ -169,7 +191,7 @@ class _Subset(_View):
     def __init__(self, reader: Reader, indices: list[int]) -> None:
         self._reader, self._indices = reader, indices
         self.keys = [reader.keys[index] for index in indices]
-        self.notes = reader.notes
+        self.notes, self.per_utterance = reader.notes, reader.per_utterance
         if "lengths" in vars(reader):
             self.lengths = reader.lengths[indices]
 
@@ -192,6 +214,9 @@ class MixedReader(_View):
         self._weights = [1.0] * len(readers) if weights is None else list(weights)
         if not readers or len(self._weights) != len(readers) or not all(0 < w < np.inf for w in self._weights):
             raise ValueError(f"expected a positive weight for each of one or more readers, not {self._weights}")
+        self.per_utterance = readers[0].per_utterance
+        if any(set(reader.per_utterance) != set(self.per_utterance) for reader in readers):
+            raise ValueError("readers that are mixed must have the same per_utterance slots")
         self._starts = [0, *itertools.accumulate(map(len, readers))]
         self.keys = [key for reader in readers for key in reader.keys]
         self.notes = [note for reader in readers for note in reader.notes]

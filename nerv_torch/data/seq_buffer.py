@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,18 +34,35 @@ def _deal_streams(steps: Array, count: int) -> tuple[Array, Array]:
     return streams, begins
 
 
-def _deal_whole(steps: Array, count: int, chunk: int) -> tuple[Array, Array]:
-    """The same, but an utterance that fits in no stream of this chunk starts the next chunk."""
+def _deal_whole(steps: Array, count: int, chunk: int, most: int, patience: int) -> tuple[Array, Array]:
+    """The same, but no utterance is cut, and a stream takes at most `most` in a chunk.
+
+    One that fits in no stream is put off to the next chunk, which starts once more than `patience` have been.
+    """
     streams, begins = np.empty((2, len(steps)), np.int64)
-    empty = [(0, stream) for stream in range(count)]
-    origin, free = 0, empty[:]
-    for at, size in enumerate(steps.tolist()):
-        if free[0][0] + size > chunk:
-            origin, free = origin + chunk, empty[:]
-        end, stream = free[0]
-        heapq.heapreplace(free, (end + size, stream))
-        streams[at], begins[at] = stream, origin + end
+    sizes, waiting, origin = steps.tolist(), deque(range(len(steps))), 0
+    while waiting:
+        free, taken = [(0, stream) for stream in range(count)], [0] * count
+        put_off: list[int] = []
+        while waiting and len(put_off) <= patience:
+            at, (end, stream) = waiting.popleft(), free[0]
+            if end + sizes[at] > chunk:
+                put_off.append(at)
+                continue
+            taken[stream] += 1
+            heapq.heapreplace(free, (end + sizes[at] if taken[stream] < most else chunk, stream))
+            streams[at], begins[at] = stream, origin + end
+        waiting.extendleft(reversed(put_off))
+        origin += chunk
     return streams, begins
+
+
+def most_sequences(reader: Reader, chunk_size: int, target_delay: int = 0, whole: bool = False) -> int:
+    """How many of a reader's utterances one stream can hold in a chunk, in any epoch."""
+    used = reader.lengths > 0
+    steps = np.sort((reader.lengths[used] + target_delay).repeat(np.ceil(reader.weights[used]).astype(int)))
+    fitting = int(np.searchsorted(steps.cumsum(), chunk_size, "right"))
+    return max(1, min(chunk_size, fitting + (0 if whole else 2)))  # the first and the last may be cut
 
 
 class SeqBuffer(Buffer):
@@ -52,7 +70,11 @@ class SeqBuffer(Buffer):
 
     With a `target_delay`, the targets come that many steps late. An utterance then takes that many more steps, on
     which its last input is repeated, and `mask` is False on its first ones. With `whole`, no utterance is cut
-    between chunks, as bidirectional models need; `chunk_size` then defaults to the longest.
+    between chunks, as bidirectional models need; `chunk_size` then defaults to the longest. With `fill` too, an
+    utterance that does not fit waits for the next chunk while later ones fill the gaps, so little is padding.
+
+    A slot in the reader's `per_utterance` is `[max_sequences, B, ...]`: row `s` is for each stream's sequence number
+    `s` in the chunk. `max_sequences` defaults to the most that can occur. With `whole`, a lower one is kept to.
     """
 
     def __init__(
@@ -63,6 +85,8 @@ class SeqBuffer(Buffer):
         chunk_size: int | None = None,
         target_delay: int = 0,
         whole: bool = False,
+        fill: bool = False,
+        max_sequences: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(reader, transforms, **options)
@@ -74,8 +98,13 @@ class SeqBuffer(Buffer):
         if chunk_size is None and not whole:
             raise ValueError("chunk_size is needed, unless utterances are kept whole")
         self.chunk_size = longest if chunk_size is None else chunk_size
-        self.target_delay, self.whole = target_delay, whole
+        self.target_delay, self.whole, self.fill = target_delay, whole, fill
         check_positive(chunk_size=self.chunk_size)
+        most = most_sequences(reader, self.chunk_size, target_delay, whole)
+        self.max_sequences = most if max_sequences is None else max_sequences
+        check_positive(max_sequences=self.max_sequences)
+        if self.max_sequences < most and not whole:
+            raise ValueError(f"a chunk can hold {most} utterances, so max_sequences cannot be {max_sequences}")
         if whole and longest > self.chunk_size:
             key = reader.keys[int(self._lengths.argmax())]
             raise UtteranceError(key, f"its {longest} steps do not fit whole in a chunk_size of {chunk_size}")
@@ -84,7 +113,10 @@ class SeqBuffer(Buffer):
         """Each of the epoch's utterances, its stream among all ranks', its first step and its end."""
         order = self._order(epoch)
         steps, count = self._lengths[order] + self.target_delay, self.batch_size * self.world_size
-        streams, begins = _deal_whole(steps, count, self.chunk_size) if self.whole else _deal_streams(steps, count)
+        if self.whole:
+            streams, begins = _deal_whole(steps, count, self.chunk_size, self.max_sequences, 2 * count * self.fill)
+        else:
+            streams, begins = _deal_streams(steps, count)
         return order, streams, begins, begins + steps
 
     def _chunks(self, ends: Array) -> int:
@@ -121,6 +153,13 @@ class SeqBuffer(Buffer):
 
         mask = chunked(valid & (position >= self.target_delay))
         fields = {"lengths": chunked(valid).sum(1), "reset": chunked(valid & (position == 0))}
+        sequences = None
+        if self._per_utterance:
+            sequences = np.full((len(mask), self.max_sequences, self.batch_size), len(utterances) - 1)
+            firsts = fields["reset"].copy()
+            firsts[:, 0] = chunked(valid)[:, 0]
+            batch, step, lane = firsts.nonzero()
+            sequences[batch, firsts.cumsum(1)[firsts] - 1, lane] = chunked(pieces)[batch, step, lane]
         return Plan(
             utterances,
             starts=np.clip(-begins - self.target_delay, 0, lengths - 1),
@@ -130,4 +169,5 @@ class SeqBuffer(Buffer):
             target_frames=chunked(np.maximum(position - self.target_delay, 0)),
             counts=mask.sum((1, 2)).tolist(),
             fields=fields | {"mask": mask} if self.target_delay else fields,
+            sequences=sequences,
         )

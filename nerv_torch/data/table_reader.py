@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
 
+from ..io.data_folder import find_tables
 from ..io.kaldi import Commands, read_pairs
 from ..io.kaldi_objects import Value
 from ..io.posterior import Posterior
 from ..io.source import Array, EntryError
 from ..io.streams import PathLike, line_error, open_file, resolve, split_fields
-from .reader import Reader, Slots, UtteranceError
+from .reader import Reader, Slots, UtteranceError, one_row
 from .table import Table
 
 _NAMED = 10  # keys in a note
@@ -36,12 +36,15 @@ class TableReader(Reader):
     `cmvn` is a table of the first slot's statistics, by speaker or by utterance, or a file of global statistics with
     no key; without it they are computed.
     A posterior becomes class ids, or soft labels if `classes` gives its slot a width.
+    `per_utterance` has further slots, whose tables hold one vector or class id for each utterance, or else for its
+    speaker, as Kaldi's i-vectors do.
     """
 
     def __init__(
         self,
         slots: Mapping[str, PathLike],
         *,
+        per_utterance: Mapping[str, PathLike] | None = None,
         base: PathLike | None = None,
         utt2spk: PathLike | None = None,
         cmvn: PathLike | None = None,
@@ -52,9 +55,12 @@ class TableReader(Reader):
     ) -> None:
         if not slots:
             raise ValueError("a reader needs at least one slot")
+        self.per_utterance = tuple(per_utterance or ())
+        if twice := [slot for slot in self.per_utterance if slot in slots]:
+            raise ValueError(f"the slot {twice[0]!r} is given both for each frame and in per_utterance")
         self._tables = {
             slot: Table(specifier, base=base, commands=commands, states=states, frame_period=frame_period)
-            for slot, specifier in slots.items()
+            for slot, specifier in {**slots, **(per_utterance or {})}.items()
         }
         self._first_slot = next(iter(slots))
         self._first = self._tables[self._first_slot]
@@ -68,7 +74,7 @@ class TableReader(Reader):
             self.speakers = {  # the longest name that is listed comes last, and so stays
                 key: listed[name] for key in self.keys for name in self._first.aliases(key)[::-1] if name in listed
             }
-        self.notes = [note for table in self._tables.values() if (note := self._unused(table))]
+        self.notes = [note for slot in slots if (note := self._unused(self._tables[slot]))]
 
     @classmethod
     def from_folder(
@@ -80,14 +86,9 @@ class TableReader(Reader):
         commands: Commands = "specifier",
     ) -> Self:
         """A Kaldi data folder: `feats.scp` as the slot "feats", with `utt2spk` and `cmvn.scp` if they are there."""
-        feats, utt2spk, cmvn = (os.path.join(folder, name) for name in ("feats.scp", "utt2spk", "cmvn.scp"))
-        return cls(
-            {"feats": f"scp:{feats}", **({"labels": labels} if labels else {})},
-            base=base,
-            utt2spk=utt2spk if os.path.exists(resolve(utt2spk, base)) else None,
-            cmvn=f"scp:{cmvn}" if os.path.exists(resolve(cmvn, base)) else None,
-            commands=commands,
-        )
+        feats, utt2spk, cmvn = find_tables(folder, base)
+        slots = {"feats": feats, **({"labels": labels} if labels else {})}
+        return cls(slots, base=base, utt2spk=utt2spk, cmvn=cmvn, commands=commands)
 
     def _match(self, key: str, table: Table) -> str | None:
         return key if table is self._first else table.find(self._first.aliases(key))
@@ -110,9 +111,16 @@ class TableReader(Reader):
 
     def features(self, index: int, slot: str) -> Array:
         key, table = self.keys[index], self._tables[slot]
-        if (name := self._match(key, table)) is None:
-            raise UtteranceError(key, f"it is missing from {table.name}")
-        value = self._read(key, table, name)
+        name, hint = self._match(key, table), ""
+        if name is None and slot in self.per_utterance:
+            name = self.speaker(index) if self.speaker(index) in table else None
+            hint = "; if its keys are speakers, utt2spk is needed" if self.speakers is None else ", as is its speaker"
+        if name is None:
+            raise UtteranceError(key, f"it is missing from {table.name}{hint}")
+        values = self._as_array(key, slot, self._read(key, table, name))
+        return one_row(key, slot, values) if slot in self.per_utterance else values
+
+    def _as_array(self, key: str, slot: str, value: Value) -> Array:
         if not isinstance(value, Posterior):
             return value
         if slot in self.classes:

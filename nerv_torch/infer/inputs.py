@@ -21,6 +21,14 @@ def checked_frames(frames: Any) -> Array:
     return values
 
 
+def as_row(values: Any, port: Tensor) -> Tensor:
+    """An utterance's one vector or id, as the row for an input on the sequence axis."""
+    values = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    if values.shape[:-1] not in ((), (1,)):
+        raise ValueError(f"expected one vector or id for the utterance, not the shape {values.shape}")
+    return as_input(checked_frames(values.reshape(1, -1)), port)
+
+
 def as_input(values: Array, port: Tensor) -> Tensor:
     """As rows for one of a network's inputs."""
     width = port.shape[-1] if port.is_floating_point() else 1

@@ -18,8 +18,8 @@ from ..model import graph as graphs
 from ..model.heads import main_head, prediction_first
 from ..model.model import Model
 from ..network import Network
-from .chunks import run_chunks
-from .inputs import as_input, checked_frames
+from ..network.stream import needs_advance, run_chunks
+from .inputs import as_input, as_row, checked_frames
 from .streaming import Streamer
 from .threads import Turns, adapt_to_fork
 
@@ -34,7 +34,7 @@ _WINDOW_FRAMES, _WINDOW_VALUES = 2**16, 2**26  # how far the input is read ahead
 
 
 class Predictor:
-    """A model's output for whole utterances, with one row for each frame of the input.
+    """A model's output for whole utterances, with one row for each frame, or stride of frames, or one in all.
 
     `loglikes` is the log posterior minus the log prior. `network` is what the loss reads, or what a model without
     one outputs. With several losses, it is the first in the list of layers; with none, the graph's first output.
@@ -59,8 +59,14 @@ class Predictor:
         self._networks: dict[tuple[int, int], Network] = {}
         with self._turns.take():
             probe = self._build(1, 2)
-        self._is_recurrent, self._look_ahead = probe.is_recurrent, probe.look_ahead
-        self._ports = [torch.empty(0, *port.shape[2:], dtype=port.dtype, device="cpu") for port in probe.inputs]
+        self.per_sequence = [axis.per_sequence for axis in probe.input_axes]  # which inputs are one row an utterance
+        self._is_recurrent, self._look_ahead = probe.is_recurrent or any(self.per_sequence), probe.look_ahead
+        self._ports = [
+            torch.empty(0, x.numel() // axis.rows, dtype=x.dtype, device="cpu")
+            for x, axis in zip(probe.inputs, probe.input_axes, strict=True)
+        ]
+        axis = probe.output_axes[0]
+        self._delayed_rows = 0 if axis.per_sequence else model.target_delay // axis.stride
         self.dim_out: int = probe.outputs[0].shape[-1]
         self._log_priors = _log_priors(model.class_counts, self.dim_out) if output == "loglikes" else None
 
@@ -70,7 +76,7 @@ class Predictor:
     def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:
         """`features` are as stored, before the model's transforms; `cmvn` holds the speaker's statistics.
 
-        `others` are the graph's further inputs, if it has any besides the labels.
+        `others` are the graph's further inputs, if it has any besides the labels. An i-vector is `[width]`.
         """
         return self._run([self._prepare(features, cmvn, others)])[0]
 
@@ -91,9 +97,9 @@ class Predictor:
                 keys, window, frames = [], [], 0
         yield from zip(keys, self._run(window), strict=True)
 
-    def stream(self, cmvn: Array | None = None) -> Streamer:
-        """For one speaker's utterances, a few frames at a time."""
-        return Streamer(self, cmvn)
+    def stream(self, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Streamer:
+        """For one speaker's utterances, a few frames at a time. `others` are the speaker's vectors, if any."""
+        return Streamer(self, cmvn, others)
 
     def _build(self, streams: int, steps: int) -> Network:
         graph, params = graphs.build(self._graph), self.model.params
@@ -107,7 +113,7 @@ class Predictor:
         """
         network, ones = self._build(streams, steps), [1] * streams
         for _ in range(2 if self._device.type == "cuda" else 0):
-            network.propagate(network.inputs, ones, advance=ones if 0 < self._look_ahead < math.inf else None)
+            network.propagate(network.inputs, ones, advance=ones if needs_advance(network) else None)
         return network
 
     def _network(self, streams: int, steps: int) -> Network:
@@ -124,10 +130,13 @@ class Predictor:
         if 1 + len(others) != len(ports):
             raise ValueError(f"the model takes {len(ports)} input(s), not {1 + len(others)}")
         inputs = [as_input(self._transform(features, cmvn), ports[0])]
-        inputs += [as_input(checked_frames(values), port) for values, port in zip(others, ports[1:], strict=True)]
-        if len({len(values) for values in inputs}) > 1:
-            raise ValueError(f"the inputs have unequal lengths: {[len(values) for values in inputs]}")
-        return [torch.cat([values, *[values[-1:]] * self.model.target_delay]) for values in inputs]
+        for values, port, one_row in zip(others, ports[1:], self.per_sequence[1:], strict=True):
+            inputs.append(as_row(values, port) if one_row else as_input(checked_frames(values), port))
+        frames = [len(x) for x, one_row in zip(inputs, self.per_sequence, strict=True) if not one_row]
+        if len(set(frames)) > 1:
+            raise ValueError(f"the inputs have unequal lengths: {frames}")
+        delays = [0 if one_row else self.model.target_delay for one_row in self.per_sequence]
+        return [torch.cat([x, *[x[-1:]] * delay]) for x, delay in zip(inputs, delays, strict=True)]
 
     def _transform(self, features: Any, cmvn: Array | None) -> Array:
         values = checked_frames(features)
@@ -154,11 +163,11 @@ class Predictor:
                 results = self._run_streams(self._network(streams, int(steps)), [window[index] for index in group])
                 for index, result in zip(group, results, strict=True):
                     outputs[index] = result
-        return [output[self.model.target_delay :].numpy() for output in outputs]
+        return [output[self._delayed_rows :].numpy() for output in outputs]
 
     def _run_streams(self, network: Network, sequences: list[list[Tensor]]) -> list[Tensor]:
         network.reset_state()
-        return run_chunks(network, sequences, self._scores)
+        return [rows for (rows,) in run_chunks(network, sequences, lambda outputs: [self._scores(outputs[0])])]
 
     def _scores(self, output: Tensor) -> Tensor:
         """What was asked for, on the host."""

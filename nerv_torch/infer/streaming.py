@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ..io.source import Array
-from ..network import Network
-from .chunks import run_chunks
-from .inputs import as_input, checked_frames
+from ..network import Stream
+from .inputs import as_input, as_row, checked_frames
 from .threads import Turns
 
 if TYPE_CHECKING:
@@ -25,31 +25,32 @@ class Streamer:
     Each streamer has its own state. A copy or a pickle goes on from the same frame, apart from the original.
     """
 
-    def __init__(self, predictor: Predictor, cmvn: Array | None = None) -> None:
+    def __init__(self, predictor: Predictor, cmvn: Array | None = None, others: Sequence[Any] = ()) -> None:
         model, look_ahead = predictor.model, predictor._look_ahead
         before, after = model.transforms.context
         if math.inf in (before, after, look_ahead):
             cause = "its network" if look_ahead == math.inf else "its CMVN"
             raise ValueError(f"this model cannot stream, because {cause} needs the whole utterance")
-        if len(predictor._ports) != 1:
-            raise ValueError(f"streaming needs a model with one input, not {len(predictor._ports)}")
+        if (count := predictor.per_sequence.count(False)) != 1:
+            raise ValueError(f"streaming needs a model with one input of frames, not {count}")
+        if len(others) != len(predictor._ports) - 1:
+            raise ValueError(f"the model takes {len(predictor._ports) - 1} vector(s) as `others`, not {len(others)}")
+        self._others = [as_row(values, port) for values, port in zip(others, predictor._ports[1:], strict=True)]
         self._predictor, self._cmvn = predictor, None if cmvn is None else np.array(cmvn)
         self._before, self._after = int(before), int(after)
         self.latency = self._after + int(look_ahead) + model.target_delay  # in frames
         self._turns = Turns(predictor._device)
         self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
-        self._network: Network | None = None
+        self._stream: Stream | None = None
         with self._turns.take():
-            self._restart()
+            self._running()
+        self._restart()
 
     def __getstate__(self) -> dict[str, Any]:
         """The network stays behind: its buffers are views of each other, which a pickle would part or share."""
         with self._turns.take():
-            saved = self._saved
-            if self._network is not None:
-                state = self._network.forward_state()
-                saved = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-            return {**vars(self), "_network": None, "_saved": saved, "_turns": Turns(self._predictor._device)}
+            saved = self._saved if self._stream is None else self._stream.state_dict()
+            return {**vars(self), "_stream": None, "_saved": saved, "_turns": Turns(self._predictor._device)}
 
     def push(self, frames: Any) -> Array:
         """Takes the next `[frames, width]` features, and returns the rows that are now ready."""
@@ -66,20 +67,18 @@ class Streamer:
             self._restart()
             return rows
 
-    def _running(self) -> Network:
-        if self._network is None:
-            self._network = self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead))
-            for name, tensor in self._network.forward_state().items() if self._saved else ():
-                tensor.copy_(self._saved[name])
-        return self._network
+    def _running(self) -> Stream:
+        if self._stream is None:
+            self._stream = Stream(self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead)))
+            if self._saved:
+                self._stream.load_state_dict(self._saved)
+        return self._stream
 
     def _restart(self) -> None:
-        self._running().reset_state()
         self._held: Array = np.empty(0)  # stored features: `_sent` frames of left context, then those not yet sent
         self._sent = 0
         self._last = as_input(self._held, self._predictor._ports[0])
-        self._waiting = self._last  # the network's inputs whose look-ahead is yet to come
-        self._to_skip = self._predictor.model.target_delay
+        self._to_skip = self._predictor._delayed_rows
 
     def _transform(self, held: Array, end: int) -> Tensor:
         """The network's inputs for the frames of `held` up to `end`."""
@@ -93,8 +92,9 @@ class Streamer:
         return inputs
 
     def _run(self, pieces: list[Tensor], *, final: bool) -> Array:
-        inputs = torch.cat([self._waiting, *pieces])
-        (rows,) = run_chunks(self._running(), [[inputs]], self._predictor._scores, final=final)
+        stream = self._running()
+        outputs = [stream.push([torch.cat(pieces), *self._others])[0], *(stream.finish()[:1] if final else ())]
+        rows = torch.cat(outputs)
         skipped = min(self._to_skip, len(rows))
-        self._waiting, self._to_skip = inputs[len(rows) :], self._to_skip - skipped
-        return rows[skipped:].numpy()
+        self._to_skip -= skipped
+        return self._predictor._scores(rows[skipped:]).numpy()

@@ -1,7 +1,7 @@
 """Axes: what the rows of a value mean.
 
-Every axis is a fixed grid of `steps` by `streams`, and row `t * streams + b` is step `t` of stream `b`. Only the tensors
-that say which rows are valid, and where sequences start, change from batch to batch, so a step stays one CUDA graph.
+Every axis is a fixed grid of `steps` by `streams`, and row `t * streams + b` is step `t` of stream `b`. Only the
+tensors that say which rows are valid, and where sequences start, change between batches, so a step is one CUDA graph.
 The input's time is the root. The other axes are derived from it, on the device, at the start of each forward pass.
 """
 
@@ -31,10 +31,12 @@ class Axis:
         number, begin, end: int64 [steps, streams], filled only after `track`. Which of its stream's sequences a row is
             in, and that sequence's steps. `begin` is negative for one that goes on from the last chunk.
         stride: how many frames of the input one step spans.
+        per_sequence: whether this is the axis with one row for each sequence.
     """
 
     parent: Axis | None = None
     stride = 1
+    per_sequence = False
 
     def __init__(
         self, steps: int, streams: int, device: torch.device, max_sequences: int = 1, guard: Tensor | None = None
@@ -97,7 +99,7 @@ class Axis:
     def mark(self, lengths: Tensor | None, reset: Tensor | None, scored: Tensor | None) -> None:
         """Sets the masks, with one kernel. None stands for full streams, no reset, and a label at every step."""
         own = self.lengths[:, None], self.grid(self.mask), self.reset, self.grid(self.scored)
-        bare.mask_steps(lengths, reset, scored, isinstance(self, SequenceAxis), *own, self._guard)
+        bare.mask_steps(lengths, reset, scored, self.per_sequence, *own, self._guard)
 
     def prepare(self) -> None:
         """Brings the axis in line with its parent and its masks. Call it once a pass: it moves `age` on."""
@@ -146,6 +148,7 @@ class SequenceAxis(Axis):
     """Step `s` of a stream is its sequence number `s` in the chunk. Each row is a sequence of one step."""
 
     parent: Axis
+    per_sequence = True
 
     def __init__(self, parent: Axis) -> None:
         super().__init__(parent.max_sequences, parent.streams, parent.device, parent.max_sequences, parent._guard)

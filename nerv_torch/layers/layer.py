@@ -57,6 +57,7 @@ class Layer:
     whole_chunk = False  # it must see all the steps at once, so it cannot be on a cycle
     look_ahead: float = 0  # the future steps that an output needs; inf if it needs the whole sequence
     finds_sequences = False  # it reads its axis's `number`, `begin` or `end`
+    unpacks = False  # it pads each sequence of a stream to a whole chunk, so its memory grows with `max_sequences`
     keeps_finite = True  # finite inputs give finite outputs and errors, so a native layer's padding needs no mask
     draws: str | None = None  # whose random numbers it uses: "dropout" for the context's, or "torch"
 
@@ -98,6 +99,10 @@ class Layer:
         """The parameters that the layer needs."""
         return {}
 
+    def slot_ids(self) -> dict[str, str]:
+        """The id of each slot's parameter: `<layer id>_<slot>`, unless `params` names another."""
+        return {slot: self.param_ids.get(slot, f"{self.id}_{slot}") for slot in self.slots()}
+
     def classes(self) -> dict[int, int]:
         """For the inputs that hold class ids or soft labels, by port: how many classes there are."""
         return {}
@@ -121,7 +126,8 @@ class Layer:
             if name not in slots:
                 raise ValueError(f"{self} has no slot {name!r}; it has {', '.join(slots) or 'none'}")
         params = {} if params is None else params
-        self.weights = {name: self._bind(name, slot, params) for name, slot in slots.items()}
+        ids = {**self.slot_ids(), **self.context.param_ids}
+        self.weights = {name: self._bind(name, ids[name], slot, params) for name, slot in slots.items()}
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         """Overwrites `output`."""
@@ -185,8 +191,8 @@ class Layer:
                 f"not the widths {self.dim_in} and {self.dim_out}"
             )
 
-    def _bind(self, name: str, slot: Slot, params: Mapping[str, Param]) -> Weight:
-        id, weights = {**self.param_ids, **self.context.param_ids}.get(name, f"{self.id}_{name}"), self.context.weights
+    def _bind(self, name: str, id: str, slot: Slot, params: Mapping[str, Param]) -> Weight:
+        weights = self.context.weights
         if id not in weights:
             if id in getattr(params, "foreign", ()):
                 raise ValueError(f"{self} needs {id!r}, but that chunk is not of a parameter type")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import bare
-from .axis import Axis, Ragged, SequenceAxis
+from .axis import Axis, Ragged
 from .context import Context
 from .layer import Dims, Errors, Layer
 from .module_calls import SEQUENCE_MODULES, Caller, Watch, takes
@@ -24,7 +24,7 @@ _PREFIX = "module."  # of the names in a Caller
 
 
 class _Rows:
-    """The rows as they are. Padding rows get a copy of a valid one, so the module meets no value that it cannot take."""
+    """The rows as they are. Padding gets a copy of a valid row, so the module meets no value that it cannot take."""
 
     lengths = None
 
@@ -44,7 +44,8 @@ class _Rows:
 class _Sequences:
     """The sequences of a chunk apart, as `[N, T, D]` with zeros after each. Unused places get a copy of the longest."""
 
-    def __init__(self, axis: Axis) -> None:
+    def __init__(self, axis: Axis, pooled: bool) -> None:
+        self._pooled = pooled
         capacity, streams = axis.sequences().steps, axis.streams
         ragged, times = Ragged(axis, capacity), axis.times.t()
         first, lengths = (ragged.by_sequence(v).flatten() for v in (ragged.offsets[:-1], ragged.offsets.diff()))
@@ -60,17 +61,17 @@ class _Sequences:
     def give(self, x: Tensor) -> Tensor:
         return torch.where(self._shown[..., None], x[self._rows], 0)
 
-    def give_error(self, err: Tensor, *, pooled: bool = False) -> Tensor:
-        return (
-            torch.where(self.mask[:, :1], err, 0) if pooled else torch.where(self.mask[..., None], err[self._rows], 0)
-        )
+    def give_error(self, err: Tensor) -> Tensor:
+        if self._pooled:
+            return torch.where(self.mask[:, :1], err, 0)
+        return torch.where(self.mask[..., None], err[self._rows], 0)
 
     def take(self, values: Tensor, out: Tensor) -> None:
         out.copy_(values if values.dim() == 2 else values.flatten(0, 1)[self._places])
 
 
 class ModuleLayer(Layer):
-    """Wraps a `torch.nn.Module`, or a function of tensors. It gets one argument for each input, and returns the outputs.
+    """Wraps a `torch.nn.Module`, or a function of tensors. It gets an argument for each input, and returns the outputs.
 
     Its parameters and buffers are slots, under the names of its `state_dict`. A network trains its own copy of them.
 
@@ -111,13 +112,14 @@ class ModuleLayer(Layer):
         self._given, self._options, self._capturable = module, dict(options or {}), capturable
         self._caller = self._new_caller(0)
         module = self._caller.module
-        self.reads = reads or (
-            "sequences" if isinstance(module, SEQUENCE_MODULES) or takes(module, "lengths") else "rows"
-        )
+        needs_sequences = isinstance(module, SEQUENCE_MODULES) or takes(module, "lengths")
+        self.reads = reads or ("sequences" if needs_sequences else "rows")
+        if needs_sequences and self.reads == "rows":
+            raise ValueError(f"{self}: its module reads sequences, so reads cannot be 'rows'")
         if self.reads not in ("rows", "sequences", "pool"):
             raise ValueError(f"{self}: reads must be 'rows', 'sequences' or 'pool', not {reads!r}")
         self.id_ports = tuple([1] * isinstance(module, nn.Embedding) if id_ports is None else id_ports)
-        self.whole_chunk = self.finds_sequences = self.reads != "rows"
+        self.whole_chunk = self.finds_sequences = self.unpacks = self.reads != "rows"
         self.look_ahead = math.inf if self.whole_chunk else 0
         if dim_out is None:
             caller = copy.deepcopy(self._caller).to(_CPU, torch.float32)
@@ -145,7 +147,7 @@ class ModuleLayer(Layer):
     def output_axis(self, axis: Axis) -> Axis:
         if self.reads == "rows":
             return axis
-        if isinstance(axis, SequenceAxis):
+        if axis.per_sequence:
             raise ValueError(f"{self} reads the frames of sequences, but its input has one row for each sequence")
         sequences = axis.sequences()
         return sequences if self.reads == "pool" else axis
@@ -165,7 +167,7 @@ class ModuleLayer(Layer):
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         context, recording = self.context, self.context.run.differentiable
-        layout = _Rows(context.mask) if self.reads == "rows" else _Sequences(context.axis)
+        layout = _Rows(context.mask) if self.reads == "rows" else _Sequences(context.axis, self.reads == "pool")
         inputs = [layout.give(x) for x in input]
         # New leaves at every call, so that autograd ties none of them to the stream of an earlier one.
         tensors = {
@@ -179,7 +181,11 @@ class ModuleLayer(Layer):
             tensor.requires_grad_(recording)
         with torch.set_grad_enabled(recording):
             self._caller.train(context.training)
-            arguments = [self._ids(x) if port in self.id_ports else x.clone() for port, x in enumerate(inputs, 1)]
+            # Copies, which it may overwrite. In bf16 they are float32, like its parameters, and autocast rounds both.
+            arguments = [
+                self._ids(x) if port in self.id_ports else x.to(context.master_dtype, copy=True)
+                for port, x in enumerate(inputs, 1)
+            ]
             results = self._call(self._caller, tensors, arguments, layout.mask, layout.lengths, context.dtype)[0]
         for y, out in zip(results, output, strict=True):
             layout.take(y.detach(), out)
@@ -198,10 +204,7 @@ class ModuleLayer(Layer):
         if (tape := self._tapes.pop(self.context.run.t, None)) is None:
             raise RuntimeError(f"{self}: each back_propagate needs a propagate before it")
         layout, inputs, trained, results = tape
-        pooled = {"pooled": True} if self.reads == "pool" else {}
-        roots = [
-            (y, layout.give_error(err, **pooled)) for y, err in zip(results, bp_err, strict=True) if y.requires_grad
-        ]
+        roots = [(y, layout.give_error(err)) for y, err in zip(results, bp_err, strict=True) if y.requires_grad]
         wanted = [(x, dx) for x, dx in zip(inputs, next_bp_err, strict=True) if dx is not None and x.requires_grad]
         leaves = [*trained.values(), *(x for x, _ in wanted)]
         grads: Sequence[Tensor | None] = [None] * len(leaves)
@@ -259,7 +262,7 @@ class ModuleLayer(Layer):
         tensors |= {name.removeprefix(_PREFIX): tensor for name, tensor in named.items()}
         results = list(result) if isinstance(result, list | tuple) else [result]
         rows = list(mask.shape[: 1 if self.reads == "pool" else 2])
-        found = [list(y.shape) if isinstance(y, Tensor) else type(y).__name__ for y in results]
+        found: list[Any] = [list(y.shape) if isinstance(y, Tensor) else type(y).__name__ for y in results]
         widths = self.dim_out or [shape[-1] for shape in found if shape]
         if found != [[*rows, width] for width in widths]:
             raise ValueError(
@@ -269,18 +272,19 @@ class ModuleLayer(Layer):
         return results, watch
 
     def _try(
-        self, caller: Caller, device: torch.device, dtype: torch.dtype, training: bool, last_row: float = 1.0
+        self, caller: Caller, device: torch.device, dtype: torch.dtype, training: bool, odd_row: float = 1.0
     ) -> tuple[list[Tensor], Watch]:
-        """Runs the module on made-up inputs, whose last row counts as padding. Nothing of it changes."""
+        """Runs the module, unchanged, on made-up inputs. Their second row is scaled by `odd_row`, and is padding."""
         shape = (4,) if self.reads == "rows" else (4, 13)
         mask = torch.ones(shape, dtype=torch.bool, device=device)
-        mask[-1] = False
+        mask[1] = False
         lengths = None if self.reads == "rows" else torch.full((4,), 13, device=device)
         buffers = {name.removeprefix(_PREFIX): buffer.clone() for name, buffer in caller.named_buffers()}
         with seeded(0, device), torch.no_grad():
-            inputs = [torch.rand(*shape, width, device=device).add(0.5).to(dtype) for width in self.dim_in]
+            wide = torch.promote_types(dtype, torch.float32)
+            inputs = [torch.rand(*shape, width, dtype=wide, device=device) + 0.5 for width in self.dim_in]
             for port, x in enumerate(inputs, 1):
-                x[-1] *= last_row
+                x[1] *= odd_row
                 inputs[port - 1] = x[..., 0].long() * 0 if port in self.id_ports else x
             try:
                 return self._call(caller.train(training), buffers, inputs, mask, lengths, dtype)
@@ -293,7 +297,7 @@ class ModuleLayer(Layer):
         device, dtype = self.context.device, self.context.dtype
         (plain, watch), (changed, _) = (self._try(self._caller, device, dtype, False, factor) for factor in (1, 3))
         for a, b in zip(plain, changed, strict=True):
-            if not torch.allclose(a[:-1], b[:-1], 1e-5, 1e-6, equal_nan=True):
+            if not torch.allclose(a[::2], b[::2], 1e-5, 1e-6, equal_nan=True):
                 advice = "give it an argument `lengths`" if self.reads == "rows" else "time is its second axis"
                 raise ValueError(f"{self} mixes the rows of its input, which belong to different sequences; {advice}")
         waits = watch.waits or self._try(self._caller, device, dtype, True)[1].waits

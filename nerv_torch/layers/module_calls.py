@@ -13,30 +13,11 @@ from torch.overrides import TorchFunctionMode
 from ..nn import swap_recurrent
 
 # The torch functions that read values on the host or copy from it, neither of which a CUDA graph can hold.
-_WAITING = frozenset(
-    [
-        "item",
-        "tolist",
-        "cpu",
-        "numpy",
-        "equal",
-        "allclose",
-        "__bool__",
-        "__int__",
-        "__float__",
-        "__index__",
-        "nonzero",
-        "argwhere",
-        "masked_select",
-        "unique",
-        "unique_consecutive",
-        "bincount",
-        "tensor",
-        "new_tensor",
-        "from_numpy",
-        "_pack_padded_sequence",
-    ]
-)
+_WAITING = {
+    *("item", "tolist", "cpu", "numpy", "equal", "allclose", "__bool__", "__int__", "__float__", "__index__"),
+    *("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "_pack_padded_sequence"),
+    *("tensor", "new_tensor"),
+}
 _ATTENTION = nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.MultiheadAttention
 SEQUENCE_MODULES = nn.Conv1d, nn.RNNBase, *_ATTENTION
 """torch's modules that read sequences. `call` gives each the layout and the mask that it wants."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -18,6 +18,23 @@ from .params import BiasParam, LinearTransParam, Param
 from .weight import Slot, Weight
 
 _SLOTS = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")  # in the order of `Weights`
+
+
+class RecurrentOptions(TypedDict, total=False):
+    """The keywords that every recurrent layer takes."""
+
+    reverse: bool
+    bidirectional: bool
+    num_layers: int
+    dropout: float
+    params: Mapping[str, str] | None
+    frozen: bool | Sequence[str] | None
+
+
+class LSTMOptions(RecurrentOptions, total=False):
+    peepholes: bool
+    cell_clip: float | None
+    forget_bias: float
 
 
 class RecurrentLayer(Layer):
@@ -191,7 +208,9 @@ class RNNLayer(RecurrentLayer):
 
     gates = 1
 
-    def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, activation: str = "sigmoid", **options: Any) -> None:
+    def __init__(
+        self, id: str, dim_in: Dims, dim_out: Dims, *, activation: str = "sigmoid", **options: Unpack[RecurrentOptions]
+    ) -> None:
         super().__init__(id, dim_in, dim_out, **options)
         self.activation = activation
 
@@ -205,7 +224,9 @@ class GRULayer(RecurrentLayer):
 
     gates = 3
 
-    def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, reset_after: bool = False, **options: Any) -> None:
+    def __init__(
+        self, id: str, dim_in: Dims, dim_out: Dims, *, reset_after: bool = False, **options: Unpack[RecurrentOptions]
+    ) -> None:
         super().__init__(id, dim_in, dim_out, **options)
         self.reset_after = reset_after
 
@@ -232,7 +253,7 @@ class LSTMLayer(RecurrentLayer):
         peepholes: bool = True,
         cell_clip: float | None = None,
         forget_bias: float = 1.0,
-        **options: Any,
+        **options: Unpack[RecurrentOptions],
     ) -> None:
         super().__init__(id, dim_in, dim_out, **options)
         self.peepholes, self.cell_clip, self.forget_bias = peepholes, cell_clip, forget_bias
@@ -254,7 +275,7 @@ class LSTMLayer(RecurrentLayer):
 class LSTMPLayer(LSTMLayer):
     """An LSTM of `cell_dim` cells, whose output is projected to `dim_out` by `ltp_proj` before it feeds back."""
 
-    def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, cell_dim: int, **options: Any) -> None:
+    def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, cell_dim: int, **options: Unpack[LSTMOptions]) -> None:
         super().__init__(id, dim_in, dim_out, **options)
         (self.cell_dim,) = self._widths(cell_dim)
 

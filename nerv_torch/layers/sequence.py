@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..ops import bare
 from ..ops.sequence import pool_code
-from .axis import Axis, Ragged, SequenceAxis
+from .axis import Axis, Ragged
 from .layer import Errors, Layer
 
 Mode = Literal["sum", "mean", "sqrt", "max", "first", "last"]
@@ -48,7 +48,7 @@ class GlobalPoolLayer(_SequenceLayer):
         self.mode = mode
 
     def output_axis(self, axis: Axis) -> Axis:
-        if isinstance(axis, SequenceAxis):
+        if axis.per_sequence:
             raise ValueError(f"{self} pools frames, but its input already has one row for each sequence")
         return axis.sequences()
 
@@ -75,16 +75,13 @@ class RepeatLayer(Layer):
 
     native = whole_chunk = True
 
-    def __init__(self, id: str, dim: int, onto: Axis | None = None) -> None:
+    def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim], [dim])
-        self._onto = onto
 
     def output_axis(self, axis: Axis) -> Axis:
-        if not isinstance(axis, SequenceAxis):
+        if not axis.per_sequence:
             raise ValueError(f"{self} takes one row for each sequence, but its input is on the axis {axis.name}")
-        frames = self._onto or axis.root
-        frames.track()
-        return frames
+        return axis.root
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         sequences, frames = self.context.axis, self.output_axis(self.context.axis)

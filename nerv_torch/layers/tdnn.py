@@ -115,10 +115,7 @@ class ContextProjectionLayer(StackLayer):
             return
         axis, (rows, width) = self.context.axis, table.shape
         frames = axis.times[..., None] + torch.arange(self.start, self.start + self.length, device=axis.device)
-        begin, end = (
-            axis.begin[..., None].clamp(min=None if self._carries() else 0, max=axis.steps),
-            axis.end[..., None],
-        )
+        begin, end = (axis.begin if self._carries() else axis.begin.clamp(min=0))[..., None], axis.end[..., None]
         beyond = frames - torch.where(frames < begin, begin, end) + max(-self.start, 0)
         read = ((frames < begin) | (frames >= end)) & axis.grid(axis.mask)[..., None]
         sums = table.trans.new_empty(rows + 1, width)  # the last row takes the frames inside the sequence

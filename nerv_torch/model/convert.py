@@ -20,7 +20,6 @@ from ..recipe.schema import Recipe
 from . import graph, kaldi_folder, nerv_model, nnet1_export, nnet1_import, storage
 from .heads import main_head
 from .model import MODEL_FILE, Model
-from .transforms import build_transforms
 
 FORMATS = ("safetensors", "nerv", "nnet1", "nnet1-text")
 _ENDINGS = {".safetensors": "safetensors", ".nerv": "nerv", ".txt.nnet": "nnet1-text", ".nnet": "nnet1"}
@@ -81,7 +80,7 @@ def _read_nnet1(
     model = nnet1_import.to_model(components)
     first: list[Transform]
     if recipe is not None and recipe.data.transforms is not None:
-        first = list(build_transforms(recipe.data.transforms))
+        first = list(Pipeline.from_recipe(recipe.data.transforms))
     elif prepared:
         first = []
     elif feature_transform is None or kaldi_folder.has_feature_options(folder):

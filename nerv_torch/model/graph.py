@@ -12,26 +12,27 @@ from typing import Any
 
 import msgspec
 
-from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, SoftmaxCELayer
+from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, ResidualLayer, SoftmaxCELayer
 from ..layers.graph import INPUT, OUTPUT
 from ..network.flat import flatten
 from ..network.naming import parameter_ids
-from ..recipe.builder import Builder, RecipeError, keyed, result_class
+from ..recipe.builder import RecipeError, keyed, result_class
 from ..recipe.schema import Table
+from .modules import LayerBuilder
 
 MAX_LAYERS = 10_000
-LAYERS = Builder(Layer, LAYER_TYPES)
+LAYERS = LayerBuilder(Layer, LAYER_TYPES)
 
 
 def build(description: Mapping[str, Any], key: str = "model") -> Any:
     """The layer or graph of a full description."""
     options = dict(description)
     maker = LAYERS.find(options.get("type"), key)
-    if maker is GraphLayer:
+    if maker in (GraphLayer, ResidualLayer):
         del options["type"]
         layers = [build(layer, f"{key}.layers[{i}]") for i, layer in enumerate(options.pop("layers", ()))]
         with keyed(key):
-            return GraphLayer(layers=layers, **options)
+            return maker(layers=layers, **options)
     if "params" not in options or "params" in inspect.signature(maker).parameters:
         return LAYERS(options, key)
     with keyed(f"{key}.params"):  # a user's class need not take this keyword
@@ -46,9 +47,14 @@ def leaves(root: Layer) -> dict[str, Layer]:
     return {node.name: node.layer for node in flatten(root).nodes if node.layer}
 
 
-def slot_ids(layer: Layer) -> dict[str, str]:
-    """The id of the parameter in each of a layer's slots."""
-    return {slot: layer.param_ids.get(slot, f"{layer.id}_{slot}") for slot in layer.slots()}
+def default_inputs(layers: Sequence[Any], features: str = "feats", labels: str = "labels") -> list[str]:
+    """The data slots that a stack reads: the features, the labels, and then those that its layers name in `with`."""
+    named = _named(list(_unrolled(layers, "model.layers")))
+    ids = {layer["id"] for _, layer in named}
+    others = [name for key, layer in named for name in _joined(layer, key) if name not in ids]
+    losses = [layer for key, layer in named if _is_loss(layer, key)]
+    needs_labels = not losses or any("with" not in loss for loss in losses)
+    return list(dict.fromkeys([features, *[labels] * needs_labels, *others]))
 
 
 def stack(dim_in: int, layers: Sequence[Table]) -> Table:
@@ -57,16 +63,24 @@ def stack(dim_in: int, layers: Sequence[Table]) -> Table:
 
 
 def complete(
-    graph: Mapping[str, Any], dim_in: Sequence[int | None], key: str = "model", names: Mapping[str, int] | None = None
+    graph: Mapping[str, Any],
+    dim_in: Sequence[int | None],
+    key: str = "model",
+    names: Mapping[str, int] | None = None,
+    inputs: Sequence[str] = (),
 ) -> Table:
     """Fills in what a recipe may leave out of a graph: repeats, ids, a stack's connections, and input widths.
 
-    `dim_in` holds the widths of the graph's inputs, where known. `names` gives the widths that options may name.
+    `dim_in` holds the widths of the graph's inputs, where known. `names` gives the widths that options may name,
+    and `inputs` the data slot of each input, which a layer of a stack may name in `with`.
     """
     if not isinstance(graph.get("layers"), list | tuple) or not graph["layers"]:
         raise RecipeError(f"{key}.layers: expected a list of one or more layers")
     layers = _named(list(_unrolled(graph["layers"], f"{key}.layers")))
-    wiring = graph.get("connections") or _chain(layers)
+    wiring = graph.get("connections") or _chain(layers, inputs)
+    if graph.get("connections") and (joining := [at for at, layer in layers if "with" in layer]):
+        raise RecipeError(f"{joining[0]}.with: this key wires a stack, but the graph has connections")
+    layers = [(at, {name: value for name, value in layer.items() if name != "with"}) for at, layer in layers]
     with keyed(f"{key}.connections"):
         sources = {destination: source for source, destination, *_ in wiring}
     widths = {f"{INPUT}[{port}]": width for port, width in enumerate(dim_in, 1)}
@@ -92,7 +106,7 @@ def with_parameter_ids(graph: Table, stored: Container[str] = ()) -> Table:
 
     def stated(layer: Table, prefix: str) -> Table:
         path = prefix + layer["id"]
-        if layer["type"] == "graph":
+        if layer["type"] in ("graph", "residual"):
             return {**layer, "layers": [stated(inner, f"{path}/") for inner in layer["layers"]]}
         return {**layer, "params": ids[path]} if ids.get(path) else layer
 
@@ -106,8 +120,9 @@ def with_loss(graph: Table) -> Table:
     graph = without_softmax(graph)
     loss = {"type": "softmax_ce", "id": "ce", "dim": build(graph).dim_out[0], "compressed": True}
     edges = [[source, "ce[1]" if to == f"{OUTPUT}[1]" else to, shift] for source, to, shift in graph["connections"]]
-    edges += [[f"{INPUT}[2]", "ce[2]", 0], ["ce[1]", f"{OUTPUT}[1]", 0]]
-    return {**graph, "layers": [*graph["layers"], loss], "connections": edges}
+    edges += [[f"{INPUT}[{len(build(graph).dim_in) + 1}]", "ce[2]", 0], ["ce[1]", f"{OUTPUT}[1]", 0]]
+    axes = {"axes": [*graph["axes"], "time"]} if graph.get("axes") else {}
+    return {**graph, "layers": [*graph["layers"], loss], "connections": edges, **axes}
 
 
 def without_softmax(graph: Table, port: int = 1) -> Table:
@@ -157,18 +172,37 @@ def _named(layers: list[tuple[str, Table]]) -> list[tuple[str, Table]]:
     named = []
     for key, layer in layers:
         LAYERS.find(kind := layer.get("type", ""), key)
-        named.append((key, {"type": kind, "id": f"{kind}{seen[kind]}", **layer}))
-        seen[kind] += 1
+        name = kind.rpartition(".")[2]
+        named.append((key, {"type": kind, "id": f"{name}{seen[name]}", **layer}))
+        seen[name] += 1
     return named
 
 
-def _chain(layers: list[tuple[str, Table]]) -> list[list[Any]]:
-    """The connections of a stack. A loss reads its targets from the second input."""
+def _is_loss(layer: Table, key: str) -> bool:
+    return issubclass(result_class(LAYERS.find(layer["type"], key)), LossLayer)
+
+
+def _joined(layer: Table, key: str) -> list[str]:
+    """The names in a layer's `with`."""
+    with keyed(f"{key}.with"):
+        names = msgspec.convert(layer.get("with", []), str | list[str])
+    return [names] if isinstance(names, str) else names
+
+
+def _chain(layers: list[tuple[str, Table]], inputs: Sequence[str]) -> list[list[Any]]:
+    """The connections of a stack. A layer's further inputs are what its `with` names; a loss's default to input 2."""
     ports = [f"{layer['id']}[1]" for _, layer in layers]
-    edges = zip([f"{INPUT}[1]", *ports], [*ports, f"{OUTPUT}[1]"], strict=True)
-    classes = {layer["id"]: result_class(LAYERS.find(layer["type"], key)) for key, layer in layers}
-    targets = [f"{id}[2]" for id, cls in classes.items() if issubclass(cls, LossLayer)]
-    return [[source, to, 0] for source, to in edges] + [[f"{INPUT}[2]", to, 0] for to in targets]
+    edges = list(zip([f"{INPUT}[1]", *ports], [*ports, f"{OUTPUT}[1]"], strict=True))
+    sources = {slot: f"{INPUT}[{port}]" for port, slot in enumerate(inputs, 1)}
+    for key, layer in layers:
+        if _is_loss(layer, key) and "with" not in layer:
+            edges.append((f"{INPUT}[2]", f"{layer['id']}[2]"))
+        for port, name in enumerate(_joined(layer, key), 2):
+            if name not in sources:
+                raise RecipeError(f"{key}.with: expected an input or an earlier layer, {list(sources)}, not {name!r}")
+            edges.append((sources[name], f"{layer['id']}[{port}]"))
+        sources[layer["id"]] = f"{layer['id']}[1]"
+    return [[source, to, 0] for source, to in edges]
 
 
 def _sized(layer: Table, fed: list[int | None], key: str, names: Mapping[str, int]) -> Table:
@@ -176,6 +210,11 @@ def _sized(layer: Table, fed: list[int | None], key: str, names: Mapping[str, in
     maker = LAYERS.find(layer["type"], key)
     if maker is GraphLayer:
         return complete(layer, fed, key, names)
+    if maker is ResidualLayer:
+        block = complete({"layers": layer.get("layers")}, fed, key, names)
+        if len(block["connections"]) != len(block["layers"]) + 1:
+            raise RecipeError(f'{key}: its layers can have one input each; for more, wire a type = "graph"')
+        return {**layer, "layers": block["layers"]}
     layer = {
         name: names.get(value, value) if isinstance(value, str) and name != "id" else value
         for name, value in layer.items()

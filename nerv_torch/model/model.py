@@ -19,7 +19,6 @@ from ..recipe.builder import UnknownType
 from ..recipe.schema import Delay, Table
 from . import storage
 from .graph import build, leaves
-from .transforms import build_transforms
 
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
 _PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
@@ -48,7 +47,10 @@ class Model:
         transforms, arrays = self.transforms.state()
         header = {
             "graph": self.graph,
-            "params": {id: {"type": p.type, "info": p.info, "frozen": p.frozen} for id, p in self.params.items()},
+            "params": {
+                id: {"type": p.type, "info": p.info, "frozen": p.frozen} | ({} if p.rate == 1 else {"rate": p.rate})
+                for id, p in self.params.items()
+            },
             "transforms": transforms,
             "target_delay": self.target_delay,
             "vocabulary": self.vocabulary,
@@ -67,14 +69,16 @@ class Model:
         header, tensors = storage.read(path, "model")
         try:
             params = ParamRepo(
-                _PARAM_CLASSES[entry["type"]](id, tensors[f"params/{id}"], info=entry["info"], frozen=entry["frozen"])
+                _PARAM_CLASSES[entry["type"]](
+                    id, tensors[f"params/{id}"], info=entry["info"], frozen=entry["frozen"], rate=entry.get("rate", 1.0)
+                )
                 for id, entry in header["params"].items()
             )
             arrays = {name: tensor.numpy() for name, tensor in storage.under("transforms", tensors).items()}
             model = cls(
                 header["graph"],
                 params,
-                build_transforms(header["transforms"], arrays),
+                Pipeline.from_state(header["transforms"], arrays),
                 tensors["class_counts"].numpy() if "class_counts" in tensors else None,
                 msgspec.convert(header["target_delay"], Delay),
                 header["vocabulary"],

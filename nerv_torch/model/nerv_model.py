@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from ..data import Pipeline
 from ..io.streams import PathLike, create_file
 from ..layers import MatrixParam, ParamRepo
 from ..recipe.builder import RecipeError
 from ..recipe.schema import Recipe, Table
 from . import graph
 from .model import Model
-from .transforms import build_transforms
 
 _HEADING = "# Written by nerv-torch convert, version 1: the wiring of the .nerv file of this name.\n"
 _PREFIX = "model/"  # of the chunks that are not parameters; no layer's id has a slash
@@ -49,6 +49,7 @@ def write(model: Model, path: PathLike) -> Path:
         raise ValueError(f"{path}: the model has no parameters, so a .nerv file would be empty; use .safetensors")
     wiring = {key: model.graph[key] for key in ("layers", "connections")}
     section = {"dim_in": model.build().dim_in, "target_delay": model.target_delay, **wiring}
+    section["axes"] = model.graph.get("axes")
     text = tomli_w.dumps(_without_none({"model": section, "data": {"transforms": transforms}}))
     with create_file(recipe) as file:
         file.write(f"{_HEADING}\n{text}".encode())
@@ -58,7 +59,7 @@ def write(model: Model, path: PathLike) -> Path:
 
 def _mismatches(model: Model) -> Iterator[str]:
     for layer in graph.leaves(model.build()).values():
-        for slot, id in zip(layer.slots().values(), graph.slot_ids(layer).values(), strict=True):
+        for slot, id in zip(layer.slots().values(), layer.slot_ids().values(), strict=True):
             if id not in model.params:
                 yield f"{layer} needs {id!r}, which is not in the file"
             elif (shape := tuple(model.params[id].trans.shape)) != (slot.rows, slot.columns):
@@ -68,14 +69,16 @@ def _mismatches(model: Model) -> Iterator[str]:
 def _wire(recipe: Recipe, params: ParamRepo, names: Mapping[str, int]) -> Table:
     """The recipe's graph. An input width that training would take from the data is the one that fits `params`."""
     section = recipe.model
-    outline = {"layers": section.layers, "connections": section.connections}
+    outline: Table = {"layers": section.layers, "connections": section.connections}
+    outline |= {"axes": section.axes} if section.axes else {}
+    inputs = section.inputs or graph.default_inputs(section.layers)
     widths = sorted({size for param in params.values() for size in param.trans.shape} | {1}, reverse=True)
     given = [section.dim_in] if isinstance(section.dim_in, int) else section.dim_in
     failures: list[list[str]] = []
     mistakes = []
     for dim_in in [given] if given else [[width] for width in widths]:
         try:
-            description = graph.with_parameter_ids(graph.complete(outline, dim_in, names=names), params)
+            description = graph.with_parameter_ids(graph.complete(outline, dim_in, names=names, inputs=inputs), params)
         except RecipeError as error:
             mistakes.append(error)
             continue
@@ -92,7 +95,7 @@ def to_model(chunks: ParamRepo, recipe: Recipe, partial: bool = False) -> Model:
     params = ParamRepo(param for id, param in chunks.items() if not id.startswith(_PREFIX))
     params.foreign = chunks.foreign
     extras = {id.removeprefix(_PREFIX): param.trans.numpy() for id, param in chunks.items() if id not in params}
-    transforms = build_transforms(recipe.data.transforms, extras)
+    transforms = Pipeline.from_state(recipe.data.transforms, extras)
     if not (partial or transforms.fitted):
         raise ValueError(
             "the recipe normalises, but the file holds no such statistics; "

@@ -12,7 +12,6 @@ from ..data import Activation, Affine, Cmvn, Deltas, Normalize, Rearrange, Splic
 from ..io import Component
 from ..io.source import Array
 from ..network.flat import Node
-from .graph import slot_ids
 from .heads import Head, main_head
 from .model import Model
 from .nnet1_import import reorder_gates
@@ -69,7 +68,7 @@ def _row(kind: str, values: Array) -> Component:
 
 
 def _values(layer: layers.Layer, params: layers.ParamRepo) -> dict[str, Array]:
-    return {slot: params[id].trans.float().numpy(force=True) for slot, id in slot_ids(layer).items()}
+    return {slot: params[id].trans.float().numpy(force=True) for slot, id in layer.slot_ids().items()}
 
 
 def _lstm(directions: Sequence[layers.LSTMLayer], params: layers.ParamRepo) -> Component:
@@ -91,6 +90,8 @@ def _from_layers(group: Sequence[Any], params: layers.ParamRepo) -> Iterator[Com
     layer = group[0]
     dim, dim_out, values = layer.dim_in[0], layer.dim_out[0], _values(layer, params)
     name = {cls: name for name, cls in layers.LAYER_TYPES.items()}.get(type(layer))
+    if any(getattr(each, "num_layers", 1) > 1 or getattr(each, "bidirectional", False) for each in group):
+        raise ValueError(f"nnet1 has no component for {layer} with num_layers or bidirectional; list each one apart")
     match layer.activation if name == "activation" else name:
         case "affine" | "projection":
             yield _affine(values["ltp"], values.get("bp"))

@@ -21,7 +21,7 @@ _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "Hid
 _FEATURE_STEPS = {"Splice", "AddShift", "Rescale"}  # feature transforms, when they come first
 _DEFAULT_CELL_CLIP = 50.0
 _GATES_FROM_KALDI = (1, 2, 0, 3)  # Kaldi's gates are g, i, f, o and ours i, f, g, o
-_RATES = {  # the option whose value 0 freezes a parameter; LearnRateCoef for the rest
+_RATES = {  # the option that holds a parameter's rate, of which 0 freezes it; LearnRateCoef for the rest
     "bp": "BiasLearnRateCoef",
     "peepholes": "BiasLearnRateCoef",
     "alpha": "AlphaLearnRateCoef",
@@ -105,6 +105,7 @@ class _Wiring:
         self.layers: list[Table] = []
         self.connections: list[list[Any]] = []
         self.values: dict[str, Mapping[str, Array]] = {}  # by layer, then by slot
+        self.rates: dict[str, Mapping[str, float]] = {}  # the same
         self._counts = Counter[str]()
 
     def stack(self, components: Sequence[Component], port: str) -> str:
@@ -121,9 +122,14 @@ class _Wiring:
         return f"{id}[1]"
 
     def _trained(self, component: Component, type: str, port: str, values: dict[str, Array], **options: Any) -> str:
-        rates = _DEFAULT_RATES | component.options
-        frozen = [slot for slot in values if rates.get(_RATES.get(slot, "LearnRateCoef")) == 0]
-        return self.layer(type, port, values=values, **options, **({"frozen": frozen} if frozen else {}))
+        given = _DEFAULT_RATES | component.options
+        rates = {slot: given.get(_RATES.get(slot, "LearnRateCoef"), 1.0) for slot in values}
+        frozen = [slot for slot in values if rates[slot] == 0]
+        if frozen or type in ("bias", "window"):  # these two are frozen by default
+            options["frozen"] = bool(frozen) if type in ("bias", "window") else frozen
+        port = self.layer(type, port, values=values, **options)
+        self.rates[self.layers[-1]["id"]] = {slot: rate for slot, rate in rates.items() if rate}
+        return port
 
     def _component(self, component: Component, port: str) -> str:
         arrays, options, dim_out = component.arrays, component.options, component.dim_out
@@ -134,12 +140,9 @@ class _Wiring:
             case "LinearTransform":
                 return self._trained(component, "projection", port, {"ltp": arrays["weight"].T}, dim_out=dim_out)
             case "AddShift":
-                return self.layer(
-                    "bias", port, values={"bias": arrays["shift"]}, frozen=options.get("LearnRateCoef") == 0
-                )
+                return self._trained(component, "bias", port, {"bias": arrays["shift"]})
             case "Rescale":
-                values = {"window": arrays["scale"]}
-                return self.layer("window", port, values=values, frozen=options.get("LearnRateCoef") == 0)
+                return self._trained(component, "window", port, {"window": arrays["scale"]})
             case "ParametricRelu" if not _activation(component):
                 return self._trained(component, "parametric_relu", port, arrays)
             case "BlockSoftmax":
@@ -234,7 +237,11 @@ def to_model(components: Sequence[Component]) -> Model:
     outline = {"layers": wiring.layers, "connections": [*wiring.connections, [end, f"{OUTPUT}[1]", 0]]}
     description = graph.complete(outline, [components[cut - 1].dim_out if cut else components[0].dim_in])
     params = layers.ParamRepo(
-        slot.kind(graph.slot_ids(layer)[name], np.ascontiguousarray(wiring.values[id][name]))
+        slot.kind(
+            layer.slot_ids()[name],
+            np.ascontiguousarray(wiring.values[id][name]),
+            rate=wiring.rates.get(id, {}).get(name, 1.0),
+        )
         for id, layer in graph.build(description).layers.items()
         for name, slot in layer.slots().items()
     )

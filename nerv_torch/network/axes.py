@@ -5,9 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..layers import Axis, Layer, LossLayer, RepeatLayer, StackLayer
-from ..layers.axis import SequenceAxis, StridedAxis
+from ..layers.axis import StridedAxis
 from .flat import FlatGraph, Node, Value
 from .schedule import schedule
+
+
+class _RepeatOnto(RepeatLayer):
+    """Repeats over the steps of any time axis."""
+
+    def __init__(self, frames: Axis, dim: int) -> None:
+        super().__init__("repeat", dim)
+        self._frames = frames
+        frames.track()
+
+    def output_axis(self, axis: Axis) -> Axis:
+        return self._frames
 
 
 def assign_axes(graph: FlatGraph, time: Axis) -> None:
@@ -24,9 +36,9 @@ def assign_axes(graph: FlatGraph, time: Axis) -> None:
         if value.axis is axis:
             return value
         if (value, axis) not in moved:
-            layer: Layer = RepeatLayer("repeat", value.width, axis)
+            layer: Layer = _RepeatOnto(axis, value.width)
             source = value
-            if not isinstance(value.axis, SequenceAxis):
+            if not value.axis.per_sequence:
                 assert isinstance(axis, StridedAxis)
                 layer, source = StackLayer("subsample", value.width, 1, stride=axis.step), on(axis.parent, value)
             node = Node(f"{value.name}@{axis.name}", layer, [source])
@@ -55,7 +67,7 @@ def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
         (isinstance(node.layer, LossLayer) and number in node.layer.targets, f"{node.name}[{number}]", value)
         for node in nodes
         for number, value in enumerate(node.inputs, 1)
-        if value.producer not in nodes and not isinstance(value.axis, SequenceAxis)
+        if value.producer not in nodes and not value.axis.per_sequence
     ]
     if not ports:
         has_steps = any(node.shift or not node.inputs for node in nodes)

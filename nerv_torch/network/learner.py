@@ -37,6 +37,8 @@ class Learner:
     Until it is given a rule it has NERV's. `version` changes whenever plans and CUDA graphs must be made again.
     """
 
+    updater: Updater
+
     def __init__(self, context: Context) -> None:
         assert context.ledger
         self._run, self._ledger, self._dtype = context.run, context.ledger, context.master_dtype
@@ -67,7 +69,8 @@ class Learner:
         """Takes a rule's numbers. One of another structure gets a new updater, with whatever state still applies."""
         if not isinstance(rule, SGD | Optimizer):
             raise TypeError(
-                f"the rule must be a nerv_torch.SGD, or a nerv_torch.Optimizer of a torch class; not {rule}"
+                "the rule must be a nerv_torch.SGD or a nerv_torch.Optimizer, which takes torch's class; "
+                f"for an optimiser that is already made, use NetworkModule. Got {rule}"
             )
         rule.check()
         if rule.structure() != self._structure or self._waiting:
@@ -191,7 +194,7 @@ class Learner:
         return {STATE + name: tensor for name, tensor in state.items()}
 
     def _bind(self, rule: Rule, state: Mapping[str, Tensor] | None = None, *, whole: bool = False) -> None:
-        """Starts afresh for `rule`, and takes what fits of `state`. If that must fit `whole`, anything else is an error."""
+        """Starts afresh for `rule`, with what fits of `state`. If that must fit `whole`, a mismatch is an error."""
         ledger, state = self._ledger, {name: v for name, v in (state or {}).items() if name.startswith(STATE)}
         updater: Updater = make_updater(rule, self.weights, ledger.guard, ledger.rows)
         updater.adopt({name.removeprefix(STATE): tensor for name, tensor in state.items()})

@@ -59,7 +59,7 @@ class NetworkModule(nn.Module):
             raise ValueError(f"the network takes {', '.join(network.input_ports)}, not {len(inputs)} inputs")
 
         full = (network.batch_size,) if network.chunk_size == 1 else (network.chunk_size, network.batch_size)
-        frames = [x for x, axis in zip(inputs, network.input_axes, strict=True) if not axis.parent]
+        frames = [x for x, axis in zip(inputs, network.input_axes, strict=True) if not axis.per_sequence]
         given = tuple(frames[0].shape[: len(full)]) if frames else full
         if given != full:
             if any(x.shape[: len(full)] != given for x in frames) or any(map(int.__gt__, given, full)):

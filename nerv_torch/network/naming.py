@@ -21,9 +21,9 @@ def parameter_ids(graph: FlatGraph, stored: Container[str] = ()) -> dict[str, di
     counts = Counter(layer.id for layer in layers.values())
     claims: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)  # by the short id, then by the long one
     for path, layer in layers.items():
-        for slot in layer.slots() if counts[layer.id] > 1 else ():
+        for slot, short in layer.slot_ids().items() if counts[layer.id] > 1 else ():
             if slot not in layer.param_ids:
-                claims[f"{layer.id}_{slot}"][f"{path}_{slot}"] = path, slot
+                claims[short][path.removesuffix(layer.id) + short] = path, slot
     contested = {short: owners for short, owners in claims.items() if len(owners) > 1}
     tied = {
         short

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def _outside_autograd(method: Callable[Concatenate[Network, P], R]) -> Callable[
 class Network:
     """Runs `graph` on mini-batches of `chunk_size` steps of `batch_size` streams, with its own copy of `params`.
 
-    `max_sequences` is how many sequences one stream may hold in a chunk, where a value has one row a sequence or a stride.
+    `max_sequences` is how many sequences a stream may hold in one chunk, if the graph has other axes than time.
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
     `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
     It needs `params` to be complete, or None.
@@ -108,7 +108,7 @@ class Network:
         self._batch = Batch(program.time, {value: program.buffers[value] for value in graph.inputs})
 
         self.layers: Mapping[str, Layer] = program.layers
-        self.losses = {name: layer for name, layer in self.layers.items() if isinstance(layer, LossLayer)}
+        self.losses = {node.name: cast(LossLayer, node.layer) for node in graph.losses()}
         self.look_ahead = program.look_ahead
         self.inputs = self._batch.inputs  # fill these and pass them back to save the copy
         self.input_ports = [value.name for value in graph.inputs]
@@ -183,9 +183,8 @@ class Network:
                 raise ValueError(
                     f"back_propagate takes a list of {len(plan.output_errors)} error(s), one for each output"
                 )
-            for port, (error, own, axis) in enumerate(
-                zip(errors, plan.output_errors, self.output_axes, strict=True), 1
-            ):
+            outputs = zip(errors, plan.output_errors, self.output_axes, strict=True)
+            for port, (error, own, axis) in enumerate(outputs, 1):
                 if own is not None and error is None:
                     own.zero_()
                 elif own is not None:
@@ -353,7 +352,7 @@ class Network:
     def state_dict(self) -> dict[str, Tensor]:
         """All that exact resumption needs, as views of the live tensors.
 
-        The names are `weight/<id>`, `velocity/<id>`, `optimizer/...`, `state/<layer>...`, `totals/<layer>` and `random`.
+        The names are `weight/<id>`, `velocity/<id>`, `optimizer/...`, `state/...`, `totals/<layer>` and `random`.
         """
         state = {f"weight/{id}": weight.trans for id, weight in self.weights.items()}
         return state | self._learner.state_dict() | self.forward_state()

@@ -46,7 +46,7 @@ def describe(program: Program, plan: Plan) -> list[str]:
             inputs, outputs = (", ".join(str(value.width) for value in side) for side in (node.inputs, node.outputs))
             if node.outputs and (axis := node.outputs[0].axis) is not node.axis:
                 notes.insert(0, f"to the axis {axis.name}")
-            kind = type(node.layer).__name__ if node.layer else "shift"
+            kind = type(node.layer).__name__.lstrip("_") if node.layer else "shift"
             name = node.name if stage.lags is None else f"  {node.name}"
             rows.append((name, kind, f"{inputs} -> {outputs}", "; ".join(filter(None, notes))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

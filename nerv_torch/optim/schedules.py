@@ -31,6 +31,11 @@ class RateSchedule:
         warmup = self._warmup(total)
         return self.rate(lrate, done, total) * (min(1, (done + 1) / warmup) if warmup else 1)
 
+    @property
+    def needs_total(self) -> bool:
+        """Whether the rates would be others in a longer run."""
+        return 0 < self.warmup < 1 or isinstance(self, Cosine | OneCycle)
+
     def rate(self, lrate: float, done: float, total: float) -> float:
         """The same without the warm-up."""
         return lrate

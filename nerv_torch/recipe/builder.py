@@ -90,16 +90,31 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
         return {}
 
 
+class _Unchecked(Exception):
+    pass
+
+
+def _leave_unchecked(kind: type, value: Any) -> Any:
+    raise _Unchecked
+
+
 def _construct(cls: Callable[..., T], options: Mapping[str, Any], key: str) -> T:
     """Calls a class or function with a recipe's options, checked against its signature."""
     parameters = inspect.signature(cls).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     hints = _hints(cls.__init__ if inspect.isclass(cls) else cls)
+    names, takes_any = list(parameters), False
+    for name, parameter in parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD and typing.get_origin(hints.get(name)) is typing.Unpack:
+            hints |= (more := _hints(*typing.get_args(hints[name])))
+            names = [*(other for other in names if other != name), *more]
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            takes_any = True
     for name, value in options.items():
-        if name not in parameters and not takes_any:
-            raise RecipeError(f"{key}.{name}: unknown key{suggest(name, parameters)}")
-        with keyed(f"{key}.{name}"), contextlib.suppress(TypeError):  # a TypeError is a hint that msgspec cannot check
-            msgspec.convert(value, hints.get(name, Any))
+        if name not in names and not takes_any:
+            raise RecipeError(f"{key}.{name}: unknown key{suggest(name, names)}")
+        # These two errors mean a hint that msgspec cannot check, such as an array's.
+        with keyed(f"{key}.{name}"), contextlib.suppress(TypeError, _Unchecked):
+            msgspec.convert(value, hints.get(name, Any), dec_hook=_leave_unchecked)
     for name, parameter in parameters.items():
         if name not in options and parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD:
             raise RecipeError(f"{key}.{name}: a value is required")

@@ -35,6 +35,7 @@ class Corpus(Section, kw_only=True):
     feats: str | None = None
     labels: str | None = None
     slots: dict[str, str] = {}
+    per_utterance: dict[str, str] = {}
     utt2spk: str | None = None
     cmvn: str | None = None
     states: str | None = None
@@ -67,6 +68,7 @@ class Architecture(Section, kw_only=True):
     layers: list[Table] = []
     connections: list[list[str | int]] | None = None
     dim_in: Count | list[Count] | None = None
+    axes: list[Literal["time", "sequence"]] | None = None
     inputs: list[str] | None = None
     target_delay: Delay | None = None
     init: str | None = None
@@ -80,15 +82,37 @@ class Architecture(Section, kw_only=True):
 
 
 class Training(Section, kw_only=True):
-    lrate: NonNegative = 0.8
-    momentum: Fraction = 0.9
-    wcost: NonNegative = 1e-6
+    """Keys that came after version 0.1.0 default to None or to an empty table, so that its checkpoints still match."""
+
+    optimizer: str | Table | None = None
+    lrate: NonNegative | None = None
+    momentum: Fraction | None = None
+    wcost: NonNegative | None = None
     clip: Positive | None = None
-    batch_size: Count = 256
+    clip_norm: Positive | None = None
+    accumulate: Count | None = None
+    average: Annotated[float, Meta(ge=0, le=1)] | None = None
+    rates: dict[str, NonNegative] = {}
+    batch_size: Count | None = None
+    batch_frames: Count | None = None
     chunk_size: Count | Literal["whole"] = 1
     buffer_size: Count = 81_920
     evaluators: list[str | Table] = []
     checkpoint_seconds: NonNegative = 600.0
+
+    def __post_init__(self) -> None:
+        if self.batch_size and self.batch_frames:
+            raise ValueError("give batch_size or batch_frames, not both")
+        if not self.batch_frames:
+            self.batch_size = self.batch_size or 256
+        if self.optimizer is None:
+            for key, default in ("lrate", 0.8), ("momentum", 0.9), ("wcost", 1e-6):
+                setattr(self, key, default if getattr(self, key) is None else getattr(self, key))
+        elif given := [key for key in ("momentum", "wcost", "clip") if getattr(self, key) is not None]:
+            raise ValueError(
+                f"{given[0]} belongs to NERV's rule. An optimizer has its own keys, as in "
+                'optimizer = { type = "AdamW", weight_decay = 0.01 }, and clips with clip_norm'
+            )
 
 
 class Halving(Section, kw_only=True):
@@ -98,6 +122,15 @@ class Halving(Section, kw_only=True):
     end_halving_inc: float = 0.1
     halving_factor: Annotated[float, Meta(gt=0, le=1)] = 0.6
     criterion: Literal["accuracy", "loss"] | None = None
+    rate: str | Table | None = None
+    rate_unit: Literal["updates", "frames"] | None = None
+    halving: bool | None = None
+
+    @property
+    def halves(self) -> bool:
+        """Whether NERV's schedule applies. By default it does, unless `rate` lowers the rate by itself."""
+        kind = self.rate.get("type") if isinstance(self.rate, dict) else self.rate
+        return kind in (None, "constant") if self.halving is None else self.halving
 
 
 class Distributed(Section, kw_only=True):
@@ -136,7 +169,7 @@ class Recipe(Section, kw_only=True):
             return msgspec.convert(table, cls)
         except msgspec.ValidationError as error:
             message, _, key = str(error).partition(" - at `$")
-            key = key.strip(".`")
+            key, message = key.strip(".`"), message.replace(" | null", "")  # TOML has no null
             if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", message):
                 key, message = f"{key}.{unknown[1]}".lstrip("."), f"unknown key{suggest(unknown[1], _keys(cls))}"
             raise RecipeError(f"{key}: {message}" if key else message) from None
@@ -146,6 +179,8 @@ class Recipe(Section, kw_only=True):
         data, model = self.data, self.model
         idle = {
             "model.dim_in": model.dim_in and "training takes the widths from the data",
+            "model.axes": model.axes and "training takes the axes from the data",
+            "schedule.rate_unit": self.schedule.rate_unit and not self.schedule.rate and "there is no schedule.rate",
             "data.valid_fraction": data.valid
             and data.valid_fraction != Data().valid_fraction
             and "there is data.valid",

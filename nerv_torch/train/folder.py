@@ -65,10 +65,10 @@ class Folder:
                     draft.unlink()
             yield
 
-    def load(self, settings: dict[str, Any], processes: int) -> tuple[Progress | None, list[State]]:
+    def load(self, settings: dict[str, Any], processes: int, may_grow: bool) -> tuple[Progress | None, list[State]]:
         """The checkpoint, if there is one, with each process's tensors.
 
-        It must come from the same recipe, but for the number of epochs.
+        It must come from the same recipe, but for the number of epochs if that `may_grow`.
         """
         if not self.checkpoint.exists():
             for name in MODEL_FILE, METRICS_FILE:
@@ -86,7 +86,8 @@ class Folder:
             schedule.settled = schedule.finished and (early or schedule.divergences >= MAX_DIVERGENCES)
         if limit < (begun := schedule.epoch - (not progress.batch)):
             raise RunError(f"{self.path} holds a run that has reached epoch {begun}, so {_LIMIT} cannot be {limit}")
-        progress.settings[_LIMIT] = limit
+        if may_grow:
+            progress.settings[_LIMIT] = limit
         schedule.limit(limit)
         before = progress.settings | {"the number of processes": progress.processes}
         now = settings | {"the number of processes": processes}

@@ -1,4 +1,7 @@
-"""NERV's schedule: validate after each epoch, drop a worse one, and lower the learning rate once gains are small."""
+"""NERV's schedule: validate after each epoch, drop a worse one, and lower the learning rate once gains are small.
+
+Without its halving, every epoch whose loss is finite is kept, and the run has `max_iter` of them.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,9 @@ class Schedule(msgspec.Struct):
     def judge(self, score: Score, rules: Halving) -> bool:
         """Ends an epoch, and says whether to keep it."""
         keep = False
-        if math.isfinite(score.loss):
+        if math.isfinite(score.loss) and not rules.halves:
+            keep, self.best, self.best_epoch, self.divergences = True, score, self.epoch, 0
+        elif math.isfinite(score.loss):
             gain = self.gain(score, rules)
             if keep := gain >= 0:
                 self.best, self.best_epoch = score, self.epoch

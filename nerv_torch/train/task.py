@@ -25,11 +25,10 @@ from ..data import (
 )
 from ..devices import memory_note
 from ..io.streams import PathLike, resolve
-from ..layers import EmbeddingLayer, GraphLayer, LossLayer, ParamRepo, SoftmaxCELayer
+from ..layers import GraphLayer, LossLayer, ParamRepo
 from ..model import graph as graphs
 from ..model.convert import load_model
 from ..model.model import Model
-from ..model.transforms import build_transforms
 from ..network.flat import flatten
 from ..recipe.builder import RecipeError, keyed
 from ..recipe.schema import Corpus, Data, Recipe, Table
@@ -77,18 +76,24 @@ def prepare(
     if train is None:
         raise RecipeError("data.train: a value is required")
     model.vocabulary = sources.vocabulary
-    inputs = recipe.model.inputs or (["words", "next"] if model.vocabulary else ["feats", "labels"])
+    usual = ["words", "next"] if model.vocabulary else ["feats", "labels"]
+    inputs = recipe.model.inputs or graphs.default_inputs(recipe.model.layers, *usual)
+    axes = ["sequence" if slot in train.per_utterance else "time" for slot in inputs]
+    if axes[0] != "time":
+        raise RecipeError(f"model.inputs: the first input needs a row for each frame, but {inputs[0]!r} has one in all")
 
     if recipe.model.layers:
         widths = [_width(train, slot) for slot in inputs]
-        if widths[0] is None:
+        # A loss knows the width of its targets, and says later what is wrong with them.
+        if absent := [slot for slot, width in zip(inputs, widths, strict=True) if width is None and slot != usual[1]]:
             survey(train)  # says why no utterance can be read
-            raise RecipeError(f"model.inputs: the data has no slot {inputs[0]!r}")
+            raise RecipeError(f"model.inputs: the data has no slot {absent[0]!r}")
         with keyed("data.transforms"):
-            widths[0] = model.transforms.output_dim(widths[0])
-        description = {"layers": recipe.model.layers, "connections": recipe.model.connections}
+            widths[0] = model.transforms.output_dim(widths[0] or 0)
+        description: Table = {"layers": recipe.model.layers, "connections": recipe.model.connections}
+        description |= {"axes": axes} if "sequence" in axes else {}
         names = {"vocabulary": len(model.vocabulary)} if model.vocabulary else {}
-        init_graph, model.graph = model.graph, graphs.complete(description, widths, names=names)
+        init_graph, model.graph = model.graph, graphs.complete(description, widths, names=names, inputs=inputs)
         model.graph = graphs.with_parameter_ids(model.graph, resumed or ())
         _copy_into_blocks(model.params, model.graph, init_graph)
     graph = model.build()
@@ -96,13 +101,14 @@ def prepare(
         raise RecipeError('model.layers: training needs a loss, such as { type = "softmax_ce" }')
     if len(graph.dim_in) != len(inputs):
         raise RecipeError(f"model.inputs: the graph has {len(graph.dim_in)} input(s), but the slots are {inputs}")
+    if graph.axes != axes:
+        raise RecipeError(f"model.inputs: the graph's inputs have the axes {graph.axes}, but {inputs} have {axes}")
 
     readers = [(slot, *reader) for port, slot in enumerate(inputs, 1) for reader in graphs.consumers(graph, port)]
-    scored = [(slot, layer) for slot, layer, port in readers if isinstance(layer, SoftmaxCELayer) and port == 2]
-    classes = {slot: layer.vocab_size for slot, layer, _ in readers if isinstance(layer, EmbeddingLayer)}
-    classes |= {slot: layer.dim_in[0] for slot, layer in scored}
+    labelled = [(slot, layer, port) for slot, layer, port in readers if port in layer.classes()]
+    classes = {slot: layer.classes()[port] for slot, layer, port in labelled}
     for table in sources.tables:
-        table.classes |= {slot: layer.dim_in[0] for slot, layer in scored if not layer.compressed}
+        table.classes |= {slot: classes[slot] for slot, layer, port in labelled if port not in layer.id_ports}
 
     content = {"the vocabulary": hashlib.sha1(ascii(model.vocabulary).encode()).hexdigest()}
 
@@ -130,7 +136,9 @@ def prepare(
     if valid is None:
         train, valid = train.hold_out(recipe.data.valid_fraction)  # the same speakers for every seed
     seen = check("training", train)
-    model.class_counts = next((seen.class_counts[slot] for slot, layer in scored if layer is losses[0].layer), None)
+    model.class_counts = next(
+        (seen.class_counts[slot] for slot, layer, _ in labelled if layer is losses[0].layer), None
+    )
     features = {inputs[0], *(slot for slot, layer, _ in readers if not isinstance(layer, LossLayer))}
     targets = [slot for slot in inputs if slot not in features]
     return Task(model, seen.reader, check("validation", valid).reader, inputs, targets, content)
@@ -153,7 +161,7 @@ def _copy_into_blocks(params: ParamRepo, graph: Table, init_graph: Table) -> Non
 def _starting_model(recipe: Recipe, base: PathLike) -> Model:
     """What the recipe states, over what `init` holds. The graph is still empty if the recipe has layers."""
     stated = recipe.model
-    transforms = build_transforms(recipe.data.transforms)
+    transforms = Pipeline.from_recipe(recipe.data.transforms)
     if stated.init is None:
         model = Model({}, ParamRepo(), transforms)
     else:
@@ -194,6 +202,7 @@ class _Sources:
         self.tables.append(
             TableReader(
                 corpus.tables,
+                per_utterance=corpus.per_utterance,
                 base=self._base,
                 utt2spk=corpus.utt2spk,
                 cmvn=corpus.cmvn,

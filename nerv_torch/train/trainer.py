@@ -18,16 +18,16 @@ import torch
 from ..data import DatasetReader, Pipeline, Reader
 from ..devices import memory_note, pick_device
 from ..io.streams import PathLike
-from ..layers.context import GradientWarning
 from ..model import storage
 from ..model.model import Model
-from ..model.transforms import build_transforms
+from ..optim.updaters import GradientWarning
 from ..recipe.builder import RecipeError
 from ..recipe.schema import Recipe
 from .display import Display
 from .distributed import Group, State
 from .fingerprint import differing
 from .folder import Folder, Progress, RunError
+from .rules import make_rate_schedule, make_rule
 from .schedule import MAX_DIVERGENCES, Schedule, Score
 from .task import prepare
 from .worker import Worker, make_evaluators, memory_advice
@@ -58,7 +58,8 @@ class Trainer:
         self._readers = [r if r is None or isinstance(r, Reader) else DatasetReader(r) for r in (train, valid)]
         self._quiet, self._plan, self._profile = quiet, plan or profile, profile
         self._device = pick_device(recipe.device)
-        make_evaluators(recipe)  # a mistake in them shows before the data is read
+        make_evaluators(recipe), make_rule(recipe)  # a mistake in them shows before the data is read
+        self._may_grow = not make_rate_schedule(recipe).needs_total
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -85,7 +86,7 @@ class Trainer:
     def _load(self) -> tuple[Progress | None, State]:
         """Makes the task, and gives the checkpoint with this process's tensors if it is of the same task."""
         group, settings = self._group, self._recipe.settings()
-        saved, states = self._folder.load(settings, group.size) if group.leads else (None, [])
+        saved, states = self._folder.load(settings, group.size, self._may_grow) if group.leads else (None, [])
         saved = msgspec.json.decode(group.share(msgspec.json.encode(saved)), type=Progress | None)
         state = group.scatter(states) if saved else {}
         resumed = storage.under("best/network/weight", state).keys() if saved else None
@@ -130,27 +131,28 @@ class Trainer:
         """Those that the checkpoint's weights were trained with. If it holds none, the model beside it does."""
         if saved.transforms is not None:
             arrays = {name: tensor.numpy() for name, tensor in storage.under("transforms", state).items()}
-            return build_transforms(saved.transforms, arrays)
+            return Pipeline.from_state(saved.transforms, arrays)
         kept = self._group.leads and self._folder.model.exists()
         entries, arrays = (Model.load(self._folder.model) if kept else self._task.model).transforms.state()
         content = self._group.share(msgspec.json.encode({name: array.tolist() for name, array in arrays.items()}))
-        return build_transforms(entries, msgspec.json.decode(content))
+        return Pipeline.from_state(entries, msgspec.json.decode(content))
 
     def _start(self, saved: Progress | None, state: State) -> None:
         recipe, task = self._recipe, self._task
         self._worker = worker = Worker(recipe, task, self._device, self._group)
+        self._best: State = {}
         self._introduce()
         if saved is None:
             score, _ = worker.validate()
             if not math.isfinite(score.loss):
                 raise RunError("the validation loss is not finite before any training")
-            schedule = Schedule(recipe.train.lrate, score)
+            schedule = Schedule(worker.lrate, score)
             self._progress = Progress(recipe.settings(), self._group.size, task.fingerprint(), schedule)
             self._publish(model=False)
         else:
             self._progress, schedule = saved, saved.schedule
             worker.load_state_dict(storage.under("best", state))
-        self._best = {name: tensor.to("cpu", copy=True) for name, tensor in worker.state_dict().items()}
+        self._keep()
         if saved:
             if saved.content is None:  # its best loss left the losses' weights out
                 schedule.best = schedule.best._replace(loss=worker.validate()[0].loss)
@@ -182,6 +184,11 @@ class Trainer:
                 display.warn(f"no layer uses {', '.join(unused)} of model.init")
         if network.look_ahead == math.inf and recipe.train.chunk_size != "whole":
             display.warn('this model looks to the end of the utterance, but sees only chunks; see chunk_size = "whole"')
+        elif network.chunk_size < 10 * network.look_ahead < math.inf and recipe.train.chunk_size != "whole":
+            display.warn(
+                f"this model looks {network.look_ahead} frames ahead, and finds zeros beyond the end of each chunk of "
+                f'{network.chunk_size}; see chunk_size = "whole"'
+            )
         if self._plan:
             display.say(network.describe())
         if self._profile and self._group.leads:
@@ -189,8 +196,7 @@ class Trainer:
 
     def _epoch(self) -> None:
         progress, worker = self._progress, self._worker
-        epoch, lrate = progress.schedule.epoch, progress.schedule.lrate
-        worker.rule.lrate = lrate
+        epoch, worker.lrate = progress.schedule.epoch, progress.schedule.lrate
         trained, frames = self._train(epoch)
         if worker.bad_gradient:
             self._display.warn(f"epoch {epoch} met a gradient that was not finite, as that of sqrt or log is at 0")
@@ -199,7 +205,7 @@ class Trainer:
         accepted = progress.schedule.judge(validated, self._recipe.schedule)
         record = {
             "epoch": epoch,
-            "lrate": lrate,
+            "lrate": worker.rule.lrate,
             "train_loss": trained.loss,
             "train_accuracy": trained.accuracy,
             "valid_loss": validated.loss,
@@ -211,15 +217,14 @@ class Trainer:
         progress.history.append(msgspec.json.decode(msgspec.json.encode(record)))  # what is not finite becomes null
         progress.batch, progress.seconds = 0, 0.0
         if accepted:
-            for name, tensor in worker.state_dict().items():
-                self._best[name].copy_(tensor)
+            self._keep()
         else:
             worker.load_state_dict(self._best)
         self._save()
         self._publish(model=accepted)
         self._display.epoch(progress.history[-1])
 
-    def _train(self, epoch: int) -> tuple[Score, int]:
+    def _train(self, epoch: int) -> tuple[Score, float]:
         """The rest of an epoch, in bursts of steps. A loss or gradient that is not finite ends it."""
         progress, worker = self._progress, self._worker
         total, interval = worker.train_buffer.batches(epoch), self._recipe.train.checkpoint_seconds
@@ -232,7 +237,8 @@ class Trainer:
             while True:
                 before = time.perf_counter()
                 taken = sum(1 for _ in itertools.islice(steps, burst))
-                score, frames = worker.score()
+                score, rows = worker.score()
+                frames = worker.frames_of(rows)
                 now = time.perf_counter()
                 progress.batch, progress.seconds = progress.batch + taken, now - began
                 if progress.batch >= total or not math.isfinite(score.loss):
@@ -250,19 +256,29 @@ class Trainer:
             kept = f"{self._folder.model} holds epoch {schedule.best_epoch}" if schedule.best_epoch else "no model"
             raise RunError(
                 f"the loss or a gradient was not finite in the last {schedule.divergences} epoch(s), so training "
-                f"stopped ({kept}). Try a lower train.lrate, or train.clip"
+                f"stopped ({kept}). Try a lower train.lrate, or train.clip_norm"
             )
         if not schedule.best_epoch:
             self._display.warn("every epoch made the model worse, so it is the one that training started from")
             self._publish(model=True)
         accuracy = "" if schedule.best.accuracy is None else f", valid accuracy {schedule.best.accuracy:.2f}%"
+        which = "best" if self._recipe.schedule.halves else "last"
         self._display.say(
-            f"best: epoch {schedule.best_epoch}, valid loss {schedule.best.loss:.4f}{accuracy}, in {self._folder.model}"
+            f"{which}: epoch {schedule.best_epoch}, valid loss {schedule.best.loss:.4f}{accuracy}, in {self._folder.model}"
         )
         return self._model()
 
+    def _keep(self) -> None:
+        """Remembers the state to roll back to. An optimiser may have more of it after its first step."""
+        for name, tensor in self._worker.state_dict().items():
+            if name in self._best:
+                self._best[name].copy_(tensor)
+            else:
+                self._best[name] = tensor.to("cpu", copy=True)
+
     def _model(self) -> Model:
-        return dataclasses.replace(self._task.model, params=self._worker.network.get_params())
+        with self._worker.network.averaged() as network:
+            return dataclasses.replace(self._task.model, params=network.get_params())
 
     def _save(self) -> None:
         """Between epochs, the latest state is the best one."""

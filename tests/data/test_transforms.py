@@ -91,11 +91,11 @@ def test_state_goes_through_json():
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"type": "splise"}, r"transforms\[1\]: type must be one of"),
-        ({"type": "splice", "contxt": 5}, r"transforms\[1\]: splice has no option 'contxt'"),
+        ({"type": "splise"}, r"transforms\[1\]\.type: expected one of"),
+        ({"type": "splice", "contxt": 5}, r"transforms\[1\]\.contxt: unknown key; did you mean context"),
         ({"type": "splice", "context": -1}, "context must be"),
-        ({"type": "splice", "context": "5"}, "context must be"),
-        ({"type": "rearrange"}, "needs 'step'"),
+        ({"type": "splice", "context": "5"}, "context: Expected `int"),
+        ({"type": "rearrange"}, "step: a value is required"),
         ({"type": "cmvn"}, "must be the first"),
     ],
 )

@@ -6,6 +6,7 @@ import nerv_torch as nt
 from nerv_torch import layers as L
 
 ROWS = 6
+BILINEAR = {"in1_features": 3, "in2_features": 2, "out_features": 4}
 LAYERS = {
     "activation": lambda: L.ActivationLayer("x", 5, "square"),
     "affine": lambda: L.AffineLayer("x", [3, 4], 5),
@@ -23,14 +24,18 @@ LAYERS = {
     "duplicate": lambda: L.DuplicateLayer("x", 5, 3),
     "elem_mul": lambda: L.ElemMulLayer("x", 5),
     "embedding": lambda: L.EmbeddingLayer("x", 1, 5, vocab_size=4),
+    "gelu": lambda: L.GeluLayer("x", 5),
     "gru": lambda: L.GRULayer("x", 3, 2),
     "gru reset after, reverse": lambda: L.GRULayer("x", 3, 2, reset_after=True, reverse=True),
     "identity": lambda: L.IdentityLayer("x", 5),
+    "layer_norm": lambda: L.LayerNormLayer("x", 5),
     "length_norm": lambda: L.LengthNormLayer("x", 5),
     "lstm": lambda: L.LSTMLayer("x", 3, 2, cell_clip=0.3),
+    "lstm deep, both ways": lambda: L.LSTMLayer("x", 3, 2, bidirectional=True, num_layers=2, dropout=0.3),
     "lstm_gate": lambda: L.LSTMGateLayer("x", [5, 3, 5], 5, diagonal=[1, 3]),
     "lstmp": lambda: L.LSTMPLayer("x", 3, 2, cell_dim=4),
     "maxout": lambda: L.MaxoutLayer("x", 12, 2, channels=4),
+    "module": lambda: L.ModuleLayer("x", torch.nn.Bilinear, [3, 2], options=BILINEAR),
     "mse": lambda: L.MSELayer("x", 5),
     "parametric_relu": lambda: L.ParametricReluLayer("x", 5),
     "pool": lambda: L.PoolLayer("x", 24, [2, 3, 4], 2, stride=1, padding=1),
@@ -45,9 +50,13 @@ LAYERS = {
     "sequence_pool max": lambda: L.SequencePoolLayer("x", 5, "max"),
     "sequence_softmax": lambda: L.SequenceSoftmaxLayer("x", 5),
     "sigmoid": lambda: L.SigmoidLayer("x", 5),
+    "silu": lambda: L.SiluLayer("x", 5),
     "softmax": lambda: L.SoftmaxLayer("x", 5),
     "softmax_ce": lambda: L.SoftmaxCELayer("x", 5, compressed=True),
     "softmax_ce soft": lambda: L.SoftmaxCELayer("x", 5),
+    "softmax_ce smoothed": lambda: L.SoftmaxCELayer("x", 5, compressed=True, label_smoothing=0.2),
+    "softmax_ce soft, smoothed": lambda: L.SoftmaxCELayer("x", 5, label_smoothing=0.2),
+    "stack": lambda: L.StackLayer("x", 2, 3, stride=1, start=-1),
     "tanh": lambda: L.TanhLayer("x", 5),
     "window": lambda: L.WindowLayer("x", 5, frozen=False),
 }

@@ -83,7 +83,7 @@ def test_a_named_parameter_is_the_nearest_of_that_id():
         return [L.ProjectionLayer("p", 3, 3), L.ProjectionLayer("q", 3, 3, params={"ltp": "p_ltp"})]
 
     net = nt.Network(stack(*blocks(pair, pair), extra_inputs=0))
-    assert {id: weight.uses for id, weight in net.weights.items()} == {"a/p_ltp": 2, "b/p_ltp": 2}
+    assert [layer.weights["ltp"].id for layer in net.layers.values()] == ["a/p_ltp", "a/p_ltp", "b/p_ltp", "b/p_ltp"]
     with pytest.raises(ValueError, match="'p_ltp' could be any of a/p_ltp, b/p_ltp"):
         nt.Network(stack(*blocks(pair, pair), pair()[1], extra_inputs=0))
 

@@ -14,9 +14,15 @@ from nerv_torch.recipe.schema import Distributed
 from nerv_torch.train import Model, RunError
 from nerv_torch.train.distributed import BlockFilter, Group
 
-BATCH = {"dnn": 32, "lstmp": 4}
-NO_DROPOUT = {"dnn": "model.layers.2.rate=0", "lstmp": "model.layers.1.rate=0"}
+BATCH = {"dnn": 32, "lstmp": 4, "tdnn": 2}
+NO_DROPOUT = {"dnn": "model.layers.2.rate=0", "lstmp": "model.layers.1.rate=0", "tdnn": "model.layers.1.p=0"}
 BMUF = ["distributed.method=bmuf", "distributed.block_steps=4"]
+RESUMED = {
+    "average": ["lstmp"],
+    "bmuf": ["lstmp", *BMUF],
+    "AdamW": ["tdnn", "train.batch_size=1"],
+    "RMSprop with bmuf": ["tdnn", "train.batch_size=1", "train.optimizer={type='RMSprop', lr=0.002}", *BMUF],
+}
 
 
 def torchrun(processes, *arguments):
@@ -40,11 +46,11 @@ def job(request, corpus, tmp_path_factory):
         return {"out": str(folder / out), "recipe": str(corpus / f"{recipe}.toml"), "set": [device, *settings], **fault}
 
     runs = [run(name, name, NO_DROPOUT[name], f"train.batch_size={BATCH[name] // 2}") for name in BATCH]
-    for method, settings in ("average", []), ("bmuf", BMUF):
+    for method, (recipe, *settings) in RESUMED.items():
         runs += [
-            run(method, "lstmp", *settings),
-            run(f"{method} resumed", "lstmp", *settings, "train.checkpoint_seconds=0", interrupt=[2, 6]),
-            run(f"{method} resumed", "lstmp", *settings),
+            run(method, recipe, *settings),
+            run(f"{method} resumed", recipe, *settings, "train.checkpoint_seconds=0", interrupt=[2, 6]),
+            run(f"{method} resumed", recipe, *settings),
         ]
     runs.append(run("more streams than utterances", "lstmp", "train.batch_size=50", "train.evaluators=['frame_error']"))
     runs.append(run("lost", "dnn", "train.checkpoint_seconds=0", die=[1, 5]))
@@ -70,7 +76,7 @@ def test_two_processes_match_one_with_twice_the_batch(job, train, recipe):
         assert last_record(folder / recipe)[name] == pytest.approx(history[-1][name], rel=1e-5)
 
 
-@pytest.mark.parametrize("method", ["average", "bmuf"])
+@pytest.mark.parametrize("method", RESUMED)
 def test_a_job_resumes_to_the_same_bits(job, method):
     unbroken, resumed = (job[1] / name / "model.safetensors" for name in (method, f"{method} resumed"))
     assert unbroken.read_bytes() == resumed.read_bytes()
