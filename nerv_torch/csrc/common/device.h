@@ -7,6 +7,8 @@
 
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
+
+#include "arch/traits.h"
 #endif
 
 namespace nerv {
@@ -17,12 +19,6 @@ inline void check_cuda(cudaError_t status) { NERV_CHECK(status == cudaSuccess, "
 
 // Torch's current stream on the op's device.
 cudaStream_t current_stream();
-
-struct Gpu {
-  int index, architecture, multiprocessors, shared_bytes_per_block;
-};
-
-const Gpu& current_gpu();
 
 #else
 

@@ -13,27 +13,6 @@ cudaStream_t current_stream() {
   return static_cast<cudaStream_t>(stream);
 }
 
-const Gpu& current_gpu() {
-  static const std::vector<Gpu> gpus = [] {
-    int count = 0;
-    check_cuda(cudaGetDeviceCount(&count));
-    std::vector<Gpu> found;
-    for (int index = 0; index < count; ++index) {
-      const auto fact = [index](cudaDeviceAttr which) {
-        int value = 0;
-        check_cuda(cudaDeviceGetAttribute(&value, which, index));
-        return value;
-      };
-      found.push_back({index, 10 * fact(cudaDevAttrComputeCapabilityMajor) + fact(cudaDevAttrComputeCapabilityMinor),
-                       fact(cudaDevAttrMultiProcessorCount), fact(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
-    }
-    return found;
-  }();
-  int index = 0;
-  check_cuda(cudaGetDevice(&index));
-  return gpus[index];
-}
-
 #endif
 
 namespace boxing {

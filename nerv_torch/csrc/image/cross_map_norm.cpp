@@ -174,8 +174,7 @@ template <bool kBackward, int kSize, int N, class T>
 void march(const Norm<T>& norm) {
   using Op = Marching<T, kBackward, kSize, N>;
   constexpr int kShortestStrip = 12;
-  const int64_t lines = norm.x.rows * norm.pixels / N,
-                wanted = (kBackward ? 1024 : 1536) * current_gpu().multiprocessors;
+  const int64_t lines = norm.x.rows * norm.pixels / N, wanted = (kBackward ? 1024 : 1536) * current_gpu().sm_count;
   const int64_t strips = std::max<int64_t>((wanted + lines / 2) / lines, 1);
   const Op op{norm, std::max<int>(ceil_div(norm.channels, strips), kShortestStrip)};
   loops::launch(marching_kernel<Op>, ceil_div(lines * op.strips.value(), Op::kThreads), Op::kThreads, 0, op);

@@ -139,7 +139,7 @@ struct UnfoldPatch : Section {
         });
       } else {
         each_lane<kChannelsAtOnce>([&](int k) {
-          if (k < readable) start_copy<sizeof(T)>(source + k * pixels, to + k * area);
+          if (k < readable) cp_async<sizeof(T)>(source + k * pixels, to + k * area);
           if (!readable && k < count) to[k * area] = 0;
         });
       }

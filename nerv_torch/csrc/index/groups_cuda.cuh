@@ -94,8 +94,8 @@ inline void fill_groups(const RowIndex& index, Groups out) {
   const loops::Workspace<int64_t> ranks(index.count);
   const loops::Workspace<GroupingTotals> totals(1);
   const int64_t blocks = ceil_div(std::max(index.count, index.height), kGroupingThreads);
-  loops::Launch(std::clamp<int64_t>(blocks, 1, current_gpu().multiprocessors), kGroupingThreads)
-      .together()
+  loops::Launch(std::clamp<int64_t>(blocks, 1, current_gpu().sm_count), kGroupingThreads)
+      .cooperative()
       .run(groups_kernel, index, out, ranks.data(), totals.data());
 }
 

@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kBlock)
   const int64_t results = plan.groups * cols, result = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int shares = result < results ? plan.shares.value() * plan.fold : 0;
   typename Op::State state[1] = {op.none()};
-  await_earlier_kernels();
+  wait_for_prior_grid();
   if constexpr (Op::kWholeColumns) {
     const int64_t row = (rows & -plan.fold) + threadIdx.y;
     const auto add = [&](const auto&... in) { return op.add(state[0], row, value_of(in(row, result))...); };
@@ -176,7 +176,7 @@ void reduce_columns(const Op& op, int64_t groups, const View<First>& first, cons
   const int groups_per_block = static_cast<int>(std::min<int64_t>(kBlock / (width * depth), groups));
   const int64_t tiles = bands * ceil_div(groups, groups_per_block);
   // One wave of blocks is best, if shares can nearly fill it.
-  const int64_t resident = 4 * current_gpu().multiprocessors;
+  const int64_t resident = 4 * current_gpu().sm_count;
   const int64_t wanted = tiles < resident ? (4 * tiles <= resident ? 1 : 2) * resident / tiles : 1;
   const int64_t shares =
       std::clamp<int64_t>(std::min(wanted, ceil_div(length, depth * kRowsPerThread)), 1, kMostShares / fold);
@@ -187,8 +187,8 @@ void reduce_columns(const Op& op, int64_t groups, const View<First>& first, cons
          dim3(width, depth * groups_per_block), 0, op, plan, ins);
   if (!partial.data()) return;
   const int merging = std::clamp(next_power_of_two(shares * fold / 8), 8, kBlock / 2);
-  launch_early(finish_columns_kernel<Op, Ins>, ceil_div(groups * first.cols, kBlock / merging),
-               dim3(kBlock / merging, merging), 0, op, plan, list(first, in...));
+  launch_dependent(finish_columns_kernel<Op, Ins>, ceil_div(groups * first.cols, kBlock / merging),
+                   dim3(kBlock / merging, merging), 0, op, plan, list(first, in...));
 }
 
 }  // namespace nerv

@@ -46,7 +46,7 @@ __device__ __forceinline__ Unaligned<T, N> start_vector(const Op& op, const Run 
 template <class Op, class T, int N>
 __global__ void __launch_bounds__(kBlock, kCopies<Op, T> ? kResidentBlocks * 3 / 4 : 0)
     gather_kernel(const Op op, const GatherPlan<T, N> plan) {
-  let_next_kernel_start();
+  launch_dependents();
   RunOf<Op>* const runs = reinterpret_cast<RunOf<Op>*>(staging_area());
 
   const int64_t begin = int64_t{blockIdx.x} * plan.tile;
@@ -147,7 +147,7 @@ void gather(const Op& op, const View<T>& out, int64_t width) {
 
   // Large tiles hide the first phase. Small ones keep what is prefetched, or read for neighbouring sums, in the caches.
   const Sweep<N> sweep(out.rows, out.cols, true);
-  const int64_t spread = round_up(ceil_div(sweep.vectors, 8 * current_gpu().multiprocessors), kBlock);
+  const int64_t spread = round_up(ceil_div(sweep.vectors, 8 * current_gpu().sm_count), kBlock);
   const int most = (prefetches ? 4 : Op::kLongSums && !in_vectors ? 1 : 8) * kBlock;
   int tile = N * static_cast<int>(std::min<int64_t>({most, spread, (kGatherSharedBytes / run_bytes - 2) * width / N}));
   if (tile > 8 * kBlock) tile -= tile % (8 * kBlock);

@@ -9,7 +9,7 @@
 namespace nerv {
 namespace loops {
 
-// More would leave a multiprocessor too few threads. With less, what each spends on a row shows.
+// More would leave an SM too few threads. With less, what each spends on a row shows.
 constexpr int kHeldBytesPerThread = 192;
 
 // Offsets count from the column `origin`. Vectors fill [0, body), and with the edges [begin, end).

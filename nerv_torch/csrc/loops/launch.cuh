@@ -1,6 +1,7 @@
 // Launches on torch's current stream, and their scratch memory.
 #pragma once
 
+#include "arch/dependent_launch.cuh"
 #include "common/device.h"
 #include "common/tensor.h"
 
@@ -32,7 +33,7 @@ constexpr int kStaticSharedBytes = 4 << 10;
 
 inline int most_shared_bytes() { return current_gpu().shared_bytes_per_block - kStaticSharedBytes; }
 
-// A grid, and the ways in which it starts: `Launch(grid, threads).together().run(kernel, args...)`.
+// A grid, and the ways in which it starts: `Launch(grid, threads).cooperative().run(kernel, args...)`.
 class Launch {
  public:
   Launch(dim3 grid, dim3 threads, size_t shared_bytes = 0) : grid_(grid), threads_(threads), bytes_(shared_bytes) {}
@@ -42,16 +43,17 @@ class Launch {
     return *this;
   }
 
-  // Only once all the blocks fit, so that they can wait for each other.
-  Launch& together() {
+  // A cooperative launch starts only once all its blocks fit on the GPU, so they can wait for each other.
+  Launch& cooperative() {
     add(cudaLaunchAttributeCooperative).cooperative = 1;
     return *this;
   }
 
-  // While the kernel before it still runs. It must call `await_earlier_kernels` before it touches what an
-  // unfinished kernel may.
-  Launch& early() {
-    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  // A programmatic dependent launch, on GPUs that have it, starts while the kernel before it still runs. The kernel
+  // must call `wait_for_prior_grid` before it touches memory that an unfinished kernel may use.
+  Launch& programmatic_dependent() {
+    if (current_gpu().has_clusters)
+      add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
     return *this;
   }
 
@@ -103,28 +105,12 @@ void launch(Kernel kernel, int64_t blocks, dim3 threads, size_t shared_bytes, co
   Launch(grid_of(blocks), threads, shared_bytes).run(kernel, args...);
 }
 
-// A kernel of one wave is mostly launch latency, so from Hopper on it starts early.
+// A kernel of one wave is mostly launch latency, which a programmatic dependent launch hides.
 template <class Kernel, class... Arguments>
-void launch_early(Kernel kernel, int64_t blocks, dim3 threads, size_t shared_bytes, const Arguments&... args) {
-  const Gpu& gpu = current_gpu();
+void launch_dependent(Kernel kernel, int64_t blocks, dim3 threads, size_t shared_bytes, const Arguments&... args) {
   Launch grid(grid_of(blocks), threads, shared_bytes);
-  if (gpu.architecture >= 90 && blocks <= 4 * gpu.multiprocessors) grid.early();
+  if (blocks <= 4 * current_gpu().sm_count) grid.programmatic_dependent();
   grid.run(kernel, args...);
-}
-
-// If the next kernel was launched to start early, it may once every block of this one has come here.
-__device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
-// Also lets the next kernel start, whose own wait lasts until this one has ended.
-__device__ __forceinline__ void await_earlier_kernels() {
-  let_next_kernel_start();
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 }  // namespace loops

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kBlock) map_kernel(const F f, const MapPlan<N>
   int64_t vector = int64_t{blockIdx.x} * plan.per_block + threadIdx.x;
   if (vector >= plan.starts) return;
   Spot spot = plan.sweep.at(vector, plan.placed);
-  await_earlier_kernels();
+  wait_for_prior_grid();
 
   if (vector < plan.whole_before && spot.col < plan.whole_cols && spot.count == N) {
     const auto stacks = ins.apply([&](const auto&... in) {
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kBlock) map_kernel(const F f, const MapPlan<N>
 template <int K, int N>
 MapPlan<N> plan_map(const Sweep<N>& sweep, bool placed, bool stacks) {
   MapPlan<N> plan{sweep, placed, {}, sweep.vectors, sweep.vectors, kBlock, 0, INT64_MAX};
-  if (sweep.vectors <= 4 * current_gpu().multiprocessors * kBlock) return plan;  // too few to fill the GPU in stacks
+  if (sweep.vectors <= 4 * current_gpu().sm_count * kBlock) return plan;  // too few to fill the GPU in stacks
 
   const int64_t rows = sweep.elements / sweep.cols;
   if (placed && rows >= 32 * N) {
@@ -108,8 +108,8 @@ void map(const F& f, const Slots<Indices, View<Out>...>& outs, const View<In>&..
                       from.apply([](const auto&... each) { return (each.loads_stacks() && ...); });
   constexpr int K = sizeof...(In) <= 2 ? 4 : 2;
   const MapPlan<N> plan = plan_map<K>(sweep, to.apply(any_placed) || from.apply(any_placed), stacks);
-  launch_early(map_kernel<N, K, F, List<Operand<Out, N>...>, List<Operand<In, N>...>>,
-               ceil_div(plan.starts, plan.per_block), kBlock, 0, f, plan, to, from);
+  launch_dependent(map_kernel<N, K, F, List<Operand<Out, N>...>, List<Operand<In, N>...>>,
+                   ceil_div(plan.starts, plan.per_block), kBlock, 0, f, plan, to, from);
 }
 
 }  // namespace nerv

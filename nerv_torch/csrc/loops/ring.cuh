@@ -55,13 +55,13 @@ class Ring {
     for (; turn_ < kRingStages - 1; ++turn_) start();
   }
 
-  __device__ __forceinline__ ~Ring() { await_copies(), __syncwarp(); }
+  __device__ __forceinline__ ~Ring() { cp_async_wait_all(), __syncwarp(); }
 
   // Gives up the last stage, and waits for the next. Returns its first row.
   __device__ __forceinline__ const T* advance() {
     __syncwarp();
     start();
-    await_copies_but<kRingStages - 1>();
+    cp_async_wait_group<kRingStages - 1>();
     __syncwarp();
     turn_ = turn_ == kRingStages - 1 ? 0 : turn_ + 1;
     const T* const first = next_ - kRingStages * step_;
@@ -81,7 +81,7 @@ class Ring {
     const int64_t down = shape_.lines * shape_.line_stride;
     if (copies_ && left_ > 0)
       start_covering<kStageCopies>(from, down, end_, to, shape_.lines * shape_.line_pitch, kStageCopies);
-    commit_copies();
+    cp_async_commit();
     next_ += step_, left_ -= shape_.rows;
   }
 

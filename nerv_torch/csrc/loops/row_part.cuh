@@ -1,4 +1,4 @@
-// A part of a row, on its way through shared memory. A multiprocessor has far more bytes in flight there than its
+// A part of a row, on its way through shared memory. An SM has far more bytes in flight there than its
 // registers would hold, and a thread can take enough of them to repay what it spends on each row.
 #pragma once
 
@@ -45,7 +45,7 @@ struct PartPlace : Columns {
     return m.col_stride == 1 && VectorOf<T, N>::fits(start(m));
   }
 
-  // Starts the loads, which `await_copies` and a barrier of the team wait for.
+  // Starts the loads, which `cp_async_wait_all` and a barrier of the team wait for.
   template <class T>
   __device__ __forceinline__ Held<T, N> hold(const View<const T>& m, Vector<T, N>* room, T padding) const {
     const T* const from = start(m);
@@ -55,7 +55,7 @@ struct PartPlace : Columns {
       share_by_lines<4>(from, vectors(), threadIdx.x, blockDim.x, [&](int number) {
         NERV_UNROLL
         for (int k = 0; k < N; k += kVectorWidth<T>)
-          start_copy(from + number * N + k, reinterpret_cast<T*>(room + number) + k);
+          cp_async(from + number * N + k, reinterpret_cast<T*>(room + number) + k);
       });
     } else {
       each_vector([&](int number) {

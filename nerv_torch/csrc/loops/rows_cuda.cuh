@@ -35,7 +35,7 @@ __device__ __forceinline__ void with_part(const Op& op, const PartPlace<N>& plac
   };
   RowPart<N, First, In...> part{place, {{hold(first, static_cast<First>(+Op::kPadding))}, {hold(in, In{})}...}};
   const auto context = op.at(place.row);
-  await_copies();
+  cp_async_wait_all();
   Team::synchronize();
   body(part, context);
 }
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kLargestTeam)
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, rows = ins.first().rows;
   PartPlace<kVectorWidth<Out>> place(ins.first(), std::min(row, rows - 1), 0, 1, room);
   if (row >= rows) place.begin = place.body = place.end = 0;
-  await_earlier_kernels();
+  wait_for_prior_grid();
   const auto body = [&](auto& part, const auto& context) {
     const auto finish = [&] { return op.finish(context, op.summarize(part), threadIdx.x == 0 && row < rows); };
     if constexpr (RowPlan<Op>::kWrites) {
@@ -121,25 +121,24 @@ void rewrite_rows(const Op& op, const View<Out>& out, const View<const First>& f
 
   // The vectors of a thread, which are fewer where that helps to fill the GPU.
   const int64_t depth =
-      std::clamp<int64_t>(rows * vectors / (gpu.multiprocessors * kLargestTeam), 2, kHeldBytesPerThread / kVectorBytes);
+      std::clamp<int64_t>(rows * vectors / (gpu.sm_count * kLargestTeam), 2, kHeldBytesPerThread / kVectorBytes);
   const auto warps_for = [&](int64_t length) {
     return static_cast<int>(std::min<int64_t>(round_up(ceil_div(length, depth), kWarp), kLargestTeam));
   };
 
-  // A block that has its multiprocessor to itself leaves it idle between phases. Only a second read would be worse.
-  const bool has_clusters = gpu.architecture >= 90;
-  if (bytes <= most_shared_bytes() * (has_clusters || !out ? 1. / 3 : 0.9)) {
+  // A block that has its SM to itself leaves it idle between phases. Only a second read would be worse.
+  if (bytes <= most_shared_bytes() * (gpu.has_clusters || !out ? 1. / 3 : 0.9)) {
     const int threads = static_cast<int>(ceil_div(vectors, depth));
     const bool has_edges = first.cols % N != 0 || !has_aligned_rows<N>(first);
     const int fewest = has_edges ? 2 * N : std::min(next_power_of_two(vectors / 4), 8);  // 8 fill a cache line
     const int team = threads > kWarp ? warps_for(vectors) : std::max(next_power_of_two(threads), fewest);
     const int room = room_for(vectors, team), enough = next_power_of_two(ceil_div(kLeastBlockBytes, bytes));
     const dim3 block(team, std::max({std::min(enough, kBlock / 2 / team), kWarp / team, 1}));
-    return launch_early(whole_rows_kernel<Op, Out, Ins>, ceil_div(rows, block.y), block, block.y * room * kVectorBytes,
-                        op, room, out, ins);
+    return launch_dependent(whole_rows_kernel<Op, Out, Ins>, ceil_div(rows, block.y), block,
+                            block.y * room * kVectorBytes, op, room, out, ins);
   }
 
-  const bool clustered = out && has_clusters && bytes <= kLargestCluster * (most_shared_bytes() / 2);
+  const bool clustered = out && gpu.has_clusters && bytes <= kLargestCluster * (most_shared_bytes() / 2);
   const int64_t parts = clustered
                             ? std::min(next_power_of_two(ceil_div(bytes, most_shared_bytes() / 3)), kLargestCluster)
                             : ceil_div(vectors, kBlock / 2 * depth);

@@ -134,12 +134,12 @@ template <int K, int V, class Op, class T>
 __global__ void __launch_bounds__(kWalkers* kWarp, 8)
     walk_kernel(const Op op, const WalkPlan<typename Op::State> plan, const View<const T> x, const RingShape<T> shape,
                 const int width_bits) {
-  let_next_kernel_start();
+  launch_dependents();
   const Slab slab = Slab::of(plan);
   NERV_ROLLED
   for (Range left{slab.top, std::min(slab.top + plan.slab_rows.value(), x.rows)}; left.size() > 0;) {
     const Range span = plan.done ? first_longer(plan.offsets, left, plan.done) : left;
-    await_earlier_kernels();
+    wait_for_prior_grid();
     if (span.size() == 0) return;
     walk<K, V>(op, plan, x, shape, width_bits, slab, span);
     left.begin = span.end;
@@ -188,7 +188,7 @@ template <class Op>
 __global__ void __launch_bounds__(kWalkers* kWarp)
     crossings_kernel(const Op op, const WalkPlan<typename Op::State> plan) {
   const Slab slab = Slab::of(plan);
-  if (slab.number >= plan.slabs) return await_earlier_kernels();
+  if (slab.number >= plan.slabs) return wait_for_prior_grid();
   const auto finish_without_rows = [&](int64_t b, Range rows) {
     NERV_ROLLED
     for (int col = threadIdx.x; col < slab.cols; col += kWarp) op.finish(b, rows, slab.left + col, op.none());
@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kWalkers* kWarp)
   }
   const int64_t number = plan.offsets.find(slab.top);
   const Owner own{plan.offsets.sequence(number), number};
-  await_earlier_kernels();
+  wait_for_prior_grid();
   if (bad) {
     NERV_ROLLED
     for (int64_t b = 0; b < count; ++b) finish_without_rows(b, {0, -1});
@@ -230,10 +230,10 @@ void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>&
                       : has_aligned_rows<N>(x) ? walk_kernel<kWide, V, Op, T>
                                                : walk_kernel<kWide, 1, Op, T>;
 
-  // Two warps for each of a multiprocessor's schedulers fill the memory's queues. Very narrow rows are more work.
+  // Two warps for each of an SM's schedulers fill the memory's queues. Very narrow rows are more work.
   const Gpu& gpu = current_gpu();
   const int bytes = kWalkers * shape.bytes(), resident = std::max(gpu.shared_bytes_per_block / (bytes + 1024), 1);
-  const int warps = gpu.multiprocessors * std::min(kWalkers * resident, width < 16 ? 16 : 8);
+  const int warps = gpu.sm_count * std::min(kWalkers * resident, width < 16 ? 16 : 8);
   const int64_t wanted = std::max<int64_t>(warps / bands, 1);
   const int64_t slab_rows = std::clamp<int64_t>(ceil_div(x.rows, wanted), shape.rows, (1 << 28) / shape.pitch);
   const int64_t slabs = std::max<int64_t>(ceil_div(x.rows, slab_rows), 1), blocks = ceil_div(slabs * bands, kWalkers);
@@ -243,8 +243,8 @@ void reduce_sequences(const Op& op, const Offsets& offsets, const View<const T>&
                                           Divisor(bands), band, open.data()};
   const dim3 threads(kWarp, kWalkers);
   Launch walks(grid_of(blocks), threads, bytes), crossings(grid_of(blocks), threads);
-  if (gpu.architecture >= 90 && done > 0) walks.early();
-  if (gpu.architecture >= 90 && x.rows > 0) crossings.early();
+  if (done > 0) walks.programmatic_dependent();
+  if (x.rows > 0) crossings.programmatic_dependent();
   if (x.rows > 0) walks.run(kernel, op, plan, x, shape, __builtin_ctz(width));
   crossings.run(crossings_kernel<Op>, op, plan);
 }

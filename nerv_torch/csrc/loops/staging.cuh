@@ -1,7 +1,7 @@
 // Copies between global and shared memory. Those on the way in hold no registers, so a whole tile is in flight at once.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "arch/cp_async.cuh"
 #include "loops/vector.cuh"
 
 namespace nerv {
@@ -9,12 +9,8 @@ namespace loops {
 
 constexpr int kLineBytes = 128, kSectorBytes = 32;
 
-// The blocks of kBlock threads that fill a multiprocessor, for the launch bounds of a kernel that waits on memory.
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
-constexpr int kResidentBlocks = 8;
-#else
-constexpr int kResidentBlocks = 4;
-#endif
+// The blocks of kBlock threads that fill an SM, for the launch bounds of a kernel that waits on memory.
+constexpr int kResidentBlocks = kCompiled.threads_per_sm == 2048 ? 8 : 4;
 
 // The launch's shared memory.
 __device__ __forceinline__ unsigned char* staging_area() {
@@ -29,22 +25,6 @@ NERV_HD int in_line(const void* address) { return reinterpret_cast<uintptr_t>(ad
 template <class T, class Count>
 NERV_HD int unaligned_head(const T* address, Count count) {
   return static_cast<int>(std::min<Count>((-in_line(address) & 15) / sizeof(T), count));
-}
-
-// Starts a copy of aligned bytes to shared memory.
-template <int kBytes = 16>
-__device__ __forceinline__ void start_copy(const void* from, void* to) {
-#if __CUDA_ARCH__ >= 800
-  const uint32_t address = shared_address(to);
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
-  } else if constexpr (kBytes >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes) : "memory");
-  } else
-#endif
-  {
-    *static_cast<Pack<char, kBytes>*>(to) = *static_cast<const Pack<char, kBytes>*>(from);
-  }
 }
 
 // A line of elements at any address can be copied in the aligned vectors that cover it, if it keeps its place within
@@ -79,37 +59,16 @@ __device__ __forceinline__ void start_covering(const T* from, int64_t from_step,
   constexpr int N = kVectorWidth<T>;
   if (from + (count - 1) * from_step + N <= end) {
 #pragma unroll kUnroll
-    for (int i = 0; i < count; ++i, from += from_step, to += to_step) start_copy(vector_at(from), vector_at(to));
+    for (int i = 0; i < count; ++i, from += from_step, to += to_step) cp_async(vector_at(from), vector_at(to));
     return;
   }
   NERV_ROLLED
   for (int i = 0; i < count; ++i, from += from_step, to += to_step) {
     const int64_t left = end - vector_at(from);
-    if (left >= N) start_copy(vector_at(from), vector_at(to));
+    if (left >= N) cp_async(vector_at(from), vector_at(to));
     NERV_ROLLED
     for (int k = 0; left < N && k < left; ++k) vector_at(to)[k] = vector_at(from)[k];
   }
-}
-
-// Waits for the copies that this thread has started.
-__device__ __forceinline__ void await_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
-// The same for all but the last kPending groups, each of which `commit_copies` has closed.
-template <int kPending>
-__device__ __forceinline__ void await_copies_but() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-#endif
-}
-
-__device__ __forceinline__ void commit_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
 }
 
 // From Hopper on, one instruction brings a stretch of memory to the L2 cache. Its unaligned ends are left out.
@@ -164,12 +123,12 @@ __device__ __forceinline__ T* staged_like(const T* original, unsigned char* room
 template <class T>
 __device__ __forceinline__ T* stage(const T* from, int count, unsigned char* room) {
   T* const to = staged_like(from, room);
-  share_copy(from, count, [&](int i) { start_copy(from + i, to + i); }, [&](int i) { to[i] = from[i]; });
+  share_copy(from, count, [&](int i) { cp_async(from + i, to + i); }, [&](int i) { to[i] = from[i]; });
   return to;
 }
 
 __device__ __forceinline__ void finish_staging() {
-  await_copies();
+  cp_async_wait_all();
   __syncthreads();
 }
 
@@ -179,7 +138,7 @@ __device__ __forceinline__ void unstage(const T* from, int count, T* to) {
 #if __CUDA_ARCH__ >= 900
   // Hopper's copy engine is the faster way for whole sectors, and much the slower for anything else.
   if (const int bytes = count * sizeof(T); (in_line(to) | bytes) % kSectorBytes == 0) {
-    fence_for_copy_engine();
+    fence_proxy_async();
     __syncthreads();
     if (threadIdx.x + threadIdx.y > 0) return;
     asm volatile(

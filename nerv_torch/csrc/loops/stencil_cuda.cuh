@@ -98,7 +98,7 @@ bool launch_stencil(const Op& op, const View<T>& out, int64_t width) {
   const int sectored = std::lcm(step, kSectorBytes / std::gcd<int>(cols * sizeof(T), kSectorBytes));
   int rows = static_cast<int>(tile_bytes / row_bytes);
   rows = round_up(rows, sectored <= 2 * rows ? sectored : step <= rows ? step : 1);
-  rows = static_cast<int>(std::min<int64_t>(rows, ceil_div(out.rows, 2 * current_gpu().multiprocessors)));
+  rows = static_cast<int>(std::min<int64_t>(rows, ceil_div(out.rows, 2 * current_gpu().sm_count)));
 
   const int out_bytes = staged_bytes<T>(rows * cols), in_bytes = staged_bytes<T>((rows + 2 * reach) * in_cols);
   const size_t room = out_bytes + in_bytes + rows * kDescriptionBytes;

@@ -17,7 +17,7 @@ namespace nerv {
 
 #ifdef __CUDACC__
 
-constexpr int kTileBytes = 24 << 10;  // scratch that leaves room for a full multiprocessor; twice this is the limit
+constexpr int kTileBytes = 24 << 10;       // scratch that leaves room for a full SM; twice this is the limit
 constexpr int kTileItems = loops::kBlock;  // the items that keep a tile's threads busy
 
 // The lanes of type T that one item should hold.

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "arch/warps.cuh"
 #include "common/divisor.h"
 #include "loops/launch.cuh"
 #include "loops/values.h"
@@ -13,8 +14,7 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kWarp = 32, kBlock = 256;
-constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kBlock = 256;
 
 // N elements in registers. Those of 16 bits stay paired in words until they are used: unpacking them at once would
 // make the thread wait for one load before it has issued the next.

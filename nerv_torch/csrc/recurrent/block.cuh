@@ -5,14 +5,14 @@
 
 namespace nerv::recurrent {
 
-constexpr int kTileRows = 8, kProductWarps = 8, kProductThreads = kProductWarps * 32;
+constexpr int kTileRows = 8, kMmaWarps = 8, kMmaThreads = kMmaWarps * 32;
 
 // The cell threads come after the product threads. Each has one unit of one stream of every tile.
 constexpr NERV_HD int cell_threads(int units) { return kTileRows * units; }
 
 template <int kUnits>
 struct Seat {
-  const int index = threadIdx.x - kProductThreads, slot = index / kUnits, unit = index % kUnits;
+  const int index = threadIdx.x - kMmaThreads, slot = index / kUnits, unit = index % kUnits;
 };
 
 // A block's part in one stage: the units from `unit` on, for the streams [first, end) in tiles of `rows`.
@@ -23,7 +23,7 @@ struct Share {
   __device__ Share(const Placement& at, int index, int width, int batch) {
     const Placement::Stage& stage = at.stages[index];
     // From a shuffle, so that each kind of warp works this out for itself, in its own registers.
-    const int x = __shfl_sync(~0u, blockIdx.x, 0), group = blockIdx.y * at.streams;
+    const int x = __shfl_sync(kAllLanes, blockIdx.x, 0), group = blockIdx.y * at.streams;
     const int copy = x / stage.blocks, block = x % stage.blocks;
     unit = min(block * at.units, width - at.units), mates_unit = min((block ^ 1) * at.units, width - at.units);
     spare = block * at.units >= width;

@@ -4,9 +4,9 @@
 // between two exchanges, and no turn waits for memory.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "arch/memory.cuh"
 #include "recurrent/exchange.cuh"
-#include "recurrent/handover.cuh"
+#include "recurrent/partials.cuh"
 
 namespace nerv::recurrent {
 
@@ -97,7 +97,7 @@ class CellThread : Seat<kUnits> {
       : program_(program),
         of_h_(of_h),
         of_c_(of_c),
-        taker_(signals),
+        consumer_(signals),
         states_(reinterpret_cast<float2*>(memory) + index) {
     unit_.fixed =
         Constants<float>::from([&](int k) { return program.constants[k * program.width + of_c.unit + unit]; });
@@ -114,15 +114,15 @@ class CellThread : Seat<kUnits> {
       float2& state = states_[tiles_before * kCellThreads];
       unit_.flags = feed.flags(iteration, tiles_before++), unit_.h = state.x, unit_.c = state.y;
       NERV_UNROLL
-      for (int k = 0; k < S::kReads; ++k) pin(unit_.in[k] = unit_.when_live(feed.reads[k]));
+      for (int k = 0; k < S::kReads; ++k) compute_now(unit_.in[k] = unit_.when_live(feed.reads[k]));
       feed.request((more ? rows.now : rows.next) + share.stream(more ? tile + share.rows : share.first, slot));
       feed.look_ahead(rows.far + stream);
 
-      taker_.template take<S>(unit_.product);
+      consumer_.template take<S>(unit_.product);
       S::run(nerv::bit_cast<Options<float, true>>(program_.options), unit_);
       NERV_UNROLL
       for (int k = 0; k < S::kPublished; ++k) publish(near(feed.phase.writes[k], row, u), unit_.out[k], seated);
-      taker_.release();
+      consumer_.release();
 
       state = {unit_.h, unit_.c};
       NERV_UNROLL
@@ -157,7 +157,7 @@ class CellThread : Seat<kUnits> {
 
   const Program<T>& program_;
   const Share &of_h_, &of_c_;
-  Taker<kUnits> taker_;
+  Consumer<kUnits> consumer_;
   float2* const states_;
   Unit<float> unit_ = {};
 };

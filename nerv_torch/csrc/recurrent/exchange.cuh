@@ -6,7 +6,8 @@
 // each word of a vector access atomic, and nothing depends on the order of two words.
 #pragma once
 
-#include "product/mma.cuh"
+#include "arch/mma.cuh"
+#include "arch/warps.cuh"
 #include "recurrent/program.h"
 
 namespace nerv::recurrent {
@@ -24,34 +25,12 @@ template <class T>
 __device__ __forceinline__ void publish(T* to, float value, bool wanted) {
   uint32_t word;
   if constexpr (sizeof(T) == 4) {
-    word = round_to_tf32(value);
+    word = round_to_tf32(value) & kTf32Bits;
   } else {
-    word = T(value).x | uint32_t{T(__shfl_down_sync(~0u, value, 1)).x} << 16;
+    word = T(value).x | uint32_t{T(__shfl_down_sync(kAllLanes, value, 1)).x} << 16;
     wanted = wanted && threadIdx.x % 2 == 0;
   }
-  if (wanted) asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
-}
-
-// A predicated store. The compiler would branch around each, and so keep a run of them from overlapping.
-template <class Value>
-__device__ __forceinline__ void store_if(bool wanted, void* to, Value value) {
-#define NERV_STORE(type, constraint, Bits)                                                                         \
-  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.global." type " [%0], %1; }" ::"l"(to), \
-               constraint(nerv::bit_cast<Bits>(value)), "r"(static_cast<int>(wanted)))
-  if constexpr (sizeof(Value) == 2) NERV_STORE("b16", "h", uint16_t);
-  if constexpr (sizeof(Value) == 4) NERV_STORE("b32", "r", uint32_t);
-#undef NERV_STORE
-}
-
-// Makes the compiler work a value out here, ahead of a wait, and not after it.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)); }
-
-__device__ __forceinline__ void poll(uint4& words, const void* from, bool wanted) {
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
-      "  @wanted ld.relaxed.gpu.global.v4.b32 {%0,%1,%2,%3}, [%4]; }"
-      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "l"(from), "r"(static_cast<int>(wanted)));
+  if (wanted) store_relaxed(to, word);
 }
 
 template <int kCount>

@@ -146,7 +146,7 @@ class Layer {
 
     if (d.h0) {  // the first stage's product, once more
       const Phase<T>& first = program_.phases[0];
-      multiply(outermost(history, in_.schedule.reverse).view(batch_, first.depth()), first.weight.transposed(),
+      multiply(outermost(history, in_.schedule.reverse).view(batch_, first.k()), first.weight.transposed(),
                View<F>{program_.carried, batch_, outputs_, program_.width}, 1);
     }
     space_.release(w_hh);
@@ -162,7 +162,7 @@ class Layer {
                space_.output(Grid::of(d.w_proj), outputs_, hidden_));
     if (d.w_hh) {
       const AnyView d_w_hh = space_.output(Grid::of(d.w_hh, in_.gates), hidden_, outputs_);
-      const int from_state = program_.phases[0].depth();  // the rows that multiply the previous output
+      const int from_state = program_.phases[0].k();  // the rows that multiply the previous output
       multiply(d_state.view(rows_, from_state).transposed(), previous.view(rows_, outputs_),
                d_w_hh.some_rows(0, from_state));
       if (in_.cell == Cell::kGruResetBefore) {
@@ -227,7 +227,7 @@ class Layer {
   }
 
   void multiply(const AnyView& a, const AnyView& b, const AnyView& out, double beta = 0) const {
-    product(a, b, out, 1, beta, in_.tf32);
+    gemm(a, b, out, 1, beta, in_.tf32);
   }
 
   View<T> state_weight() { return space_.input(Grid::of(in_.w_hh, in_.gates), hidden_, outputs_); }

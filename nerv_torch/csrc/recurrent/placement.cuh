@@ -50,17 +50,17 @@ Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups, bo
   for (size_t p = 0; p < sizeof...(S); ++p) {
     Placement::Stage& stage = at.stages[p];
     stage.blocks = blocks_for<kUnits, S...>(program.phases[p].width);
-    stage.streams = ceil_div(at.streams, with_copies ? gpu.multiprocessors / at.groups / stage.blocks : 1);
+    stage.streams = ceil_div(at.streams, with_copies ? gpu.sm_count / at.groups / stage.blocks : 1);
     const int tiles = ceil_div(stage.streams, kTileRows);
     stage.rows = ceil_div(stage.streams, tiles);
     stage.weights_at = shared;
-    shared += shared_bytes[p](program.phases[p].depth());
+    shared += shared_bytes[p](program.phases[p].k());
     stage.flags_at = shared;
     shared += tiles * kTileRows * kFlagSteps;
     at.blocks = std::max(at.blocks, stage.blocks * ceil_div(at.streams, stage.streams));
     at.in_lockstep = at.in_lockstep || tiles == 1;
 
-    const double vector = sizeof(T) * program.phases[p].depth(), weights = vector * products[p] * kUnits;
+    const double vector = sizeof(T) * program.phases[p].k(), weights = vector * products[p] * kUnits;
     const double reading = stage.rows * vector / (1 + wide[p]);
     const double turn = std::max({0.1 + kUnits / 45.0, weights / 2.1e5, reading / 4.3e4});
     setup += weights / 3e4;
@@ -76,7 +76,7 @@ Estimate estimate_groups(const Program<T>& program, Stages<S...>, int groups, bo
 template <int kUnits, class T, class... S>
 Estimate estimate_persistent(const Program<T>& program, Stages<S...> stages) {
   const Gpu& gpu = current_gpu();
-  const int most = gpu.architecture == 90 ? gpu.multiprocessors / blocks_for<kUnits, S...>(program.width) : 0;
+  const int most = gpu.has_wgmma ? gpu.sm_count / blocks_for<kUnits, S...>(program.width) : 0;
   Estimate best;
   for (int groups = most; groups > 0 && groups > most - 3; --groups) {
     for (const bool with_copies : {false, true}) {
@@ -89,7 +89,7 @@ Estimate estimate_persistent(const Program<T>& program, Stages<S...> stages) {
 
 // The kernel's offsets have 32 bits.
 template <class T>
-bool is_near(const Program<T>& program) {
+bool offsets_fit_32_bits(const Program<T>& program) {
   int64_t stride = 0, weights = 0;
   for (const Phase<T>& phase : program.phases) {
     stride = std::max<int64_t>(stride, phase.operand.stride);
@@ -103,7 +103,7 @@ bool is_near(const Program<T>& program) {
 
 template <class T>
 std::optional<Placement> place(const Program<T>& program, Path path) {
-  if (!is_near(program)) return {};
+  if (!offsets_fit_32_bits(program)) return {};
   return with_stages(program.cell, program.backward, [&](auto stages) {
     const Estimate choices[] = {estimate_stepped(program, stages), estimate_persistent<16>(program, stages),
                                 estimate_persistent<32>(program, stages)};
@@ -114,9 +114,9 @@ std::optional<Placement> place(const Program<T>& program, Path path) {
 
 template <class T, class... S>
 void launch(const Program<T>& program, const Placement& at, Stages<S...>) {
-  loops::Launch grid(dim3(at.blocks, at.groups), kProductThreads + cell_threads(at.units), at.shared_bytes);
+  loops::Launch grid(dim3(at.blocks, at.groups), kMmaThreads + cell_threads(at.units), at.shared_bytes);
   if (kPaired<S...>) grid.in_clusters(2);
-  grid.together().run(at.units == 16 ? persistent_kernel<T, 16, S...> : persistent_kernel<T, 32, S...>, program, at);
+  grid.cooperative().run(at.units == 16 ? persistent_kernel<T, 16, S...> : persistent_kernel<T, 32, S...>, program, at);
 }
 
 template <class T>

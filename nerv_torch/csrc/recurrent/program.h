@@ -28,7 +28,7 @@ struct Phase {
   View<const T> weight;
   Plane<T> operand, reads[kMaxReads], writes[kMaxWrites];
 
-  NERV_HD int depth() const { return static_cast<int>(weight.cols); }
+  NERV_HD int k() const { return static_cast<int>(weight.cols); }
 };
 
 template <class T>

@@ -1,10 +1,10 @@
-// A product warp's weights, which stay on the multiprocessor for the whole sequence.
+// A MMA warp's weights, which stay on the SM for the whole sequence.
 //
 // They are the tensor cores' large operand: kTiles tiles of 16 rows, by the warp's run of chunks of the summed axis. A
 // lane reads 16 adjacent bytes of a chunk, which permutes that axis; the weights are loaded with the same permutation.
 #pragma once
 
-#include "recurrent/reader.cuh"
+#include "recurrent/poller.cuh"
 
 namespace nerv::recurrent {
 
@@ -72,7 +72,7 @@ struct ResidentWeights {
       left &= left - 1;
     };
     constexpr int kAtOnce = kResident > 4 ? 10 : 6;  // a second stage has fewer registers to spare
-    uint64_t left = ~uint64_t{resident};             // a multiprocessor holds fewer than 64 for each warp
+    uint64_t left = ~uint64_t{resident};             // an SM holds fewer than 64 for each warp
 #pragma unroll 1
     for (int slot = 0; slot < slots(run); slot += kAtOnce) {
       Fragment fragments[kAtOnce];

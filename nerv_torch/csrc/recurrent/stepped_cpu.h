@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "common/device.h"
-#include "product/gemm.h"
-#include "product/panel.h"
+#include "gemm/gemm.h"
+#include "gemm/panel.h"
 #include "recurrent/program.h"
 
 namespace nerv::recurrent {
@@ -31,9 +31,9 @@ class Stepper {
   }
 
   void step(int t) const {
-    const int batch = program_.schedule.batch, row_blocks = ceil_div(batch, kRows), depth = phase_.depth();
+    const int batch = program_.schedule.batch, row_blocks = ceil_div(batch, kRows), depth = phase_.k();
     const View<T> operand = phase_.operand.from(t * batch, 0).view(batch, depth), memory = memory_.view<T>();
-    if (!packed_) product(operand, phase_.weight.transposed(), memory, 1, 0, false);
+    if (!packed_) gemm(operand, phase_.weight.transposed(), memory, 1, 0, false);
 
     const int64_t work =
         int64_t{std::min(batch + 2, kRows)} * S::kProducts * kPanelWidth * (kCellWork + packed_ * depth);

@@ -1,8 +1,8 @@
 // One stage on any GPU: a cuBLAS product, then one thread for each unit of each stream.
 #pragma once
 
+#include "gemm/gemm.h"
 #include "loops/launch.cuh"
-#include "product/gemm.h"
 #include "recurrent/program.h"
 
 namespace nerv::recurrent {
@@ -17,7 +17,7 @@ __global__ void stage_kernel(const __grid_constant__ Program<T> program, const _
   using F = Acc<T>;
   const int across = phase.width / kBlockUnits, first = blockIdx.x / across * kBlockStreams, slot = threadIdx.y;
   const int b = first + slot, u = blockIdx.x % across * kBlockUnits + threadIdx.x, row = t * program.schedule.batch + b;
-  loops::await_earlier_kernels();
+  wait_for_prior_grid();
   F sums[kMaxSums] = {}, total = slot < S::kSums ? program.carry(kStates + slot, first, u) : 0;
   if (b < program.schedule.batch) {
     run_unit<S>(
@@ -52,10 +52,9 @@ class Stepper {
   void step(int t) const {
     const int batch = program_.schedule.batch;
     const View<Acc<T>> products = products_.view<Acc<T>>();
-    product(phase_.operand.from(t * batch, 0).view(batch, phase_.depth()), phase_.weight.transposed(), products, 1, 0,
-            tf32_);
-    loops::launch_early(stage_kernel<S, T>, int64_t{phase_.width / kBlockUnits} * ceil_div(batch, kBlockStreams),
-                        dim3(kBlockUnits, kBlockStreams), 0, program_, phase_, products.data, t);
+    gemm(phase_.operand.from(t * batch, 0).view(batch, phase_.k()), phase_.weight.transposed(), products, 1, 0, tf32_);
+    loops::launch_dependent(stage_kernel<S, T>, int64_t{phase_.width / kBlockUnits} * ceil_div(batch, kBlockStreams),
+                            dim3(kBlockUnits, kBlockStreams), 0, program_, phase_, products.data, t);
   }
 
  private:

@@ -198,13 +198,13 @@ NERV_HD void move(const Transfers& all, uint32_t tile, int thread, int end) {
 template <class F>
 __global__ void __launch_bounds__(kThreads, 2) transfer_kernel(const __grid_constant__ Transfers all) {
   const int thread = threadIdx.x;
-  loops::await_earlier_kernels();
+  wait_for_prior_grid();
   move<F>(all, blockIdx.x, thread, thread + 1);
 }
 
 template <class F>
 void launch(const Transfers& all) {
-  loops::launch_early(transfer_kernel<F>, all.ends[all.count - 1], kThreads, 0, all);
+  loops::launch_dependent(transfer_kernel<F>, all.ends[all.count - 1], kThreads, 0, all);
 }
 
 #else

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "product/gemm.h"
+#include "gemm/gemm.h"
 #include "recurrent/transfer.h"
 
 namespace nerv::recurrent {

@@ -26,7 +26,7 @@ NERV_HD Ranked alone(const Offsets& offsets, int64_t b) {
 // A level merges blockDim.y runs. A block takes a warp's worth of sequences, and each of its warps finds their places
 // in one run: the first level by counting, since its runs are not sorted, and the others by bisection.
 constexpr int kMostWays = 16;
-using loops::kWarp;
+using kWarp;
 
 template <bool kFirst>
 __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* from, Ranked* to) {
@@ -34,7 +34,7 @@ __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* f
   const int64_t count = offsets.count(), place = int64_t{blockIdx.x} * kWarp + threadIdx.x,
                 i = std::min(place, count - 1);
   const int64_t first = i & -(blockDim.y * run), begin = first + threadIdx.y * run, end = std::min(begin + run, count);
-  loops::await_earlier_kernels();
+  wait_for_prior_grid();
   Ranked own = kFirst ? alone(offsets, i) : from[i];
   int64_t passed = 0, frames = 0;
   if constexpr (kFirst) {
@@ -59,13 +59,13 @@ __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* f
 
 // `room` holds twice the sequences. Returns the half in which they end.
 const Ranked* sort_sequences(const Offsets& offsets, Ranked* room) {
-  const int64_t count = offsets.count(), one_wave = 2048 * current_gpu().multiprocessors;
+  const int64_t count = offsets.count(), one_wave = 2048 * current_gpu().sm_count;
   Ranked *sorted = room, *spare = room + count;
   for (int64_t run = kWarp, ways; run == kWarp || run < count; run *= ways, std::swap(sorted, spare)) {
     const int64_t wanted = std::min(ceil_div(count, run), std::max<int64_t>(one_wave / count / 2, 4));
     ways = loops::next_power_of_two(std::clamp<int64_t>(wanted, 2, kMostWays));
-    loops::launch_early(run == kWarp ? merge_kernel<true> : merge_kernel<false>, ceil_div(count, kWarp),
-                        dim3(kWarp, ways), 0, offsets, run, sorted, spare);
+    loops::launch_dependent(run == kWarp ? merge_kernel<true> : merge_kernel<false>, ceil_div(count, kWarp),
+                            dim3(kWarp, ways), 0, offsets, run, sorted, spare);
   }
   return sorted;
 }

@@ -12,7 +12,7 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kPieceThreads = 256, kPieceBlocks = 4;  // for each multiprocessor
+constexpr int kPieceThreads = 256, kPieceBlocks = 4;  // for each SM
 constexpr int kBandVectors = 16, kPieceBytes = 64 << 10;
 constexpr int kMostPieces = 256;  // each merges the states of all
 
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kPieceThreads, kPieceBlocks)
     outliers_kernel(const Op op, const Outliers<T, kInputs, typename Op::State> plan) {
   __shared__ Piece pieces[kWarp];
   const Offsets& offsets = plan.offsets;
-  let_next_kernel_start();
+  launch_dependents();
   bool bad = false;
   for (int64_t b = blockIdx.x * kPieceThreads + threadIdx.x; kWrites && b < offsets.count();
        b += gridDim.x * kPieceThreads)
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kPieceThreads, kPieceBlocks)
     const Piece own = threadIdx.x < kWarp ? piece_of(plan, first + threadIdx.x * gridDim.x) : Piece{};
     if (!__syncthreads_or(own.count)) continue;
     if (threadIdx.x < kWarp) pieces[threadIdx.x] = own;
-    if (kWrites) await_earlier_kernels();
+    if (kWrites) wait_for_prior_grid();
     __syncthreads();
     NERV_ROLLED
     for (int i = 0; i < kWarp; ++i) {
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kPieceThreads, kPieceBlocks)
 
   // Bad offsets leave some rows to no block, so all are written as NaN. One block's wait keeps the launches in order.
   bad = __syncthreads_or(bad);
-  if (bad || blockIdx.x == 0) await_earlier_kernels();
+  if (bad || blockIdx.x == 0) wait_for_prior_grid();
   for (int64_t i = threadIdx.x; bad && i < plan.out.rows * plan.out.cols; i += kPieceThreads)
     plan.out(i / plan.out.cols, i % plan.out.cols) = not_a_number<T>();
 }
@@ -139,9 +139,9 @@ void launch_outliers(const Op& op, const Offsets& offsets, int64_t longest, cons
   const Outliers<T, kInputs, typename Op::State> plan{
       offsets, out, in, longest, marks * bands, band, piece_rows, Divisor(bands), Divisor(spacing), states.data()};
   const int64_t blocks = std::min<int64_t>(std::max(plan.tasks, ceil_div(offsets.count(), kPieceThreads)),
-                                           kPieceBlocks * current_gpu().multiprocessors);
-  if (marks > 0) launch_early(outliers_kernel<false, N, Op, T, kInputs>, blocks, kPieceThreads, 0, op, plan);
-  launch_early(outliers_kernel<true, N, Op, T, kInputs>, blocks, kPieceThreads, 0, op, plan);
+                                           kPieceBlocks * current_gpu().sm_count);
+  if (marks > 0) launch_dependent(outliers_kernel<false, N, Op, T, kInputs>, blocks, kPieceThreads, 0, op, plan);
+  launch_dependent(outliers_kernel<true, N, Op, T, kInputs>, blocks, kPieceThreads, 0, op, plan);
 }
 
 }  // namespace loops

@@ -20,7 +20,7 @@
 namespace nerv {
 namespace loops {
 
-// Two blocks share a multiprocessor's shared memory. A thread has more columns to merge in 16 bits, so there it gets
+// Two blocks share an SM's shared memory. A thread has more columns to merge in 16 bits, so there it gets
 // more rows too.
 template <class T>
 constexpr int kStripThreads = sizeof(T) == 2 ? 256 : 512;
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
   using State = typename Op::State;
   using Slot = Stored<T, N>;
   constexpr int kInputs = sizeof...(kInput);
-  let_next_kernel_start();
+  launch_dependents();
   unsigned char* const shared = staging_area();
   const int team_threads = blockDim.x * blockDim.y, threads = team_threads * blockDim.z;
   const Board<Op> board{reinterpret_cast<State*>(shared) + threadIdx.z * team_threads * N,
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
     };
 
 #pragma unroll 4
-    for (int j = 0; j < held; ++j) (start_copy<sizeof(Slot)>(source(kInput, j), slot(kInput, j)), ...);
+    for (int j = 0; j < held; ++j) (cp_async<sizeof(Slot)>(source(kInput, j), slot(kInput, j)), ...);
     State states[N];
     each_lane<N>([&](int k) { states[k] = op.none(); });
     const auto add = [&](int, const auto& x) {
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kStripThreads<T>, 1024 / kStripThreads<T>)
     };
     if (N > 1) each_stray([&](int k, int64_t i) { states[k] = op.add(states[k], 0, value_of(in[kInput].data[i])...); });
     each_distant(add);
-    await_copies();
+    cp_async_wait_all();
     each_held(add);
     if (gridDim.y > 1) (look_ahead<N>(plan, task + gridDim.x, in[kInput]), ...);
 
@@ -185,7 +185,7 @@ int64_t launch_strips(const Op& op, const Offsets& offsets, int fold, const View
   NERV_CHECK(tasks < 1 << 30, "the input needs ", tasks, " blocks, more than a grid can have");
 
   // A team is several blocks if one would read more than a fifth of a mean sequence again.
-  const int resident = 2 * gpu.multiprocessors;
+  const int resident = 2 * gpu.sm_count;
   const int most_slots = slots_of(depth < levels ? width * depth * abreast : kThreads);
   const int64_t needed = ceil_div(mean * 4, 5 * depth * most_slots);
   const int teams = needed > 1 ? std::clamp<int64_t>(resident / needed, 1, tasks) : tasks;
@@ -196,7 +196,7 @@ int64_t launch_strips(const Op& op, const Offsets& offsets, int fold, const View
 
   const int slots = std::min<int64_t>(ceil_div(length, depth * blocks), most_slots);
   // A thread that goes on beyond its slots should not take much longer than the whole launch otherwise would.
-  const int64_t patience = std::max<int64_t>(out.rows * out.cols * sizeof(T) / (32 << 10) / gpu.multiprocessors, 32);
+  const int64_t patience = std::max<int64_t>(out.rows * out.cols * sizeof(T) / (32 << 10) / gpu.sm_count, 32);
   const int64_t longest = blocks > 1 ? offsets.rows() : std::max<int64_t>((2 * slots + patience) * depth * fold, 256);
   const StripPlan<State> plan{offsets,
                               Divisor(strips),
@@ -209,7 +209,7 @@ int64_t launch_strips(const Op& op, const Offsets& offsets, int fold, const View
                               {posted.data(), arrivals.data()}};
   const size_t bytes = width * depth * abreast * (slots * kSlotBytes + (depth * blocks * fold > 1) * kStateBytes);
   Launch grid(dim3(teams, blocks), dim3(width, depth, abreast), bytes);
-  if (blocks > 1) grid.together();
+  if (blocks > 1) grid.cooperative();
   grid.run(strips_kernel<N, Op, T, kInput...>, op, plan, out, in);
   return longest;
 }

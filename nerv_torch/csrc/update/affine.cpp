@@ -1,5 +1,5 @@
-// The whole update of an affine layer, from its input and its error.
-#include "product/gemm.h"
+// The whole update of an affine layer, from its input and its output's gradient.
+#include "gemm/gemm.h"
 #include "reduce/columns.h"
 #include "update/momentum.h"
 
@@ -21,16 +21,16 @@ void affine_update(const Tensor& x, const Tensor& err, const Tensor& weight, con
   check_apart(velocity, {&x, &err, &copy});
 
 #ifdef __CUDACC__
-  const auto in_one_pass = [&](auto type, auto rounded) {
+  const auto in_one_pass = [&](auto type, auto tensor_cores) {
     using T = typename decltype(type)::type;
     return x.dtype() == dtype_of<T>() && weight.dtype() == Dtype::kFloat32 &&
-           affine::try_update<decltype(rounded)::value, T>(
+           affine::try_update<decltype(tensor_cores)::value, T>(
                {x.view<const T>(), err.view<const T>(), weight.view<float>(),
                 matrix<float>("velocity", velocity, shape), matrix<BFloat16>("copy", copy, shape),
                 matrix<float>("bias", bias, bias_shape), matrix<float>("bias_velocity", bias_velocity, bias_shape),
                 StoredRule(rule, guard)});
   };
-  if (in_one_pass(Type<BFloat16>{}, std::false_type{})) return;
+  if (in_one_pass(Type<BFloat16>{}, std::true_type{})) return;
   if (tf32 ? in_one_pass(Type<float>{}, std::true_type{}) : in_one_pass(Type<float>{}, std::false_type{})) return;
 #endif
 

@@ -1,95 +1,112 @@
-// The weight gradient x^T @ err, momentum, decay, update and low-precision copy, with the gradient never in memory.
+// The weight gradient x^T @ grad, momentum, decay, update and low-precision copy, with the gradient never in memory.
 //
-// A block walks over 128 x 128 tiles of the weight with three kinds of warp. One keeps a ring of slices of x and err
-// filled. Eight sum the next tile's gradient from it and leave that in shared memory. Eight more stream the weight's
-// rows through the update rule meanwhile, so memory is never idle. The multiprocessors left over take the bias.
+// A block walks over tiles of the weight with three kinds of warp. Producers keep the pipeline of x and grad filled.
+// Eight MMA warps compute the next tile's gradient and leave it in shared memory. Meanwhile eight more stream the last
+// tile's rows through the update rule, so memory is never idle. The SMs left over take the bias.
 #pragma once
 
+#include "arch/warps.cuh"
+#include "gemm/accumulator.cuh"
+#include "gemm/pipeline.cuh"
 #include "loops/launch.cuh"
-#include "product/roles.cuh"
-#include "product/sums.cuh"
 #include "update/affine_rows.cuh"
 
 namespace nerv::affine {
 
-constexpr int kStages = 4, kFewestBiasBlocks = 4;
-constexpr int kBlockThreads = 2 * kThreads + 128;  // registers change hands by fours of warps
+constexpr int kFewestBiasBlocks = 4;
+constexpr int kBlockThreads = 2 * kMmaThreads + 128;  // setmaxnreg works on whole warpgroups
 
-template <class T>
-using Slice = sliced::Slice<T, sliced::Summed::kRows>;
-
-template <class Sums>
+// Hopper has the shared memory and, through setmaxnreg, the registers for tiles of 128 x 128. Other GPUs take 64 x 128,
+// which fits 99 KB.
+template <class T, bool kHopper>
 struct Shared {
-  sliced::Ring<Sums, kStages> ring;
-  Gradient gradient;
-  Arrival summed, applied;
+  static constexpr int kRows = kHopper ? kTile : kTile / 2;
+  using X = tiled::Tile<T, tiled::Major::kMN, kRows>;
+  using Grad = tiled::Tile<T, tiled::Major::kMN>;
+
+  tiled::Pipeline<X, Grad, kHopper ? 4 : 2> pipeline;
+  GradientRow gradient[kRows];
+  Mbarrier computed, applied;
 };
 
-template <class Sums, class T>
+template <class T, bool kTensorCores>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    update_kernel(const __grid_constant__ Operands<T> op, const __grid_constant__ CUtensorMap x,
-                  const __grid_constant__ CUtensorMap err, int blocks) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared<Sums>*>(memory);
-  const unsigned warp = warp_index();
-  const int slices = ceil_div(static_cast<int>(op.x.rows), Slice<T>::kDepth);
-  const int across = ceil_div(static_cast<int>(op.weight.cols), kTile);
-  if (blockIdx.x >= blocks) {
-    for (int tile = blockIdx.x - blocks; tile < across && warp < 2 * kWarps; tile += gridDim.x - blocks)
-      update_bias(op, tile * kTile, shared.gradient);
-    return;
-  }
-  shared.ring.open();
-  if (threadIdx.x == 2 * kThreads) shared.summed.open(kThreads), shared.applied.open(kThreads);
-  __syncthreads();
+    update_kernel(const __grid_constant__ Operands<T> op, const __grid_constant__ tiled::Source<T> x,
+                  const __grid_constant__ tiled::Source<T> grad, int blocks) {
+  if constexpr (kTensorCores ? kCompiled.has_mma : kCompiled.has_wgmma) {
+    using Memory = Shared<T, kCompiled.has_wgmma>;
+    constexpr int kRows = Memory::kRows, kK = Memory::X::kK;
+    extern __shared__ __align__(1024) char memory[];
+    auto& shared = *reinterpret_cast<Memory*>(memory);
+    const unsigned warp = warp_index();
+    const int k_tiles = ceil_div(static_cast<int>(op.x.rows), kK);
+    const int across = ceil_div(static_cast<int>(op.weight.cols), kTile);
+    if (blockIdx.x >= blocks) {
+      for (int tile = blockIdx.x - blocks; tile < across && warp < 2 * kMmaWarps; tile += gridDim.x - blocks)
+        update_bias(op, tile * kTile, shared.gradient);
+      return;
+    }
+    shared.pipeline.init();
+    if (threadIdx.x == 2 * kMmaThreads) shared.computed.init(kMmaThreads), shared.applied.init(kMmaThreads);
+    __syncthreads();
 
-  const auto each_tile = [&](auto body) {
-    const int tiles = ceil_div(static_cast<int>(op.weight.rows), kTile) * across;
-    for (int tile = blockIdx.x, round = 0; tile < tiles; tile += blocks, ++round)
-      body(round, tile / across * kTile, tile % across * kTile);
-  };
-  if (warp < kWarps) {
-    grow_registers<128>();
-    each_tile([&](int round, int, int) {
-      Sums sums{warp};
-      shared.ring.add_to(sums, round * slices, slices);
-      if (round > 0) shared.applied.wait(round - 1);
-      sums.each([&](int row, int col, float2 pair) { reinterpret_cast<float2&>(shared.gradient[row][col]) = pair; });
-      shared.summed.arrive();
-    });
-  } else if (warp < 2 * kWarps) {
-    const Rule<float> rule = op.rule.template fetch<float>();
-    each_tile([&](int round, int row, int col) {
-      update_tile(op, rule, row, col, shared.gradient, [&] { shared.summed.wait(round); });
-      shared.applied.arrive();
-    });
-  } else {
-    shrink_registers<32>();
-    if (threadIdx.x > 2 * kThreads) return;
-    each_tile([&](int round, int row, int col) {
-      for (int i = 0; i < slices; ++i) shared.ring.fill(round * slices + i, x, row, err, col, i * Slice<T>::kDepth);
-    });
+    const auto corner = [&](int tile) { return Corner{tile / across * kRows, tile % across * kTile}; };
+    const auto each_tile = [&](auto body) {
+      const int tiles = ceil_div(static_cast<int>(op.weight.rows), kRows) * across;
+      for (int tile = blockIdx.x, round = 0; tile < tiles; tile += blocks, ++round) body(round, tile);
+    };
+    if (warp < kMmaWarps) {
+      grow_registers<128>();
+      each_tile([&](int round, int) {
+        tiled::Accumulator<typename Memory::X, typename Memory::Grad, kTensorCores> accumulator{warp};
+        shared.pipeline.accumulate(accumulator, round * k_tiles, k_tiles);
+        if (round > 0) shared.applied.wait(round - 1);
+        accumulator.each(
+            [&](int row, int col, float2 pair) { reinterpret_cast<float2&>(shared.gradient[row][col]) = pair; });
+        shared.computed.arrive();
+      });
+    } else if (warp < 2 * kMmaWarps) {
+      const Rule<float> rule = op.rule.template fetch<float>();
+      each_tile([&](int round, int tile) {
+        update_tile(op, rule, corner(tile), corner(tile + blocks), shared.gradient,
+                    [&] { shared.computed.wait(round); });
+        shared.applied.arrive();
+      });
+    } else {
+      shrink_registers<32>();
+      if (threadIdx.x >= 2 * kMmaThreads + tiled::kProducerThreads) return;
+      each_tile([&](int round, int tile) {
+        const auto [row, col] = corner(tile);
+        for (int i = 0; i < k_tiles; ++i) {
+          shared.pipeline.load_a(round * k_tiles + i, x, row, i * kK);
+          shared.pipeline.load_b(round * k_tiles + i, grad, col, i * kK);
+        }
+      });
+      cp_async_wait_all();
+    }
   }
-#endif
 }
 
-// False if the operands or the GPU do not suit the kernel.
-template <bool kTf32, class T>
+template <class Memory, bool kTensorCores, class T>
+void launch_update(const Operands<T>& op) {
+  const int sms = current_gpu().sm_count, across = ceil_div(op.weight.cols, kTile);
+  const int64_t tiles = ceil_div(op.weight.rows, Memory::kRows) * across;
+  const int blocks = ceil_div(tiles, ceil_div(tiles, std::max(sms - kFewestBiasBlocks, 1)));
+  const int bias_blocks = op.bias ? std::clamp(sms - blocks, 1, across) : 0;
+  loops::launch(update_kernel<T, kTensorCores>, blocks + bias_blocks, kBlockThreads, sizeof(Memory), op,
+                Memory::X::source(op.x, kTensorCores), Memory::Grad::source(op.grad, kTensorCores), blocks);
+}
+
+// False if the operands or the GPU do not suit the kernel. Strict float32 gains only on Hopper's larger tiles.
+template <bool kTensorCores, class T>
 bool try_update(const Operands<T>& op) {
-  using Sums = sliced::Sums<Slice<T>, Slice<T>, kTf32>;
-  constexpr auto kernel = update_kernel<Sums, T>;
+  using tiled::has_aligned_rows;
   const Gpu& gpu = current_gpu();
-  const int64_t tiles = ceil_div(op.weight.rows, kTile) * ceil_div(op.weight.cols, kTile);
-  const bool suits = gpu.architecture == 90 && op.x.rows > 0 && op.weight.cols >= 4 && suits_boxes(op.x) &&
-                     suits_boxes(op.err) && suits_boxes(op.weight) && suits_boxes(op.velocity) &&
-                     suits_boxes(op.copy, 8);
-  if (!suits || tiles == 0) return false;
-  const int blocks = ceil_div(tiles, ceil_div(tiles, gpu.multiprocessors - kFewestBiasBlocks));
-  const int bias_blocks =
-      op.bias ? std::min<int64_t>(ceil_div(op.weight.cols, kTile), gpu.multiprocessors - blocks) : 0;
-  loops::launch(kernel, blocks + bias_blocks, kBlockThreads, sizeof(Shared<Sums>), op,
-                Slice<T>::Part::describe(op.x, kTf32), Slice<T>::Part::describe(op.err, kTf32), blocks);
+  const bool suits = (kTensorCores ? gpu.has_mma : gpu.has_wgmma) && op.x.rows > 0 && op.weight.rows > 0 &&
+                     op.weight.cols >= 4 && has_aligned_rows(op.x) && has_aligned_rows(op.grad) &&
+                     has_aligned_rows(op.weight) && has_aligned_rows(op.velocity) && has_aligned_rows(op.copy, 8);
+  if (!suits) return false;
+  gpu.has_wgmma ? launch_update<Shared<T, true>, kTensorCores>(op) : launch_update<Shared<T, false>, kTensorCores>(op);
   return true;
 }
 

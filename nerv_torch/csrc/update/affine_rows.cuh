@@ -1,17 +1,21 @@
 // The one-pass affine update's memory side: the rule applied to a tile of the weight, and to the bias.
 #pragma once
 
-#include "product/slices.cuh"
+#include "gemm/tile.cuh"
 #include "update/rule.h"
 
 namespace nerv::affine {
 
-using sliced::kThreads, sliced::kTile, sliced::kWarps;  // as many threads apply a gradient as sum it
-using Gradient = float[kTile][kTile + 8];
+using tiled::at, tiled::kMmaThreads, tiled::kMmaWarps, tiled::kTile;  // as many threads apply a gradient as compute it
+using GradientRow = float[kTile + 8];
+
+struct Corner {
+  int row, col;
+};
 
 template <class T>
 struct Operands {
-  View<const T> x, err;
+  View<const T> x, grad;
   View<float> weight, velocity;
   View<BFloat16> copy;
   View<float> bias, bias_velocity;
@@ -36,15 +40,15 @@ struct Rows {
     }
   }
 
-  template <class T>
+  template <class T, int kRows>
   __device__ __forceinline__ void update(const Operands<T>& op, const Rule<float>& rule, int first, int col,
-                                         const Gradient& tile) {
+                                         const GradientRow (&tile)[kRows]) {
     asm volatile("" : "+r"(first));  // working the addresses out again is cheaper than keeping those of the loads
     NERV_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const int row = first + 8 * i;
       if (row >= static_cast<int>(op.weight.rows)) break;
-      const Floats gradient = reinterpret_cast<const Floats&>(tile[first % kTile + 8 * i][col % kTile]);
+      const Floats gradient = reinterpret_cast<const Floats&>(tile[first % kRows + 8 * i][col % kTile]);
       Pack<BFloat16, kWidth> copy;
       NERV_UNROLL
       for (int j = 0; j < kWidth; ++j) {
@@ -67,50 +71,55 @@ __device__ __forceinline__ void prefetch_rows(const Operands<T>& op, int first_r
   prefetch_line(at<float>(op.velocity, row, col));
 }
 
-// A warp takes every eighth row of the tile, in four turns, two of them in flight at a time. The first two start
-// before the gradient is ready, and the others wait in the L2 cache.
-template <class T, class Wait>
-__device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<float>& rule, int first_row,
-                                            int first_col, const Gradient& tile, const Wait& await_gradient) {
-  const int row = first_row + threadIdx.x / 32 % 8, col = first_col + threadIdx.x % 32 * 4;
+// A warp takes every eighth row of the tile, in groups of four rows. It loads two groups before the gradient is ready,
+// and prefetches the two after those into L2. In a tile of 64 rows they belong to the block's `next` tile.
+template <class T, int kRows, class Wait>
+__device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<float>& rule, Corner corner, Corner next,
+                                            const GradientRow (&tile)[kRows], const Wait& wait_for_gradient) {
+  const int warp = threadIdx.x / 32 % 8, row = corner.row + warp, col = corner.col + threadIdx.x % 32 * 4;
   const bool whole = col + 4 <= op.weight.cols;
   Rows<4, 4> even, odd;
   even.load(op, row, whole ? col : 0), odd.load(op, row + 32, whole ? col : 0);
-  await_gradient();
-  prefetch_rows(op, row + kTile / 2, first_col);
+  wait_for_gradient();
+  kRows > 64 ? prefetch_rows(op, row + 64, corner.col) : prefetch_rows(op, next.row + warp, next.col);
   if (rule.active && whole) {
-    even.update(op, rule, row, col, tile), even.load(op, row + 64, col);
-    odd.update(op, rule, row + 32, col, tile), odd.load(op, row + 96, col);
-    even.update(op, rule, row + 64, col, tile), odd.update(op, rule, row + 96, col, tile);
+    NERV_UNROLL
+    for (int done = 0; done < kRows; done += 64) {
+      even.update(op, rule, row + done, col, tile);
+      if (done + 64 < kRows) even.load(op, row + done + 64, col);
+      odd.update(op, rule, row + done + 32, col, tile);
+      if (done + 64 < kRows) odd.load(op, row + done + 96, col);
+    }
   }
   __syncwarp();
   if (rule.active && !whole) {
-    for (int i = 0; col + i / 4 < op.weight.cols; ++i) {
+    constexpr int kGroups = kRows / 32;
+    for (int i = 0; col + i / kGroups < op.weight.cols; ++i) {
       Rows<1, 4> edge;
-      edge.load(op, row + i % 4 * 32, col + i / 4);
-      edge.update(op, rule, row + i % 4 * 32, col + i / 4, tile);
+      edge.load(op, row + i % kGroups * 32, col + i / kGroups);
+      edge.update(op, rule, row + i % kGroups * 32, col + i / kGroups, tile);
     }
   }
 }
 
-// kTile columns of the bias, by both kinds of thread. Each adds up a 16-byte strip of some rows of err.
+// kTile columns of the bias, by the MMA and update warps. Each thread adds up 16 bytes of some rows of grad.
 template <class T>
-__device__ __forceinline__ void update_bias(const Operands<T>& op, int first_col, Gradient& partial) {
-  constexpr int kStrip = 16 / sizeof(T), kAcross = kTile / kStrip, kDown = 2 * kThreads / kAcross;
-  const int strip = threadIdx.x % kAcross * kStrip, count = static_cast<int>(op.err.cols) - first_col - strip;
+__device__ __forceinline__ void update_bias(const Operands<T>& op, int first_col, GradientRow* partial) {
+  constexpr int kStrip = 16 / sizeof(T), kAcross = kTile / kStrip, kDown = 2 * kMmaThreads / kAcross;
+  const int strip = threadIdx.x % kAcross * kStrip, count = static_cast<int>(op.grad.cols) - first_col - strip;
   float sums[kStrip] = {};
   if (count >= kStrip) {
 #pragma unroll 8
-    for (int row = threadIdx.x / kAcross; row < static_cast<int>(op.err.rows); row += kDown) {
-      const auto values = *at<const Pack<T, kStrip>>(op.err, row, first_col + strip);
+    for (int row = threadIdx.x / kAcross; row < static_cast<int>(op.grad.rows); row += kDown) {
+      const auto values = *at<const Pack<T, kStrip>>(op.grad, row, first_col + strip);
       NERV_UNROLL
       for (int j = 0; j < kStrip; ++j) sums[j] += static_cast<float>(values.at[j]);
     }
   } else if (count > 0) {
-    for (int row = threadIdx.x / kAcross; row < op.err.rows; row += kDown) {
+    for (int row = threadIdx.x / kAcross; row < op.grad.rows; row += kDown) {
       NERV_UNROLL
       for (int j = 0; j < kStrip; ++j)
-        sums[j] += j < count ? static_cast<float>(op.err(row, first_col + strip + j)) : 0;
+        sums[j] += j < count ? static_cast<float>(op.grad(row, first_col + strip + j)) : 0;
     }
   }
   __syncthreads();
@@ -119,7 +128,7 @@ __device__ __forceinline__ void update_bias(const Operands<T>& op, int first_col
   __syncthreads();
 
   const int col = first_col + threadIdx.x;
-  if (threadIdx.x >= kTile || col >= op.err.cols) return;
+  if (threadIdx.x >= kTile || col >= op.grad.cols) return;
   float gradient = 0;
   NERV_UNROLL
   for (int row = 0; row < kDown; ++row) gradient += partial[row][threadIdx.x];

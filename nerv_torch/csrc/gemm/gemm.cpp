@@ -1,11 +1,11 @@
-#include "product/gemm.h"
+#include "gemm/gemm.h"
 
 #include "common/op.h"
 
 #ifdef __CUDACC__
-#include "product/gemm_cuda.cuh"
+#include "gemm/gemm_cuda.cuh"
 #else
-#include "product/gemm_cpu.h"
+#include "gemm/gemm_cpu.h"
 #endif
 
 namespace nerv {

@@ -1,19 +1,19 @@
-// How a block's product warps give their partial products to its cell warps: through one buffer, in turns.
+// How a block's MMA warps give their partial products to its cell warps: through one buffer, in turns.
 //
 // Where a stage is wide, blocks come in pairs. Each multiplies half of the vector for the units of both, and so reads
 // half as much. Its cell threads then swap totals with their mates, through distributed shared memory.
 #pragma once
 
-#include "product/cluster.cuh"
+#include "arch/cluster.cuh"
 #include "recurrent/block.cuh"
 
 namespace nerv::recurrent {
 
-// Each product warp's sums, for each unit of each stream of a tile. A wide stage's second part is the mate's.
+// Each MMA warp's sums, for each unit of each stream of a tile. A wide stage's second part is the mate's.
 template <int kUnits, class S>
 struct Partials {
   static constexpr int kParts = S::kProducts << S::kWide, kSlab = kTileRows * (kUnits + 4);
-  float at[kProductWarps][kParts][kSlab];
+  float at[kMmaWarps][kParts][kSlab];
 
   // The gaps spread a warp's accesses over all banks.
   static __device__ int place(int stream, int unit) { return stream * kUnits + stream / 2 * 8 + unit; }
@@ -22,7 +22,7 @@ struct Partials {
 // At the start of shared memory, before the partials. A pair uses its two mailboxes in turn: neither block can
 // get two swaps ahead of the other.
 struct alignas(16) Signals {
-  Arrival filled, drained, posted[2];
+  Mbarrier filled, drained, posted[2];
   float mail[2][cell_threads(32)];
 
   template <int kUnits, class S>
@@ -34,20 +34,20 @@ struct alignas(16) Signals {
   template <int kUnits, bool kPaired>
   __device__ __forceinline__ void open() {
     if (threadIdx.x == 0) {  // every thread arrives, because racecheck lets no lane speak for its warp
-      filled.open(kProductThreads), drained.open(cell_threads(kUnits));
-      for (Arrival& box : posted) box.open(cell_threads(kUnits));
-      if constexpr (kPaired) open_to_cluster();
+      filled.init(kMmaThreads), drained.init(cell_threads(kUnits));
+      for (Mbarrier& box : posted) box.init(cell_threads(kUnits));
+      if constexpr (kPaired) fence_mbarrier_init();
     }
     __syncthreads();
     if constexpr (kPaired) cluster_arrive(), cluster_wait();
   }
 };
 
-// A product warp's side.
+// A MMA warp's side.
 template <int kUnits>
-class Giver {
+class Producer {
  public:
-  __device__ explicit Giver(Signals& signals) : signals_(signals) {}
+  __device__ explicit Producer(Signals& signals) : signals_(signals) {}
 
   // Until the cells have finished with all that this warp has given.
   __device__ __forceinline__ void await_taken() const { signals_.drained.wait(turn_ - 1); }
@@ -78,18 +78,16 @@ class Giver {
 
 // A cell thread's side.
 template <int kUnits>
-class Taker : Seat<kUnits> {
+class Consumer : Seat<kUnits> {
  public:
-  __device__ explicit Taker(Signals& signals) : signals_(signals) {}
+  __device__ explicit Consumer(Signals& signals) : signals_(signals) {}
 
   // Adds up this thread's products.
   template <class S>
   __device__ __forceinline__ void take(float* products) {
     using Buffer = Partials<kUnits, S>;
     const float* const mine = &signals_.partials<kUnits, S>().at[0][0][Buffer::place(this->slot, this->unit)];
-    const auto part = [&](int g) {
-      return total<kProductWarps, Buffer::kParts * Buffer::kSlab>(mine + g * Buffer::kSlab);
-    };
+    const auto part = [&](int g) { return total<kMmaWarps, Buffer::kParts * Buffer::kSlab>(mine + g * Buffer::kSlab); };
     signals_.filled.wait(turn_++);
     if constexpr (S::kWide) post(part(1));
     NERV_UNROLL
@@ -97,7 +95,7 @@ class Taker : Seat<kUnits> {
     if constexpr (S::kWide) products[0] += collect();
   }
 
-  // After publishing, because it also tells the product warps when to start polling.
+  // After publishing, because it also tells the MMA warps when to start polling.
   __device__ __forceinline__ void release() const { signals_.drained.arrive(); }
 
  private:
@@ -118,13 +116,13 @@ class Taker : Seat<kUnits> {
   }
 
   __device__ float& mailbox() const { return signals_.mail[swaps_ % 2][this->index]; }
-  __device__ Arrival& posted() const { return signals_.posted[swaps_ % 2]; }
+  __device__ Mbarrier& posted() const { return signals_.posted[swaps_ % 2]; }
 
   __device__ __forceinline__ void post(float value) const {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(in_mate(&mailbox())),
                  "f"(value), "r"(in_mate(&posted()))
                  : "memory");
-    posted().expect(sizeof(float));
+    posted().arrive_expecting(sizeof(float));
   }
 
   __device__ __forceinline__ float collect() {

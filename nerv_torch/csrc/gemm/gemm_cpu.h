@@ -3,8 +3,8 @@
 
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 
-#include "product/blocked.h"
-#include "product/gemm.h"
+#include "gemm/blocked.h"
+#include "gemm/gemm.h"
 
 namespace nerv {
 namespace {
@@ -23,10 +23,10 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha,
   // On AMD's processors MKL, which ATen calls, reaches half the speed of our kernel.
   if (is_amd() && a.dtype() == Dtype::kFloat32 && out.stride(1) == 1 &&
       std::min({a.size(0), a.size(1), b.size(1)}) >= kPanelWidth) {
-    return blocked_product(a.view<float>(), b.view<float>(), out.view<float>(), alpha, beta);
+    return blocked_gemm(a.view<float>(), b.view<float>(), out.view<float>(), alpha, beta);
   }
   NERV_CHECK(aoti_torch_cpu_addmm_out(out.handle(), out.handle(), a.handle(), b.handle(), beta, alpha) == 0,
-             "ATen's product failed for ", a, " @ ", b);
+             "ATen's GEMM failed for ", a, " @ ", b);
 }
 
 Tensor borrowed(const AnyView& m) {
@@ -40,7 +40,7 @@ Tensor borrowed(const AnyView& m) {
 
 }  // namespace
 
-void product(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32) {
+void gemm(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32) {
   multiply(borrowed(a), borrowed(b), borrowed(out), alpha, beta, tf32);
 }
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "product/gemm.h"
+#include "gemm/gemm.h"
 
 namespace nerv {
 namespace {
@@ -92,7 +92,7 @@ void call_cublas(const AnyView& a, const AnyView& b, const AnyView& out, double 
 void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32) {
   if (!fits_blas(a)) return multiply(converted(a, a.dtype()), b, out, alpha, beta, tf32);
   if (!fits_blas(b)) return multiply(a, converted(b, b.dtype()), out, alpha, beta, tf32);
-  if (fits_blas(out)) return product(view_of(a), view_of(b), view_of(out), alpha, beta, tf32);
+  if (fits_blas(out)) return gemm(view_of(a), view_of(b), view_of(out), alpha, beta, tf32);
   const Tensor dense = converted(out, out.dtype());
   multiply(a, b, dense, alpha, beta, tf32);
   aoti_torch_copy_(out.handle(), dense.handle(), 0);
@@ -100,7 +100,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha,
 
 }  // namespace
 
-void product(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32) {
+void gemm(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32) {
   if (out.rows == 0 || out.cols == 0) return;
   if (by_rows(out)) return call_cublas(a, b, out, alpha, beta, tf32);
   call_cublas(transposed(b), transposed(a), transposed(out), alpha, beta, tf32);

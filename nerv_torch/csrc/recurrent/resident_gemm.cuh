@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "product/roles.cuh"
+#include "arch/warps.cuh"
 #include "recurrent/block.cuh"
 #include "recurrent/resident_weights.cuh"
 
@@ -15,14 +15,14 @@ namespace nerv::recurrent {
 
 // kResident sets of eight registers hold weights, and kWork more are for the vector and the sums.
 template <class T, int kTiles, int kBlocks, int kLongest, int kResident, int kWork>
-class ResidentProduct {
+class ResidentGemm {
   static constexpr int kChains = kTiles > 2 ? 1 : 2;  // so that no instruction waits for the one before
   static constexpr bool kOddRuns = kBlocks == 1;      // they need a test in each lane, which would make a pair spill
   using Weights = ResidentWeights<T, kTiles, kResident>;
   static_assert(kResident <= kLongest * kTiles && kLongest * kTiles <= 32);
 
   static NERV_HD int run_for(int depth) {
-    const int least = ceil_div(depth / kChunk<T>, kBlocks * kProductWarps);
+    const int least = ceil_div(depth / kChunk<T>, kBlocks * kMmaWarps);
     int run = 1;
     while (run < least && run < kLongest) run *= 2;
     return run < least ? round_up(least, kOddRuns ? 1 : 2) : run;
@@ -37,16 +37,16 @@ class ResidentProduct {
     }
   };
 
-  static int shared_bytes(int depth) { return kProductWarps * Weights::slots(run_for(depth)) * 1024; }
+  static int shared_bytes(int depth) { return kMmaWarps * Weights::slots(run_for(depth)) * 1024; }
 
   // `first_row(m)` starts tile m in `weight`, whose rows or columns are contiguous.
   template <class FirstRow>
-  __device__ __forceinline__ ResidentProduct(const View<const T>& weight, FirstRow first_row, int block, bool wanted,
-                                             char* shared) {
+  __device__ __forceinline__ ResidentGemm(const View<const T>& weight, FirstRow first_row, int block, bool wanted,
+                                          char* shared) {
     // The last run is moved back to end with the vector, and has zero weights where it covers the one before.
     // As with padded units, an infinity there gives NaN.
     const int warp = warp_index(), depth = weight.cols, run = run_for(depth);
-    const int own = (block * kProductWarps + warp) * run * kChunk<T>;
+    const int own = (block * kMmaWarps + warp) * run * kChunk<T>;
     run_ = wanted && own < depth ? run : 0, column_ = min(own, depth - run * kChunk<T>);
     weights_.shared = reinterpret_cast<uint4*>(shared + warp * Weights::slots(run) * 1024) + threadIdx.x % 32;
     if (idle()) return;
@@ -76,12 +76,12 @@ class ResidentProduct {
 
   // Multiplies what was requested at `here`. If there is `more`, it requests `next` as the registers come free.
   template <int kChunks, class Place>
-  __device__ __forceinline__ Sums multiply(Reader<T, kChunks>& reader, Place here, Place next, bool more) const {
+  __device__ __forceinline__ Sums multiply(Poller<T, kChunks>& poller, Place here, Place next, bool more) const {
     Sums sums;
     const auto go = [&](auto is_first, int first) {
       const int left = kChunks < kLongest ? 0 : run_ - first - kChunks;
-      const Place then = left > 0 ? reader.further(here) : next;
-      round<is_first()>(reader, here, then, left > 0 ? left : more * kChunks, first, sums);
+      const Place then = left > 0 ? poller.further(here) : next;
+      round<is_first()>(poller, here, then, left > 0 ? left : more * kChunks, first, sums);
       here = then;
     };
     go(std::true_type{}, 0);
@@ -98,9 +98,9 @@ class ResidentProduct {
 
   // The chunks from `first` on. It requests `wanted` chunks at `next`.
   template <bool kFirst, int kChunks, class Place>
-  __device__ __forceinline__ void round(Reader<T, kChunks>& reader, Place here, Place next, int wanted, int first,
+  __device__ __forceinline__ void round(Poller<T, kChunks>& poller, Place here, Place next, int wanted, int first,
                                         Sums& sums) const {
-    constexpr int kTogether = Reader<T, kChunks>::kTogether;
+    constexpr int kTogether = Poller<T, kChunks>::kTogether;
     constexpr uint32_t kResidents = kFirst ? kInRegisters<kChunks> : 0;
     // The work's registers that this round does not need take the first slots, ahead of the product.
     constexpr int kSpare = kWork - (kChunks + 2) / 2 - (kChains * kTiles + 1) / 2;
@@ -109,13 +109,13 @@ class ResidentProduct {
     NERV_UNROLL
     for (int i = 0; i < 2 * kEarly; ++i) early[i / 2][i % 2] = weights_.in_slot(i / 2, i % 2);
 
-    reader.await(here);
+    poller.await(here);
     NERV_UNROLL
     for (int j = 0; j < kChunks; j += kTogether) {
       uint4 chunks[kTogether];
       NERV_UNROLL
-      for (int c = 0; c < kTogether; ++c) chunks[c] = reader.chunk(j + c);
-      reader.template request<kOddRuns && kChunks == kLongest>(next, wanted, j, kTogether);
+      for (int c = 0; c < kTogether; ++c) chunks[c] = poller.chunk(j + c);
+      poller.template request<kOddRuns && kChunks == kLongest>(next, wanted, j, kTogether);
       NERV_UNROLL
       for (int i = 0; i < kTogether * 2 * kTiles; ++i) {
         const int c = i / (2 * kTiles), half = i / kTiles % 2, m = i % kTiles, f = (j + c) * kTiles + m;

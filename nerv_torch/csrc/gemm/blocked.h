@@ -1,12 +1,12 @@
-// A large float32 product on the CPU, from the panel kernel.
+// A large float32 GEMM on the CPU, from the panel kernel.
 //
-// Each thread takes a rectangle of the result. For a run of the summed axis it copies its rows of `a` into the
+// Each thread takes a rectangle of the result. For a range of K it copies its rows of `a` into the
 // second-level cache, and passes them against one panel of `b` after another, each packed into the first-level cache.
 #pragma once
 
 #include <memory>
 
-#include "product/panel.h"
+#include "gemm/panel.h"
 
 namespace nerv {
 
@@ -18,7 +18,7 @@ inline void prefetch_share(View<const float> block, int64_t from, int64_t to, in
   }
 }
 
-inline void blocked_product(View<const float> a, View<const float> b, View<float> out, float alpha, float beta) {
+inline void blocked_gemm(View<const float> a, View<const float> b, View<float> out, float alpha, float beta) {
   constexpr int64_t kMostRows = 384, kMostDepth = 256, kPitch = kMostDepth + 16, kRowsAtOnce = 24;
   const int64_t threads = thread_count(), panels = ceil_div(out.cols, kPanelWidth);
   const int64_t height = round_up(ceil_div(out.rows, ceil_div(out.rows, kMostRows)), kRowsAtOnce);

@@ -1,4 +1,4 @@
-// How a product warp reads its run of a tile's vectors, straight into the registers that the tensor cores take.
+// How a MMA warp reads its run of a tile's vectors, straight into the registers that the tensor cores take.
 //
 // A chunk is 64 bytes of each of 8 streams, and a lane needs 16 adjacent bytes of stream lane / 4. But L2 serves a line
 // that many blocks poll faster when it is asked for all 128 bytes. So eight lanes read two chunks of their first stream
@@ -13,12 +13,12 @@ template <class T>
 constexpr int kChunk = 64 / sizeof(T);
 
 template <class T, int kChunks>
-class Reader {
+class Poller {
  public:
   static constexpr int kTogether = kChunks == 1 ? 1 : 2;
   using Place = Pack<uint32_t, kTogether>;  // offsets take half the registers of addresses
 
-  __device__ explicit Reader(const T* data) : data_(data) {}
+  __device__ explicit Poller(const T* data) : data_(data) {}
 
   // `start(slot)` is where the run starts in that stream's vector.
   template <class Start>
@@ -43,25 +43,25 @@ class Reader {
     NERV_UNROLL
     for (int j = first; j < first + count; ++j) {
       const int second = kAnyEnd ? (threadIdx.x / 4 ^ j) % 2 : 0;
-      poll(words_[j], address(place, j), j / kTogether * kTogether + second < end);
+      load_relaxed_if(j / kTogether * kTogether + second < end, address(place, j), words_[j]);
     }
   }
 
   // Asks again until nothing is missing. A wait of many seconds can only be a bug, and aborts.
   __device__ __forceinline__ void await(Place place) {
-    for (int tries = 0; __builtin_expect(__any_sync(~0u, is_missing<kChunks>(words_)), false); ++tries) {
+    for (int tries = 0; __builtin_expect(__any_sync(kAllLanes, is_missing<kChunks>(words_)), false); ++tries) {
       uint32_t missing = 0;
       NERV_UNROLL
       for (int j = 0; j < kChunks; ++j) missing |= is_missing<1>(words_ + j) << j;
       NERV_UNROLL
-      for (int j = 0; j < kChunks; ++j) poll(words_[j], address(place, j), missing >> j & 1);
+      for (int j = 0; j < kChunks; ++j) load_relaxed_if(missing >> j & 1, address(place, j), words_[j]);
       if (tries == 1 << 25) __trap();
     }
   }
 
   // Shows the compiler that no load is left in flight. Else it makes the next step's loads wait for each other.
   __device__ __forceinline__ void finish() const {
-    if (__any_sync(~0u, is_missing<kChunks>(words_))) __trap();
+    if (__any_sync(kAllLanes, is_missing<kChunks>(words_))) __trap();
   }
 
   __device__ __forceinline__ uint4 chunk(int j) const {
@@ -70,7 +70,7 @@ class Reader {
     } else {
       const auto word = [&](uint32_t in_even_four, uint32_t in_odd_four) {
         const uint32_t picked = threadIdx.x & 4 ? in_odd_four : in_even_four;
-        return j % 2 ? __shfl_xor_sync(~0u, picked, 4) : picked;
+        return j % 2 ? __shfl_xor_sync(kAllLanes, picked, 4) : picked;
       };
       const uint4 &a = words_[j], &b = words_[j ^ 1];
       return {word(a.x, b.x), word(a.y, b.y), word(a.z, b.z), word(a.w, b.w)};

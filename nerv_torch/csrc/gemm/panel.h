@@ -1,4 +1,4 @@
-// A CPU product for callers that reuse its right operand or consume its result at once. The right operand is packed
+// A CPU GEMM for callers that reuse its right operand or consume its result at once. The right operand is packed
 // into panels of kPanelWidth columns, and a block of the result stays in vector registers while a panel streams by.
 #pragma once
 

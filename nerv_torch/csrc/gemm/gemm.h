@@ -1,4 +1,4 @@
-// The library product, with its precision stated by the caller and not by torch's global flags.
+// The library GEMM, with its precision stated by the caller and not by torch's global flags.
 #pragma once
 
 #include "common/tensor.h"
@@ -33,7 +33,7 @@ struct AnyView {
 Tensor converted(const Tensor& source, Dtype dtype);
 
 // out = alpha a @ b + beta out, summed in float32 or better.
-void product(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32);
+void gemm(AnyView a, AnyView b, AnyView out, double alpha, double beta, bool tf32);
 
 // The same for tensors with any strides, checked.
 void gemm(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, double beta, bool tf32);

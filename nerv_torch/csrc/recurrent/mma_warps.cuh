@@ -1,15 +1,15 @@
-// The persistent kernel's product warps: poll, multiply, hand over, and nothing else.
+// The persistent kernel's MMA warps: poll, multiply, hand over, and nothing else.
 #pragma once
 
-#include "recurrent/handover.cuh"
-#include "recurrent/resident_product.cuh"
+#include "recurrent/partials.cuh"
+#include "recurrent/resident_gemm.cuh"
 
 namespace nerv::recurrent {
 
 template <class T, int kUnits, class S, class Product>
-class ProductStage {
+class MmaStage {
  public:
-  __device__ __forceinline__ ProductStage(const Phase<T>& phase, const Share& share, char* weights)
+  __device__ __forceinline__ MmaStage(const Phase<T>& phase, const Share& share, char* weights)
       : phase_(phase),
         share_(share),
         product_(
@@ -18,28 +18,28 @@ class ProductStage {
 
   // A tile's product overlaps the cells of the tile before. In lockstep the first has none to overlap: its vector
   // cannot be whole before this block has published, and earlier polls would only crowd L2.
-  __device__ __forceinline__ void step(int step_row, const Placement& at, Giver<kUnits>& giver) const {
-    if (product_.idle()) return share_.each_tile([&](int) { giver.template give<S>(typename Product::Sums{}); });
+  __device__ __forceinline__ void step(int step_row, const Placement& at, Producer<kUnits>& producer) const {
+    if (product_.idle()) return share_.each_tile([&](int) { producer.template give<S>(typename Product::Sums{}); });
     product_.with_round([&](auto chunks) {
-      Reader<T, chunks()> reader(phase_.operand.data);
+      Poller<T, chunks()> poller(phase_.operand.data);
       const auto place_of = [&](int tile) {
-        return reader.place([&](int slot) {
+        return poller.place([&](int slot) {
           return static_cast<uint32_t>(step_row + share_.stream(tile, slot)) * phase_.operand.stride +
                  product_.column();
         });
       };
       auto next = place_of(share_.first);
       if (at.in_lockstep) {
-        giver.await_taken();
+        producer.await_taken();
         for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < at.pause;);
       }
-      reader.request(next, chunks());
+      poller.request(next, chunks());
       share_.each_tile([&](int tile) {
         const auto here = next;
         next = place_of(tile + share_.rows);
-        giver.template give<S>(product_.multiply(reader, here, next, tile + share_.rows < share_.end));
+        producer.template give<S>(product_.multiply(poller, here, next, tile + share_.rows < share_.end));
       });
-      reader.finish();
+      poller.finish();
     });
   }
 
