@@ -47,6 +47,9 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, Value value) {
   if constexpr (sizeof(Value) == 4) NERV_STORE("b32", "r", uint32_t);
   if constexpr (sizeof(Value) == 8) NERV_STORE("b64", "l", uint64_t);
 #undef NERV_STORE
+  if constexpr (sizeof(Value) == 16) {
+    if (wanted) *static_cast<Value*>(to) = value;
+  }
 }
 
 // Makes the compiler work a value out here, ahead of a wait, and not after it.

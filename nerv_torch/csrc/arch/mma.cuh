@@ -57,6 +57,8 @@ template <class T>
 __device__ __forceinline__ auto to_operand(float first, float second) {
   if constexpr (sizeof(T) == 4) {
     return uint2{round_to_tf32(first) & kTf32Bits, round_to_tf32(second) & kTf32Bits};
+  } else if constexpr (!kCompiled.has_mma) {
+    return T(first).x | uint32_t{T(second).x} << 16;
   } else {
     uint32_t word;
     if constexpr (std::is_same_v<T, Half>)

@@ -26,6 +26,14 @@ void unbox(StableIValue boxed, OptionalTensor& value) {
   if (handle) static_cast<Tensor&>(value) = Tensor(*handle);
 }
 
+void unbox(StableIValue boxed, TensorList& value) {
+  const auto handles = to<std::vector<std::optional<AtenTensorHandle>>>(boxed);
+  value.resize(handles.size());
+  for (size_t i = 0; i < handles.size(); ++i) {
+    if (handles[i]) static_cast<Tensor&>(value[i]) = Tensor(*handles[i]);
+  }
+}
+
 void unbox(StableIValue boxed, std::vector<int64_t>& value) { value = to<std::vector<int64_t>>(boxed); }
 
 Call::Call(const char* op, size_t declared, size_t taken) {

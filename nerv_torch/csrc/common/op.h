@@ -16,11 +16,13 @@
 namespace nerv {
 
 struct OptionalTensor : Tensor {};
+using TensorList = std::vector<OptionalTensor>;  // `Tensor?[]`
 
 namespace boxing {
 
 void unbox(StableIValue boxed, Tensor& value);
 void unbox(StableIValue boxed, OptionalTensor& value);
+void unbox(StableIValue boxed, TensorList& value);
 void unbox(StableIValue boxed, std::vector<int64_t>& value);
 
 template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
@@ -34,6 +36,9 @@ class Call {
   Call(const char* op, size_t declared, size_t taken);
   ~Call();
   void admit(const Tensor& tensor);
+  void admit(const TensorList& list) {
+    for (const Tensor& tensor : list) admit(tensor);
+  }
   void admit(const std::vector<int64_t>&) {}
   void admit(double) {}
   void start();

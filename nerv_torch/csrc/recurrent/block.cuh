@@ -1,42 +1,46 @@
 // What the two kinds of warp in a block of the persistent kernel agree on.
 #pragma once
 
-#include "recurrent/persistent.h"
+#include "arch/warps.cuh"
+#include "recurrent/budget.h"
+#include "recurrent/loop.h"
 
 namespace nerv::recurrent {
 
-constexpr int kTileRows = 8, kMmaWarps = 8, kMmaThreads = kMmaWarps * 32;
-
-// The cell threads come after the product threads. Each has one unit of one stream of every tile.
-constexpr NERV_HD int cell_threads(int units) { return kTileRows * units; }
-
+// A cell thread's place: its stream's slot in a tile, and its unit in the block.
 template <int kUnits>
-struct Seat {
+struct CellPlace {
   const int index = threadIdx.x - kMmaThreads, slot = index / kUnits, unit = index % kUnits;
 };
 
 // A block's part in one stage: the units from `unit` on, for the streams [first, end) in tiles of `rows`.
 struct Share {
-  int unit, mates_unit, first, end, rows;
-  bool spare;  // it only completes a pair. It reads its mate's units and writes nothing
+  int unit, mates_unit, first, end, rows;  // the mate is the other block of a pair
+  int copy;                                // of the stage's weights, counted through all groups
+  bool spare;                              // it only completes a pair. It reads its mate's units and writes nothing
 
   __device__ Share(const Placement& at, int index, int width, int batch) {
     const Placement::Stage& stage = at.stages[index];
     // From a shuffle, so that each kind of warp works this out for itself, in its own registers.
     const int x = __shfl_sync(kAllLanes, blockIdx.x, 0), group = blockIdx.y * at.streams;
-    const int copy = x / stage.blocks, block = x % stage.blocks;
+    const int block = x % stage.blocks;
     unit = min(block * at.units, width - at.units), mates_unit = min((block ^ 1) * at.units, width - at.units);
     spare = block * at.units >= width;
-    rows = stage.rows, first = group + copy * stage.streams;
+    rows = stage.rows, first = group + x / stage.blocks * stage.streams;
     end = min(min(first + stage.streams, group + at.streams), batch);
+    copy = blockIdx.y * stage.copies + x / stage.blocks;
   }
 
   __device__ bool empty() const { return first >= end; }
 
+  // Where the tiles end in a step that has that many streams. The first tile always runs, even if none of its streams
+  // does: that keeps it simple for a cell thread to load a step's reads during the step before.
+  __device__ int end_with(int streams) const { return min(end, max(streams, first + 1)); }
+
   template <class Body>
-  __device__ __forceinline__ void each_tile(Body body) const {
+  __device__ __forceinline__ void each_tile(int until, Body body) const {
 #pragma unroll 1
-    for (int tile = first; tile < end; tile += rows) body(tile);
+    for (int tile = first; tile < until; tile += rows) body(tile);
   }
 
   // The stream in a tile's slot. A slot that has none repeats the tile's last, which costs no more traffic.

@@ -1,97 +1,98 @@
 // The persistent kernel's cell warps.
 //
-// A thread asks for a turn's reads one turn ahead. So only the sum of the partial products, the cell and one store lie
-// between two exchanges, and no turn waits for memory.
+// While a thread waits for one tile's accumulators, the reads for its next tile are already on their way. So only the
+// sum of the partial accumulators, the cell and one store lie between two exchanges, and none of that waits for memory.
 #pragma once
 
-#include "arch/memory.cuh"
 #include "recurrent/exchange.cuh"
 #include "recurrent/partials.cuh"
 
 namespace nerv::recurrent {
 
-constexpr int kAhead = 3;       // steps between a prefetch and its use
-constexpr int kFlagSteps = 64;  // steps whose flags are in shared memory at a time
+constexpr int kAhead = 3;  // steps between a prefetch into L2 and its use
 
-// The first rows of this step, the next and the one kAhead later. They stop at the last step.
+// The first rows of this step, the next and the one kAhead later, which stop at the last step; and this step's streams.
 struct StepRows {
-  int now, next, far;
+  int now, next, far, streams;
 };
 
-// One stage's reads and flags, on their way to a cell thread.
+// What a cell thread knows of its stream in one step, a bit each.
+enum StepBit { kLive = 1, kCut = 2, kHasRow = 4, kPublishes = 8 };
+
+// One stage's reads and step bits, on their way to a cell thread.
 template <class T, int kUnits, class S>
-class Feed : Seat<kUnits> {
-  using Seat<kUnits>::slot, Seat<kUnits>::unit;
+class Feed : CellPlace<kUnits> {
+  using CellPlace<kUnits>::slot, CellPlace<kUnits>::unit;
 
  public:
   static constexpr int kTileBytes = kTileRows * kFlagSteps;
 
-  __device__ __forceinline__ Feed(const Program<T>& program, const Phase<T>& phase, const Share& share, char* memory)
-      : phase(phase), share(share), program_(program), flags_(reinterpret_cast<uint8_t*>(memory) + slot * kFlagSteps) {
+  __device__ __forceinline__ Feed(const Program<T>& program, const Wiring<T>& io, const Share& share, char* memory)
+      : io(io), share(share), program_(program), bits_(reinterpret_cast<uint8_t*>(memory) + slot * kFlagSteps) {
     // Each of a stream's threads prefetches from another plane. The words that a stage will publish are among them,
     // because a poll is cheap only in L2.
-    const Plane<T> plane =
-        unit < S::kReads ? phase.reads[unit] : phase.writes[min(unit - S::kReads, S::kPublished - 1)];
+    const Plane<T> plane = unit < S::kReads ? io.reads[unit] : io.writes[min(unit - S::kReads, S::kPublished - 1)];
     distant_ = {plane.data + share.unit, plane.stride};
     if (share.empty()) return;
-    const int batch = program.schedule.batch;
-    request(program.time(0) * batch + share.stream(share.first, slot));
+    request(program.rows(0).first + share.stream(share.first, slot));
     for (int i = 0; i < min(kAhead, program.schedule.steps); ++i)
-      share.each_tile([&](int tile) { look_ahead(program.time(i) * batch + share.stream(tile, slot)); });
+      share.each_tile(share.end, [&](int tile) { prefetch(program.rows(i).first + share.stream(tile, slot)); });
   }
 
-  // A slot with no stream may read what that stream's own thread is replacing, and drops it.
+  // A slot with no stream, or a stream with no row in that step, reads some other row and drops it.
   __device__ __forceinline__ void request(int row) {
     NERV_UNROLL
-    for (int k = 0; k < S::kReads; ++k) reads[k] = *near(phase.reads[k], row, share.unit + unit);
+    for (int k = 0; k < S::kReads; ++k) reads[k] = *io.reads[k].at32(bounded(row), share.unit + unit);
   }
 
-  __device__ __forceinline__ void look_ahead(int row) const { prefetch_line(near(distant_, row, 0)); }
+  __device__ __forceinline__ void prefetch(int row) const { prefetch_line(distant_.at32(bounded(row), 0)); }
 
-  // For the iterations from `first` on. A slot with no stream is never live.
-  __device__ __forceinline__ void fetch_flags(int first) const {
+  // For kFlagSteps iterations from `first` on. A stream's threads share the work.
+  __device__ __forceinline__ void fetch_bits(int first) const {
     const Schedule& schedule = program_.schedule;
-    uint8_t* to = flags_ + unit;
+    uint8_t* to = bits_ + unit;
     __syncwarp();
-    share.each_tile([&](int tile) {
-      Flags fetched[kFlagSteps / kUnits];
+    share.each_tile(share.end, [&](int tile) {
+      const int b = share.stream(tile, slot);
+      int fetched[kFlagSteps / kUnits];
       NERV_UNROLL
-      for (int i = 0; i < kFlagSteps / kUnits; ++i) {
-        const int t = program_.time(min(first + i * kUnits + unit, schedule.steps - 1));
-        fetched[i] = schedule.flags(t, share.stream(tile, slot));
+      for (int j = 0; j < kFlagSteps / kUnits; ++j) {
+        const int i = min(first + j * kUnits + unit, schedule.steps - 1);
+        const Flags flags = schedule.flags(program_.time(i), b);
+        fetched[j] = flags.live * kLive | flags.cut * kCut | (b < program_.rows(i).count) * kHasRow |
+                     (b < program_.published_rows(i, S::kEmits).count) * kPublishes;
       }
       NERV_UNROLL
-      for (int i = 0; i < kFlagSteps / kUnits; ++i)
-        to[i * kUnits] = (fetched[i].live & share.has(tile, slot)) | fetched[i].cut << 1;
+      for (int j = 0; j < kFlagSteps / kUnits; ++j) to[j * kUnits] = share.has(tile, slot) ? fetched[j] : 0;
       to += kTileBytes;
     });
     __syncwarp();
   }
 
-  __device__ Flags flags(uint32_t iteration, int tiles_before) const {
-    const int bits = flags_[tiles_before * kTileBytes + iteration % kFlagSteps];
-    return {(bits & 1) != 0, (bits & 2) != 0};
+  __device__ int bits(uint32_t iteration, int tiles_before) const {
+    return bits_[tiles_before * kTileBytes + iteration % kFlagSteps];
   }
 
-  const Phase<T>& phase;
+  const Wiring<T>& io;
   const Share& share;
   T reads[kMaxReads];
 
  private:
+  __device__ int bounded(int row) const { return min(row, program_.schedule.rows - 1); }
+
   const Program<T>& program_;
-  uint8_t* const flags_;
+  uint8_t* const bits_;
   Plane<T> distant_;
 };
 
 template <class T, int kUnits>
-class CellThread : Seat<kUnits> {
-  using Seat<kUnits>::index, Seat<kUnits>::slot, Seat<kUnits>::unit;
+class CellThread : CellPlace<kUnits> {
+  using CellPlace<kUnits>::index, CellPlace<kUnits>::slot, CellPlace<kUnits>::unit;
   static constexpr int kCellThreads = cell_threads(kUnits);
 
  public:
-  static int64_t shared_bytes(int64_t tiles) { return tiles * kCellThreads * sizeof(float2); }
-
   // The stage that carries the output h may have another share than the one that carries the cell and the sums.
+  // `memory` has a float2 for each cell thread and tile.
   __device__ __forceinline__ CellThread(const Program<T>& program, const Share& of_h, const Share& of_c,
                                         Signals& signals, char* memory)
       : program_(program),
@@ -99,45 +100,51 @@ class CellThread : Seat<kUnits> {
         of_c_(of_c),
         consumer_(signals),
         states_(reinterpret_cast<float2*>(memory) + index) {
-    unit_.fixed =
-        Constants<float>::from([&](int k) { return program.constants[k * program.width + of_c.unit + unit]; });
+    unit_.fixed = program.constants_of(of_c.unit + unit);
     each_state([](float& here, float& in_memory) { here = in_memory; });
   }
 
   template <class S>
   __device__ __forceinline__ void step(Feed<T, kUnits, S>& feed, uint32_t iteration, StepRows rows) {
     const Share& share = feed.share;
+    const int end = share.end_with(rows.streams), u = share.unit + unit;
+    const int published = S::kEmits && program_.schedule.packed() ? rows.next : rows.now;
     int tiles_before = 0;
-    share.each_tile([&](int tile) {
-      const bool seated = share.has(tile, slot), more = tile + share.rows < share.end;
-      const int stream = share.stream(tile, slot), row = rows.now + stream, u = share.unit + unit;
+    share.each_tile(end, [&](int tile) {
+      const bool more = tile + share.rows < end;
+      const int stream = share.stream(tile, slot);
       float2& state = states_[tiles_before * kCellThreads];
-      unit_.flags = feed.flags(iteration, tiles_before++), unit_.h = state.x, unit_.c = state.y;
+      const int bits = feed.bits(iteration, tiles_before++);
+      unit_.flags = {bits & kLive && u < feed.io.units.real, (bits & kCut) != 0};
+      unit_.h = state.x, unit_.c = state.y;
       NERV_UNROLL
       for (int k = 0; k < S::kReads; ++k) compute_now(unit_.in[k] = unit_.when_live(feed.reads[k]));
       feed.request((more ? rows.now : rows.next) + share.stream(more ? tile + share.rows : share.first, slot));
-      feed.look_ahead(rows.far + stream);
+      feed.prefetch(rows.far + stream);
 
-      consumer_.template take<S>(unit_.product);
+      consumer_.template consume<S>(unit_.accumulator);
       S::run(nerv::bit_cast<Options<float, true>>(program_.options), unit_);
       NERV_UNROLL
-      for (int k = 0; k < S::kPublished; ++k) publish(near(feed.phase.writes[k], row, u), unit_.out[k], seated);
+      for (int k = 0; k < S::kPublished; ++k)
+        publish(feed.io.writes[k].at32(published + stream, u), unit_.out[k], bits & kPublishes);
       consumer_.release();
 
       state = {unit_.h, unit_.c};
       NERV_UNROLL
-      for (int k = S::kPublished; k < S::kWrites; ++k)
-        store_if(seated && feed.phase.writes[k].stride != 0, near(feed.phase.writes[k], row, u), T(unit_.out[k]));
+      for (int k = S::kPublished; k < S::kWrites; ++k) {
+        const Plane<T>& plane = feed.io.writes[k];
+        store_if(bits & kHasRow && plane.stride != 0, plane.at32(rows.now + stream, u), T(unit_.out[k]));
+      }
     });
   }
 
-  // A thread's sums are over all its tiles, and go to the row of its first stream.
+  // A thread's sums are over all its tiles.
   template <int kSums>
   __device__ __forceinline__ void finish() {
     each_state([](float& here, float& in_memory) { in_memory = here; });
     if (!of_c_.has(of_c_.first, slot)) return;
     NERV_UNROLL
-    for (int k = 0; k < kSums; ++k) program_.carry(kStates + k, of_c_.first + slot, of_c_.unit + unit) = unit_.sum[k];
+    for (int k = 0; k < kSums; ++k) program_.sum(k, of_c_.copy * of_c_.rows + slot, of_c_.unit + unit) = unit_.sum[k];
   }
 
  private:
@@ -147,9 +154,9 @@ class CellThread : Seat<kUnits> {
     for (int which = 0; which < kStates; ++which) {
       const Share& share = which ? of_c_ : of_h_;
       float2* state = states_;
-      share.each_tile([&](int tile) {
+      share.each_tile(share.end, [&](int tile) {
         if (share.has(tile, slot))
-          body(which ? state->y : state->x, program_.carry(which, tile + slot, share.unit + unit));
+          body(which ? state->y : state->x, program_.state(which, tile + slot, share.unit + unit));
         state += kCellThreads;
       });
     }

@@ -1,7 +1,7 @@
 // The maths of the recurrent cells, for one unit of one stream at one time step.
 //
-// A step is one or two stages. Each stage follows a product of recurrent weights with a vector that an earlier stage
-// published, and the time loops supply that product, the stage's reads and the unit's carried values.
+// A step is one or two stages. A stage is the epilogue of a GEMM of recurrent weights with a vector that an earlier
+// stage published. The time loops supply that GEMM's accumulators, the stage's reads and the unit's state.
 #pragma once
 
 #include "common/scalar.h"
@@ -48,7 +48,7 @@ struct Options {
 };
 
 struct Flags {
-  bool live;  // the step lies within its stream's length; otherwise its reads are zero
+  bool live;  // the step lies within its stream's length, and the unit is not padding; otherwise its reads are zero
   bool cut;   // another sequence starts with the step after it
 };
 
@@ -78,14 +78,17 @@ template <class F>
 struct Unit {
   Flags flags;
   Constants<F> fixed;
-  F product[4], in[kMaxReads];
+  F accumulator[4], in[kMaxReads];
   F h, c;           // carried from step to step: the output and the cell, or their gradients
   F sum[kMaxSums];  // gradients of biases and peepholes, added up over the steps
   F out[kMaxWrites];
 
   NERV_HD F when_live(F value) const { return flags.live ? value : F(0); }
 
-  NERV_HD F total(int g) const { return in[g] + fixed.bias[g] + product[g]; }
+  NERV_HD F total(int g) const { return in[g] + fixed.bias[g] + accumulator[g]; }
+
+  // A layer without peepholes has zeros there, which must not turn an infinite cell into NaN.
+  NERV_HD F peep(int k, F cell) const { return fixed.peephole[k] * (fixed.peephole[k] == 0 ? F(0) : cell); }
 
   NERV_HD void advance(F& state, F value) const {
     const F held = flags.live ? value : state;
@@ -107,20 +110,25 @@ struct Unit {
 
   // Starts a backward step: the whole gradient of its output. Read 0 is the part from the layer above.
   NERV_HD F receive() {
-    h += product[0];
+    h += accumulator[0];
     return take(h) + in[0];
   }
 };
 
-// A stage's sizes: products for each unit, reads, writes, how many leading writes other units consume, and sums.
-template <int Products, int Reads, int Writes, int Published, int Sums = 0>
+// A stage's sizes: accumulators for each unit, reads, writes, how many leading writes other units consume, and sums.
+template <int Accumulators, int Reads, int Writes, int Published, int Sums = 0>
 struct Stage {
-  static constexpr int kProducts = Products, kReads = Reads, kWrites = Writes, kPublished = Published, kSums = Sums;
-  static constexpr bool kWide = false;  // whether its product reads the gradients of several gates
+  static constexpr int kAccumulators = Accumulators, kReads = Reads, kWrites = Writes, kPublished = Published,
+                       kSums = Sums;
+  static constexpr bool kWide = false;      // its GEMM reads the gradients of several gates, so K is large
+  static constexpr bool kEmits = false;     // it calls `emit`, so write 0 belongs to the next step
+  static constexpr bool kReceives = false;  // it calls `receive`, so its GEMM reads what the step before published
 };
 
 // Reads x. Writes next, y, and the output to save.
 struct RnnForward : Stage<1, 1, 3, 1> {
+  static constexpr bool kEmits = true;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
     u.emit(u.out[2] = options.candidate(u.total(0)));
@@ -129,6 +137,8 @@ struct RnnForward : Stage<1, 1, 3, 1> {
 
 // Reads dy and the saved output. Writes the gradient of the activation's input.
 struct RnnBackward : Stage<1, 2, 1, 1, 1> {
+  static constexpr bool kReceives = true;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
     u.sum[0] += u.out[0] = u.receive() * options.candidate.slope(u.in[1]);
@@ -138,13 +148,14 @@ struct RnnBackward : Stage<1, 2, 1, 1, 1> {
 // Reads x for i, f, g, o. Writes next and y (or, before a projection, its input and nothing), i, f, g, o and c'.
 template <bool kProjected>
 struct LstmForward : Stage<4, 4, 7, 1> {
+  static constexpr bool kEmits = !kProjected;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
-    const F* peephole = u.fixed.peephole;
-    const F i = options.gate(u.total(0) + peephole[0] * u.c), f = options.gate(u.total(1) + peephole[1] * u.c);
+    const F i = options.gate(u.total(0) + u.peep(0, u.c)), f = options.gate(u.total(1) + u.peep(1, u.c));
     const F g = options.candidate(u.total(2));
     const F c = clamp(f * u.c + i * g, -options.cell_clip, options.cell_clip);
-    const F o = options.gate(u.total(3) + peephole[2] * c), h = o * options.cell(c);
+    const F o = options.gate(u.total(3) + u.peep(2, c)), h = o * options.cell(c);
     u.out[2] = i, u.out[3] = f, u.out[4] = g, u.out[5] = o, u.out[6] = u.c;
     u.advance(u.c, c);
     if constexpr (kProjected) {
@@ -158,7 +169,7 @@ struct LstmForward : Stage<4, 4, 7, 1> {
 // Reads dy (unless a projection took it), i, f, g, o and c'. Writes the gradients of the four gates' inputs.
 template <bool kProjected>
 struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
-  static constexpr bool kWide = !kProjected;
+  static constexpr bool kWide = !kProjected, kReceives = !kProjected;
 
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
@@ -167,7 +178,7 @@ struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
     const F unclipped = f * c_before + i * g, c = clamp(unclipped, -options.cell_clip, options.cell_clip);
     const F squashed = options.cell(c);
 
-    const F dh = kProjected ? u.when_live(u.product[0]) : u.receive();
+    const F dh = kProjected ? u.when_live(u.accumulator[0]) : u.receive();
     const F d_o = dh * squashed * options.gate.slope(o);
     const F d_clipped = u.take(u.c) + dh * o * options.cell.slope(squashed) + d_o * peephole[2];
     const F dc = std::fabs(unclipped) > options.cell_clip ? F(0) : d_clipped;
@@ -183,15 +194,17 @@ struct LstmBackward : Stage<1, kProjected ? 5 : 6, 4, 4, 7> {
 
 // Writes next and y.
 struct ProjectionForward : Stage<1, 0, 2, 1> {
+  static constexpr bool kEmits = true;
+
   template <class O, class F>
   static NERV_HD void run(const O&, Unit<F>& u) {
-    u.emit(u.product[0]);
+    u.emit(u.accumulator[0]);
   }
 };
 
 // Reads dy. Writes the whole gradient of the projected output.
 struct ProjectionBackward : Stage<1, 1, 1, 1> {
-  static constexpr bool kWide = true;
+  static constexpr bool kWide = true, kReceives = true;
 
   template <class O, class F>
   static NERV_HD void run(const O&, Unit<F>& u) {
@@ -211,12 +224,14 @@ struct Blend {
   NERV_HD F slope_k() const { return (1 - keep()) * options.candidate.slope(k); }
 };
 
-// The reset gate acts after the product. Reads x for r, z, k. Writes next, y, r, z, k and k's recurrent term.
+// The reset gate acts after the GEMM. Reads x for r, z, k. Writes next, y, r, z, k and k's recurrent term.
 struct GruForward : Stage<3, 3, 6, 1> {
+  static constexpr bool kEmits = true;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
     const F r = options.gate(u.total(0)), z = options.gate(u.total(1));
-    const F recurrent = u.product[2] + u.fixed.state_bias;
+    const F recurrent = u.accumulator[2] + u.fixed.state_bias;
     const F k = options.candidate(u.in[2] + u.fixed.input_bias + r * recurrent);
     u.out[2] = r, u.out[3] = z, u.out[4] = k, u.out[5] = recurrent;
     u.emit(Blend<O, F>{options, z, k, u.h}.value());
@@ -225,7 +240,7 @@ struct GruForward : Stage<3, 3, 6, 1> {
 
 // Reads dy, r, z, k, k's recurrent term and h'. Writes the gradients of the recurrent terms, then of the input terms.
 struct GruBackward : Stage<1, 6, 6, 3, 6> {
-  static constexpr bool kWide = true;
+  static constexpr bool kWide = true, kReceives = true;
 
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
@@ -241,7 +256,7 @@ struct GruBackward : Stage<1, 6, 6, 3, 6> {
   }
 };
 
-// The reset gate acts before the product, so the gates are a stage of their own; z waits in the unused cell.
+// The reset gate acts before the GEMM, so the gates are a stage of their own; z waits in the unused cell.
 // Reads x for r, z. Writes r * h', r and z.
 struct GruGatesForward : Stage<2, 2, 3, 1> {
   template <class O, class F>
@@ -254,15 +269,19 @@ struct GruGatesForward : Stage<2, 2, 3, 1> {
 
 // Reads x for k. Writes next, y and k.
 struct GruCandidateForward : Stage<1, 1, 3, 1> {
+  static constexpr bool kEmits = true;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
-    u.out[2] = options.candidate(u.in[0] + u.fixed.bias[2] + u.product[0]);
+    u.out[2] = options.candidate(u.in[0] + u.fixed.bias[2] + u.accumulator[0]);
     u.emit(Blend<O, F>{options, u.c, u.out[2], u.h}.value());
   }
 };
 
 // Reads dy, z, k and h'. Writes the gradients of z's and k's inputs.
 struct GruCandidateBackward : Stage<1, 4, 2, 2, 3> {
+  static constexpr bool kReceives = true;
+
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
     const F dh = u.receive();
@@ -273,24 +292,43 @@ struct GruCandidateBackward : Stage<1, 4, 2, 2, 3> {
   }
 };
 
-// The product is the gradient of r * h'. Reads r and h'. Writes the gradient of r's input.
+// The GEMM gives the gradient of r * h'. Reads r and h'. Writes the gradient of r's input.
 struct GruGatesBackward : Stage<1, 2, 1, 1, 1> {
   template <class O, class F>
   static NERV_HD void run(const O& options, Unit<F>& u) {
-    u.h += u.product[0] * u.in[0];
-    u.sum[0] += u.out[0] = u.product[0] * u.in[1] * options.gate.slope(u.in[0]);
+    const F d_product = u.when_live(u.accumulator[0]);
+    u.h += d_product * u.in[0];
+    u.sum[0] += u.out[0] = d_product * u.in[1] * options.gate.slope(u.in[0]);
   }
 };
 
-// In the order of ops/recurrent.py.
+// In the order of ops/recurrent_pass.py.
 enum class Cell { kRnn, kLstm, kLstmProjected, kGru, kGruResetBefore };
 
+// Lets a function for both sides call a lambda that exists on only one.
+#ifdef __CUDACC__
+#define NERV_HOST_OR_DEVICE_BODY _Pragma("nv_exec_check_disable")
+#else
+#define NERV_HOST_OR_DEVICE_BODY
+#endif
+
 template <class... Each>
-struct Stages {};
+struct Stages {
+  static constexpr int kCount = sizeof...(Each);
+};
+
+// Calls `body(S{}, index)` for each stage.
+NERV_HOST_OR_DEVICE_BODY
+template <class... S, class Body>
+NERV_HD void each_stage(Stages<S...>, Body&& body) {
+  int index = 0;
+  (body(S{}, index++), ...);
+}
 
 // Calls `body(Stages<...>{})` with the stages of one step, in the order in which they run.
+NERV_HOST_OR_DEVICE_BODY
 template <class Body>
-auto with_stages(Cell cell, bool backward, Body&& body) {
+NERV_HD auto with_stages(Cell cell, bool backward, Body&& body) {
   switch (cell) {
     case Cell::kRnn:
       return backward ? body(Stages<RnnBackward>{}) : body(Stages<RnnForward>{});

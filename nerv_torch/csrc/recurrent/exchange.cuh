@@ -8,17 +8,10 @@
 
 #include "arch/mma.cuh"
 #include "arch/warps.cuh"
-#include "recurrent/program.h"
 
 namespace nerv::recurrent {
 
 constexpr uint32_t kUnwritten = 0xffffffff;
-
-// `Plane::at` for planes of under 2^32 elements, in half the instructions.
-template <class T>
-__device__ __forceinline__ T* near(const Plane<T>& plane, uint32_t row, uint32_t column) {
-  return plane.data + (row * plane.stride + column);
-}
 
 // The whole warp calls this, with neighbouring lanes at neighbouring addresses.
 template <class T>
@@ -27,7 +20,7 @@ __device__ __forceinline__ void publish(T* to, float value, bool wanted) {
   if constexpr (sizeof(T) == 4) {
     word = round_to_tf32(value) & kTf32Bits;
   } else {
-    word = T(value).x | uint32_t{T(__shfl_down_sync(kAllLanes, value, 1)).x} << 16;
+    word = to_operand<T>(value, __shfl_down_sync(kAllLanes, value, 1));
     wanted = wanted && threadIdx.x % 2 == 0;
   }
   if (wanted) store_relaxed(to, word);

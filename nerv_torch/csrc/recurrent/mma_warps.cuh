@@ -1,4 +1,4 @@
-// The persistent kernel's MMA warps: poll, multiply, hand over, and nothing else.
+// The persistent kernel's MMA warps: they poll, multiply, hand over, and do nothing else.
 #pragma once
 
 #include "recurrent/partials.cuh"
@@ -6,38 +6,51 @@
 
 namespace nerv::recurrent {
 
-template <class T, int kUnits, class S, class Product>
+// For stage S of a step whose stages are First and Later.
+template <class T, int kUnits, class S, class First, class... Later>
 class MmaStage {
+  struct Config {
+    static constexpr Budget kBudget = budget_for<S, First>(kCompiled, sizeof(T), kUnits, 1 + sizeof...(Later));
+    // A pair's runs are even, and so is the last one unless K is an odd number of chunks. Without the test for odd
+    // runs, a pair needs fewer registers.
+    static constexpr bool kOddRuns = kBudget.blocks == 1 || (sizeof(T) == 2 && S::kPublished == 3);
+  };
+  using Gemm = ResidentGemm<T, Config>;
+
  public:
-  __device__ __forceinline__ MmaStage(const Phase<T>& phase, const Share& share, char* weights)
-      : phase_(phase),
+  __device__ __forceinline__ MmaStage(const Wiring<T>& io, const Share& share, char* weights)
+      : io_(io),
         share_(share),
-        product_(
-            phase.weight, [&](int tile) { return first_row(tile); }, S::kWide ? blockIdx.x % 2 : 0, !share.empty(),
+        gemm_(
+            io.weight, [&](int tile) { return first_row(tile); }, kPaired<S> ? blockIdx.x % 2 : 0, !share.empty(),
             weights) {}
 
-  // A tile's product overlaps the cells of the tile before. In lockstep the first has none to overlap: its vector
-  // cannot be whole before this block has published, and earlier polls would only crowd L2.
-  __device__ __forceinline__ void step(int step_row, const Placement& at, Producer<kUnits>& producer) const {
-    if (product_.idle()) return share_.each_tile([&](int) { producer.template give<S>(typename Product::Sums{}); });
-    product_.with_round([&](auto chunks) {
-      Poller<T, chunks()> poller(phase_.operand.data);
+  // A tile's GEMM overlaps the cells of the tile before. In lockstep the first has none to overlap: its vector cannot
+  // be complete before this block has published, and earlier polls would only crowd L2.
+  __device__ __forceinline__ void step(const Program<T>& program, int i, const Placement& at,
+                                       Producer<kUnits>& producer) const {
+    const int end = share_.end_with(program.rows(i).count);
+    if (gemm_.idle())
+      return share_.each_tile(end, [&](int) { producer.template produce<S>(typename Gemm::Accumulators{}); });
+    const Rows rows = program.operand_rows(i, S::kReceives);
+    gemm_.with_round([&](auto chunks) {
+      Poller<T, chunks()> poller(io_.operand.data);
       const auto place_of = [&](int tile) {
         return poller.place([&](int slot) {
-          return static_cast<uint32_t>(step_row + share_.stream(tile, slot)) * phase_.operand.stride +
-                 product_.column();
+          const int b = share_.stream(tile, slot), first = b < rows.count ? rows.first : program.schedule.rows;
+          return static_cast<uint32_t>(first + b) * io_.operand.stride + gemm_.column();
         });
       };
       auto next = place_of(share_.first);
       if (at.in_lockstep) {
-        producer.await_taken();
+        producer.wait_until_consumed();
         for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < at.pause;);
       }
-      poller.request(next, chunks());
-      share_.each_tile([&](int tile) {
+      gemm_.request(poller, next);
+      share_.each_tile(end, [&](int tile) {
         const auto here = next;
         next = place_of(tile + share_.rows);
-        producer.template give<S>(product_.multiply(poller, here, next, tile + share_.rows < share_.end));
+        producer.template produce<S>(gemm_.multiply(poller, here, next, tile + share_.rows < end));
       });
       poller.finish();
     });
@@ -47,12 +60,12 @@ class MmaStage {
   // Of the weight, for a tile of 16 units of one part of the partials.
   __device__ int first_row(int tile) const {
     const int part = tile / (kUnits / 16), unit = tile % (kUnits / 16) * 16;
-    return unit + (S::kWide && part ? share_.mates_unit : part * phase_.width + share_.unit);
+    return unit + (kPaired<S> && part ? share_.mates_unit : part * io_.width() + share_.unit);
   }
 
-  const Phase<T>& phase_;
+  const Wiring<T>& io_;
   const Share share_;
-  Product product_;
+  Gemm gemm_;
 };
 
 }  // namespace nerv::recurrent

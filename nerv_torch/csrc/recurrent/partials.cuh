@@ -1,7 +1,9 @@
-// How a block's MMA warps give their partial products to its cell warps: through one buffer, in turns.
+// How a block's MMA warps hand their partial accumulators to its cell warps: through one buffer in shared memory, with
+// an mbarrier for "full" and one for "empty".
 //
-// Where a stage is wide, blocks come in pairs. Each multiplies half of the vector for the units of both, and so reads
-// half as much. Its cell threads then swap totals with their mates, through distributed shared memory.
+// Where a stage is wide and the GPU has clusters, blocks come in pairs. Each multiplies half of the vector for the
+// units of both, and so reads half as much. Its cell threads then swap totals with their mates in the other block,
+// through distributed shared memory.
 #pragma once
 
 #include "arch/cluster.cuh"
@@ -9,94 +11,99 @@
 
 namespace nerv::recurrent {
 
-// Each MMA warp's sums, for each unit of each stream of a tile. A wide stage's second part is the mate's.
+template <class S>
+constexpr bool kPaired = S::kWide && kCompiled.has_clusters;
+
+// Each MMA warp's accumulators, for each unit of each stream of a tile. In a pair, the second part is the mate's.
 template <int kUnits, class S>
 struct Partials {
-  static constexpr int kParts = S::kProducts << S::kWide, kSlab = kTileRows * (kUnits + 4);
-  float at[kMmaWarps][kParts][kSlab];
+  static constexpr int kParts = S::kAccumulators << kPaired<S>, kFloats = partial_floats(kUnits);
+  float at[kMmaWarps][kParts][kFloats];
 
-  // The gaps spread a warp's accesses over all banks.
   static __device__ int place(int stream, int unit) { return stream * kUnits + stream / 2 * 8 + unit; }
 };
 
-// At the start of shared memory, before the partials. A pair uses its two mailboxes in turn: neither block can
-// get two swaps ahead of the other.
+// A pair uses its two mailboxes alternately: neither block can get two swaps ahead of the other.
 struct alignas(16) Signals {
-  Mbarrier filled, drained, posted[2];
-  float mail[2][cell_threads(32)];
+  Mbarrier full, empty, posted[2];
+  float mail[2][cell_threads(32)];  // only with clusters
 
   template <int kUnits, class S>
   __device__ Partials<kUnits, S>& partials() {
-    return *reinterpret_cast<Partials<kUnits, S>*>(this + 1);
+    return *reinterpret_cast<Partials<kUnits, S>*>(reinterpret_cast<char*>(this) +
+                                                   signal_bytes(kCompiled.has_clusters));
   }
 
   // By the whole block.
-  template <int kUnits, bool kPaired>
-  __device__ __forceinline__ void open() {
-    if (threadIdx.x == 0) {  // every thread arrives, because racecheck lets no lane speak for its warp
-      filled.init(kMmaThreads), drained.init(cell_threads(kUnits));
-      for (Mbarrier& box : posted) box.init(cell_threads(kUnits));
-      if constexpr (kPaired) fence_mbarrier_init();
+  template <int kUnits, bool kInPairs>
+  __device__ __forceinline__ void init() {
+    if (threadIdx.x == 0) {  // every thread arrives, because racecheck lets no lane arrive for its warp
+      full.init(kMmaThreads), empty.init(cell_threads(kUnits));
+      for (Mbarrier& barrier : posted) barrier.init(cell_threads(kUnits));
+      if constexpr (kInPairs) fence_mbarrier_init();
     }
     __syncthreads();
-    if constexpr (kPaired) cluster_arrive(), cluster_wait();
+    if constexpr (kInPairs) cluster_arrive(), cluster_wait();
   }
 };
+static_assert(sizeof(Signals) == signal_bytes(true));
 
-// A MMA warp's side.
+// An MMA warp's side.
 template <int kUnits>
 class Producer {
  public:
   __device__ explicit Producer(Signals& signals) : signals_(signals) {}
 
-  // Until the cells have finished with all that this warp has given.
-  __device__ __forceinline__ void await_taken() const { signals_.drained.wait(turn_ - 1); }
+  // Until the cell warps have finished with all that this warp has produced.
+  __device__ __forceinline__ void wait_until_consumed() const { signals_.empty.wait(phase_ - 1); }
 
-  // `sums` has the layout of `mma`, whose rows g and g + 8 are the units 2g and 2g + 1.
-  template <class S, class Sums>
-  __device__ __forceinline__ void give(const Sums& sums) {
+  // `accumulators` has the layout of `mma`, whose rows g and g + 8 are the units 2g and 2g + 1.
+  template <class S, class Accumulators>
+  __device__ __forceinline__ void produce(const Accumulators& accumulators) {
     using Buffer = Partials<kUnits, S>;
-    constexpr int kDepth = kUnits / 16;
-    const int lane = threadIdx.x % 32;
+    constexpr int kTilesOfPart = kUnits / 16;
+    const int lane = threadIdx.x % kWarp;
     float* const mine =
-        &signals_.partials<kUnits, S>().at[threadIdx.x / 32][0][Buffer::place(lane % 4 * 2, lane / 4 * 2)];
-    await_taken();
+        &signals_.partials<kUnits, S>().at[threadIdx.x / kWarp][0][Buffer::place(lane % 4 * 2, lane / 4 * 2)];
+    wait_until_consumed();
     NERV_UNROLL
-    for (int i = 0; i < 2 * Buffer::kParts * kDepth; ++i) {
+    for (int i = 0; i < 2 * Buffer::kParts * kTilesOfPart; ++i) {
       const int tile = i / 2, stream = i % 2;
-      float* const to = mine + tile / kDepth * Buffer::kSlab + stream * kUnits + tile % kDepth * 16;
-      *reinterpret_cast<float2*>(to) = {sums(tile, stream), sums(tile, stream + 2)};
+      float* const to = mine + tile / kTilesOfPart * Buffer::kFloats + stream * kUnits + tile % kTilesOfPart * 16;
+      *reinterpret_cast<float2*>(to) = {accumulators(tile, stream), accumulators(tile, stream + 2)};
     }
-    signals_.filled.arrive();
-    ++turn_;
+    signals_.full.arrive();
+    ++phase_;
   }
 
  private:
   Signals& signals_;
-  uint32_t turn_ = 0;
+  uint32_t phase_ = 0;
 };
 
 // A cell thread's side.
 template <int kUnits>
-class Consumer : Seat<kUnits> {
+class Consumer : CellPlace<kUnits> {
  public:
   __device__ explicit Consumer(Signals& signals) : signals_(signals) {}
 
-  // Adds up this thread's products.
+  // Adds up this thread's accumulators over the MMA warps.
   template <class S>
-  __device__ __forceinline__ void take(float* products) {
+  __device__ __forceinline__ void consume(float* accumulators) {
     using Buffer = Partials<kUnits, S>;
     const float* const mine = &signals_.partials<kUnits, S>().at[0][0][Buffer::place(this->slot, this->unit)];
-    const auto part = [&](int g) { return total<kMmaWarps, Buffer::kParts * Buffer::kSlab>(mine + g * Buffer::kSlab); };
-    signals_.filled.wait(turn_++);
-    if constexpr (S::kWide) post(part(1));
+    const auto part = [&](int g) {
+      return total<kMmaWarps, Buffer::kParts * Buffer::kFloats>(mine + g * Buffer::kFloats);
+    };
+    signals_.full.wait(phase_++);
+    if constexpr (kPaired<S>) post(part(1));
     NERV_UNROLL
-    for (int g = 0; g < S::kProducts; ++g) products[g] = part(g);
-    if constexpr (S::kWide) products[0] += collect();
+    for (int g = 0; g < S::kAccumulators; ++g) accumulators[g] = part(g);
+    if constexpr (kPaired<S>) accumulators[0] += collect();
   }
 
   // After publishing, because it also tells the MMA warps when to start polling.
-  __device__ __forceinline__ void release() const { signals_.drained.arrive(); }
+  __device__ __forceinline__ void release() const { signals_.empty.arrive(); }
 
  private:
   // As a tree, which is shorter than a chain.
@@ -109,19 +116,11 @@ class Consumer : Seat<kUnits> {
     }
   }
 
-  static __device__ uint32_t in_mate(const void* here) {
-    uint32_t there;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(shared_address(here)), "r"(blockIdx.x % 2 ^ 1));
-    return there;
-  }
-
   __device__ float& mailbox() const { return signals_.mail[swaps_ % 2][this->index]; }
   __device__ Mbarrier& posted() const { return signals_.posted[swaps_ % 2]; }
 
   __device__ __forceinline__ void post(float value) const {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(in_mate(&mailbox())),
-                 "f"(value), "r"(in_mate(&posted()))
-                 : "memory");
+    send_to_block(blockIdx.x % 2 ^ 1, value, &mailbox(), posted());
     posted().arrive_expecting(sizeof(float));
   }
 
@@ -133,7 +132,7 @@ class Consumer : Seat<kUnits> {
   }
 
   Signals& signals_;
-  uint32_t turn_ = 0, swaps_ = 0;
+  uint32_t phase_ = 0, swaps_ = 0;
 };
 
 }  // namespace nerv::recurrent

@@ -1,4 +1,4 @@
-// The persistent time loop, for Hopper.
+// The persistent time loop, for every GPU since Ampere.
 //
 // A block owns kUnits units for a few streams, and keeps their weights and states from the first step to the last. For
 // each stage of a step, eight warps multiply the vector that was last published (mma_warps.cuh), and the others run
@@ -8,34 +8,11 @@
 
 #include <utility>
 
+#include "loops/launch.cuh"
 #include "recurrent/cell_warps.cuh"
 #include "recurrent/mma_warps.cuh"
 
 namespace nerv::recurrent {
-
-// The cell warps give some of their registers to the weights.
-template <int kUnits>
-constexpr int kMmaRegisters = kUnits == 16 ? 208 : 192;
-template <int kUnits>
-constexpr int kCellRegisters = kUnits == 16 ? 88 : 64;
-
-template <class... S>
-constexpr bool kPaired = (S::kWide || ...);
-
-// How a MMA warp spends its registers on stage S, in sets of eight. Three sets go on addresses and counters, and
-// about nine on the work. In tf32 the weights need all the room that they can get, except in a wide stage, which gains
-// more from having its long vector in flight.
-template <class T, int kUnits, class S, class First, class... Later>
-struct Budget {
-  static constexpr int kTiles = (S::kProducts << S::kWide) * kUnits / 16;
-  static constexpr bool kDeep = sizeof(T) == 4 && kUnits == 16 && First::kWide;
-  static constexpr int kLongest = kDeep && S::kWide ? 16 : kTiles > 4 ? 4 : 8;
-  static constexpr int kWork = kDeep ? 12 : sizeof...(Later) ? 10 : sizeof(T) == 4 && kUnits == 16 ? 8 : 9;
-  static constexpr int kWeights = kMmaRegisters<kUnits> / 8 - 3 - kWork;
-  static constexpr int kOwn = std::is_same_v<S, First> ? kWeights - 2 * sizeof...(Later) : 2;  // the first has most
-  using Product = ResidentGemm<T, kTiles, 1 + S::kWide, kLongest, std::min(kOwn, kLongest* kTiles), kWork>;
-  using Stage = MmaStage<T, kUnits, S, Product>;
-};
 
 template <int kUnits, class T, class... S, size_t... kIndex>
 __device__ __forceinline__ void time_loop(const Program<T>& program, const Placement& at, Stages<S...>,
@@ -44,40 +21,54 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Place
   // The compiler would work this address out again at each use, from a slow special register.
   char* const shared = static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(memory), 0)));
   Signals& signals = *reinterpret_cast<Signals*>(shared);
-  signals.open<kUnits, kPaired<S...>>();
+  signals.init<kUnits, (kPaired<S> || ...)>();
   const int steps = program.schedule.steps;
   if (warp_index() < kMmaWarps) {
-    grow_registers<kMmaRegisters<kUnits>>();
-    const Share shares[] = {Share(at, kIndex, program.phases[kIndex].width, program.schedule.batch)...};
+    grow_registers<mma_registers(kCompiled, kUnits)>();
+    const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
     Producer<kUnits> producer(signals);
     [&](auto&&... stage) {
-      for (int i = 0, row = at.first_row; i < steps; ++i, row += at.row_step) (stage.step(row, at, producer), ...);
-    }(typename Budget<T, kUnits, S, S...>::Stage(program.phases[kIndex], shares[kIndex],
-                                                 shared + at.stages[kIndex].weights_at)...);
+      for (int i = 0; i < steps; ++i) (stage.step(program, i, at, producer), ...);
+    }(MmaStage<T, kUnits, S, S...>(program.stages[kIndex], shares[kIndex], shared + at.stages[kIndex].weights_at)...);
   } else {
-    shrink_registers<kCellRegisters<kUnits>>();
-    const Share shares[] = {Share(at, kIndex, program.phases[kIndex].width, program.schedule.batch)...};
+    shrink_registers<cell_registers(kUnits)>();
+    const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
     // A forward step ends with h and a backward one, which has sums, starts with it.
     constexpr int kSums = std::max({S::kSums...}), kLast = sizeof...(S) - 1;
     CellThread<T, kUnits> cell(program, shares[kSums ? 0 : kLast], shares[kSums ? kLast : 0], signals,
-                               shared + at.cells_at);
+                               shared + at.states_at);
     [&](auto&&... feed) {
-      for (int i = 0, row = at.first_row; i < steps; ++i, row += at.row_step) {
-        if (i % kFlagSteps == 0) (feed.fetch_flags(i), ...);
-        const auto after = [&](int count) { return row + min(count, steps - 1 - i) * at.row_step; };
-        (cell.step(feed, i, {row, after(1), after(kAhead)}), ...);
+      for (int i = 0; i < steps; ++i) {
+        if (i % kFlagSteps == 0) (feed.fetch_bits(i), ...);
+        const auto after = [&](int count) { return program.rows(min(i + count, steps - 1)).first; };
+        const Rows now = program.rows(i);
+        const StepRows rows{now.first, after(1), after(kAhead), now.count};
+        (cell.step(feed, i, rows), ...);
       }
-    }(Feed<T, kUnits, S>(program, program.phases[kIndex], shares[kIndex], shared + at.stages[kIndex].flags_at)...);
+    }(Feed<T, kUnits, S>(program, program.stages[kIndex], shares[kIndex], shared + at.stages[kIndex].flags_at)...);
     cell.template finish<kSums>();
   }
 }
 
+// The grid is the blocks of a group, by groups, by directions.
 template <class T, int kUnits, class... S>
 __global__ void __launch_bounds__(kMmaThreads + cell_threads(kUnits), 1)
-    persistent_kernel(const __grid_constant__ Program<T> program, const __grid_constant__ Placement placement) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  time_loop<kUnits>(program, placement, Stages<S...>{}, std::index_sequence_for<S...>{});
-#endif
+    persistent_kernel(const __grid_constant__ Programs<T> programs, const __grid_constant__ Placement placement) {
+  if constexpr (kCompiled.has_mma)
+    time_loop<kUnits>(programs.of[blockIdx.z], placement, Stages<S...>{}, std::index_sequence_for<S...>{});
+}
+
+template <class T, class... S>
+void launch(const Programs<T>& programs, const Placement& at, Stages<S...>) {
+  loops::Launch grid(dim3(at.blocks, at.groups, programs.count), kMmaThreads + cell_threads(at.units), at.shared_bytes);
+  if (at.paired) grid.in_clusters(2);
+  grid.cooperative().run(at.units == 16 ? persistent_kernel<T, 16, S...> : persistent_kernel<T, 32, S...>, programs,
+                         at);
+}
+
+template <class T>
+void run_persistent(const Programs<T>& programs, const Placement& placement) {
+  with_stages(programs.of[0].cell, programs.of[0].backward, [&](auto stages) { launch(programs, placement, stages); });
 }
 
 }  // namespace nerv::recurrent

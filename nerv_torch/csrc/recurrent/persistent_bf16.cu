@@ -1,5 +1,6 @@
-#include "recurrent/placement.cuh"
+// One file for each type, so that they compile side by side.
+#include "recurrent/persistent.cuh"
 
 namespace nerv::recurrent {
-NERV_INSTANTIATE_PERSISTENT(BFloat16);
+template void run_persistent(const Programs<BFloat16>&, const Placement&);
 }  // namespace nerv::recurrent

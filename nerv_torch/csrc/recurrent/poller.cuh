@@ -1,4 +1,4 @@
-// How a MMA warp reads its run of a tile's vectors, straight into the registers that the tensor cores take.
+// How an MMA warp polls its run of a tile's vectors, straight into the registers of mma.sync's operand B.
 //
 // A chunk is 64 bytes of each of 8 streams, and a lane needs 16 adjacent bytes of stream lane / 4. But L2 serves a line
 // that many blocks poll faster when it is asked for all 128 bytes. So eight lanes read two chunks of their first stream
@@ -6,11 +6,9 @@
 #pragma once
 
 #include "recurrent/exchange.cuh"
+#include "recurrent/fragment.cuh"
 
 namespace nerv::recurrent {
-
-template <class T>
-constexpr int kChunk = 64 / sizeof(T);
 
 template <class T, int kChunks>
 class Poller {
@@ -23,7 +21,7 @@ class Poller {
   // `start(slot)` is where the run starts in that stream's vector.
   template <class Start>
   static __device__ __forceinline__ Place place(Start start) {
-    const uint32_t lane = threadIdx.x % 32, column = lane % (4 * kTogether) * (kChunk<T> / 4);
+    const uint32_t lane = threadIdx.x % kWarp, column = lane % (4 * kTogether) * (kChunk<T> / 4);
     if constexpr (kTogether == 1) {
       return {start(lane / 4) + column};
     } else {
@@ -36,19 +34,19 @@ class Poller {
     return place;
   }
 
-  // Starts reading the chunks [first, first + count) that lie before `end`. The others keep words that were whole.
-  // Only with kAnyEnd may `end` part two chunks that are read together.
-  template <bool kAnyEnd = false>
+  // Starts reading those of the chunks [first, first + count) that lie before `end`. The others keep their words, which
+  // are complete. Only with kOddEnds may `end` part two chunks that are read together.
+  template <bool kOddEnds>
   __device__ __forceinline__ void request(Place place, int end, int first = 0, int count = kChunks) {
     NERV_UNROLL
     for (int j = first; j < first + count; ++j) {
-      const int second = kAnyEnd ? (threadIdx.x / 4 ^ j) % 2 : 0;
+      const int second = kOddEnds && kTogether == 2 ? (threadIdx.x / 4 ^ j) % 2 : 0;
       load_relaxed_if(j / kTogether * kTogether + second < end, address(place, j), words_[j]);
     }
   }
 
   // Asks again until nothing is missing. A wait of many seconds can only be a bug, and aborts.
-  __device__ __forceinline__ void await(Place place) {
+  __device__ __forceinline__ void wait(Place place) {
     for (int tries = 0; __builtin_expect(__any_sync(kAllLanes, is_missing<kChunks>(words_)), false); ++tries) {
       uint32_t missing = 0;
       NERV_UNROLL
@@ -59,7 +57,7 @@ class Poller {
     }
   }
 
-  // Shows the compiler that no load is left in flight. Else it makes the next step's loads wait for each other.
+  // Shows the compiler that no load is left in flight. Otherwise it makes the next step's loads wait for each other.
   __device__ __forceinline__ void finish() const {
     if (__any_sync(kAllLanes, is_missing<kChunks>(words_))) __trap();
   }

@@ -7,27 +7,37 @@
 
 namespace nerv::recurrent {
 
-// Layers are padded to a multiple of this many units, so no loop has a ragged edge. Padded units have zero weights.
+// Layers are padded to a multiple of this many units, so no loop has a ragged edge. Padded units have zero weights and
+// are never live, so they publish zeros even where an infinite input has made their gates NaN.
 constexpr int kUnitMultiple = 32;
 
-// Some columns of a matrix that has one row for each step t and stream b, at t * batch + b.
+// Some columns of a matrix that has the schedule's rows.
 template <class T>
 struct Plane {
   T* data = nullptr;  // a write to a null plane is dropped
-  int stride = 0;     // zero in a null plane, which is how the persistent kernel knows one
+  int stride = 0;     // zero in a null plane, which is how kernels know one
 
   NERV_HD T* at(int row, int column) const { return data + (int64_t{row} * stride + column); }
+  // The same for planes of under 2^32 elements, in half the instructions.
+  NERV_HD T* at32(uint32_t row, uint32_t column) const { return data + (row * stride + column); }
   Plane from(int row, int column) const { return {data ? at(row, column) : nullptr, stride}; }
   View<T> view(int rows, int cols) const { return {data, rows, cols, stride}; }
 };
 
-// The operands of one stage. Product g of unit u is row g * width + u of `weight` times the step's row of `operand`.
+// A number of units, and the same after padding.
+struct Width {
+  int real = 0, padded = round_up(real, kUnitMultiple);
+};
+
+// What one stage reads and writes. Accumulator g of unit u is row g * width() + u of `weight` times a row of `operand`.
+// In a packed batch, `operand` has `batch` spare rows after the schedule's, which streams without a row may read.
 template <class T>
-struct Phase {
-  int width = 0;
+struct Wiring {
+  Width units;
   View<const T> weight;
   Plane<T> operand, reads[kMaxReads], writes[kMaxWrites];
 
+  NERV_HD int width() const { return units.padded; }
   NERV_HD int k() const { return static_cast<int>(weight.cols); }
 };
 
@@ -39,40 +49,45 @@ struct Program {
   bool backward;
   Schedule schedule;
   Options<F> options;
-  Phase<T> phases[2];
-  int width;           // of the wider phase
+  Wiring<T> stages[2];
+  int width;           // of the wider stage
+  int sum_rows;        // the loop chooses it: threads that run at the same time add to different rows
   const F* constants;  // [kConstants, width]
-  F* carried;          // [kStates + sums, batch, width]: h and c in and out, then sums that start at zero
+  F* states;           // [kStates, batch, width]: h and c, or their gradients, in and out
+  F* sums;             // [kMaxSums, sum_rows, width], starting at zero
 
-  // The time step that iteration i runs.
+  NERV_HD int stage_count() const { return stages[1].width() ? 2 : 1; }
+  NERV_HD F& state(int which, int b, int u) const { return states[(int64_t{which} * schedule.batch + b) * width + u]; }
+  NERV_HD F& sum(int k, int row, int u) const { return sums[(int64_t{k} * sum_rows + row) * width + u]; }
+  NERV_HD Constants<F> constants_of(int u) const {
+    return Constants<F>::from([&](int k) { return constants[k * width + u]; });
+  }
+
+  // The time step that iteration i runs, and its rows.
   NERV_HD int time(int i) const { return backward != schedule.reverse ? schedule.steps - 1 - i : i; }
-  NERV_HD F& carry(int slot, int b, int u) const { return carried[(int64_t{slot} * schedule.batch + b) * width + u]; }
+  NERV_HD Rows rows(int i) const { return schedule.rows_of(time(i)); }
+
+  // Two things cross from one step to another: what a stage receives, and what it emits. In a padded batch their planes
+  // are simply shifted by a step. In a packed one they lie in the other step's rows, for the streams that have both.
+  // A stream that has no row to receive from gets accumulators of zero.
+  NERV_HD Rows operand_rows(int i, bool receives) const { return receives ? shared_rows(i, i - 1) : rows(i); }
+  NERV_HD Rows published_rows(int i, bool emits) const { return emits ? shared_rows(i, i + 1) : rows(i); }
+
+ private:
+  NERV_HD Rows shared_rows(int i, int other) const {
+    const Rows own = rows(i);
+    if (!schedule.packed()) return own;
+    if (other < 0 || other == schedule.steps) return {0, 0};
+    const Rows theirs = rows(other);
+    return {theirs.first, theirs.count < own.count ? theirs.count : own.count};
+  }
 };
 
-// Runs a stage for unit u of stream b, with all that the unit carries kept in the program's memory.
-// `product(g)` gives its products, `write(k, value)` takes its writes, and it adds to each `sum(k)`.
-template <class S, class T, class Product, class Write, class Sum>
-NERV_HD void run_unit(const Program<T>& program, const Phase<T>& phase, Flags flags, int t, int b, int u,
-                      Product product, Write write, Sum sum) {
-  using F = Acc<T>;
-  Unit<F> unit;
-  unit.flags = flags, unit.h = program.carry(0, b, u), unit.c = program.carry(1, b, u);
-  NERV_UNROLL
-  for (int g = 0; g < S::kProducts; ++g) unit.product[g] = product(g);
-  NERV_UNROLL
-  for (int k = 0; k < S::kReads; ++k)
-    unit.in[k] = unit.when_live(F(*phase.reads[k].at(t * program.schedule.batch + b, u)));
-  unit.fixed = Constants<F>::from([&](int k) { return program.constants[k * program.width + u]; });
-  NERV_UNROLL
-  for (int k = 0; k < S::kSums; ++k) unit.sum[k] = sum(k);
-
-  S::run(program.options, unit);
-
-  program.carry(0, b, u) = unit.h, program.carry(1, b, u) = unit.c;
-  NERV_UNROLL
-  for (int k = 0; k < S::kSums; ++k) sum(k) = unit.sum[k];
-  NERV_UNROLL
-  for (int k = 0; k < S::kWrites; ++k) write(k, unit.out[k]);
-}
+// The directions of a layer that one launch runs side by side.
+template <class T>
+struct Programs {
+  int count = 0;
+  Program<T> of[2];
+};
 
 }  // namespace nerv::recurrent

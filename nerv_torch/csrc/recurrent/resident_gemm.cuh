@@ -1,62 +1,55 @@
-// A warp's share of a recurrent product: kTiles tiles of 16 weight rows, against up to 8 streams.
+// An MMA warp's share of a recurrent GEMM: some tiles of 16 weight rows, against up to 8 streams.
 //
-// The warps of kBlocks blocks split the summed axis into runs of chunks, so each polls only its own run and starts as
-// soon as that has arrived. Only straight code lets the compiler hide loads between the tensor cores' instructions. So
-// a run of up to kLongest is a power of two, each with its own copy of the loop. A longer one goes on in more rounds.
+// The warps split K into runs of chunks, so each polls only its own run and starts as soon as that has arrived. Only
+// straight-line code lets the compiler hide loads between the tensor core instructions. So there is one copy of the
+// loop for each power of two of chunks, up to what the registers hold. A longer run takes more rounds.
 #pragma once
 
-#include <algorithm>
-
-#include "arch/warps.cuh"
 #include "recurrent/block.cuh"
+#include "recurrent/poller.cuh"
 #include "recurrent/resident_weights.cuh"
 
 namespace nerv::recurrent {
 
-// kResident sets of eight registers hold weights, and kWork more are for the vector and the sums.
-template <class T, int kTiles, int kBlocks, int kLongest, int kResident, int kWork>
+// `Config::kBudget` is a Budget. `Config::kOddRuns` tells whether a run can have an odd number of chunks.
+template <class T, class Config>
 class ResidentGemm {
+  static constexpr int kTiles = Config::kBudget.tiles, kLongest = Config::kBudget.longest;
+  static constexpr int kResident = Config::kBudget.resident;
   static constexpr int kChains = kTiles > 2 ? 1 : 2;  // so that no instruction waits for the one before
-  static constexpr bool kOddRuns = kBlocks == 1;      // they need a test in each lane, which would make a pair spill
+  static constexpr bool kOddRuns = Config::kOddRuns;
   using Weights = ResidentWeights<T, kTiles, kResident>;
-  static_assert(kResident <= kLongest * kTiles && kLongest * kTiles <= 32);
-
-  static NERV_HD int run_for(int depth) {
-    const int least = ceil_div(depth / kChunk<T>, kBlocks * kMmaWarps);
-    int run = 1;
-    while (run < least && run < kLongest) run *= 2;
-    return run < least ? round_up(least, kOddRuns ? 1 : 2) : run;
-  }
+  static_assert(kResident > 0 && kLongest * kTiles <= 32);
 
  public:
   // In the layout of `mma`.
-  struct Sums {
+  struct Accumulators {
     float chains[kChains][kTiles][4] = {};
     __device__ float operator()(int tile, int i) const {
       return kChains == 1 ? chains[0][tile][i] : chains[0][tile][i] + chains[kChains - 1][tile][i];
     }
   };
 
-  static int shared_bytes(int depth) { return kMmaWarps * Weights::slots(run_for(depth)) * 1024; }
-
-  // `first_row(m)` starts tile m in `weight`, whose rows or columns are contiguous.
+  // `first_row(m)` starts tile m in `weight`, whose rows or columns are contiguous. `block` is the rank in a pair.
   template <class FirstRow>
   __device__ __forceinline__ ResidentGemm(const View<const T>& weight, FirstRow first_row, int block, bool wanted,
                                           char* shared) {
-    // The last run is moved back to end with the vector, and has zero weights where it covers the one before.
-    // As with padded units, an infinity there gives NaN.
-    const int warp = warp_index(), depth = weight.cols, run = run_for(depth);
-    const int own = (block * kMmaWarps + warp) * run * kChunk<T>;
-    run_ = wanted && own < depth ? run : 0, column_ = min(own, depth - run * kChunk<T>);
-    weights_.shared = reinterpret_cast<uint4*>(shared + warp * Weights::slots(run) * 1024) + threadIdx.x % 32;
+    constexpr Budget budget = Config::kBudget;
+    const int warp = warp_index(), chunks = static_cast<int>(weight.cols) / kChunk<T>, full = budget.run_for(chunks);
+    const int first_chunk = (block * kMmaWarps + warp) * full;
+    run_ = wanted ? clamp(chunks - first_chunk, 0, full) : 0, column_ = first_chunk * kChunk<T>;
+    weights_.shared =
+        reinterpret_cast<uint4*>(shared + warp * budget.slots(full) * kFragmentBytes) + threadIdx.x % kWarp;
     if (idle()) return;
 
+    // The last run may end within its round. Past K, the weights are zero and so are the words, which are never read.
     uint32_t resident = 0;
-    with_round([&](auto chunks) { resident = kInRegisters<chunks()>; });
+    int run = run_;
+    with_round([&](auto round) { resident = kInRegisters<round()>, run = max(run, round()); });
     if (weight.col_stride == 1) {
-      weights_.template load<true>(weight, first_row, column_, own, run, resident);
+      weights_.template load<true>(weight, first_row, first_chunk, run, budget.slots(run), resident);
     } else {
-      weights_.template load<false>(weight, first_row, column_, own, run, resident);
+      weights_.template load<false>(weight, first_row, first_chunk, run, budget.slots(run), resident);
     }
   }
 
@@ -69,19 +62,25 @@ class ResidentGemm {
   template <int kChunks = kLongest, class Body>
   __device__ __forceinline__ void with_round(Body body) const {
     if constexpr (kChunks > 1) {
-      if (run_ < kChunks) return with_round<kChunks / 2>(body);
+      if (run_ <= kChunks / 2) return with_round<kChunks / 2>(body);
     }
     body(std::integral_constant<int, kChunks>{});
   }
 
+  template <int kChunks, class Place>
+  __device__ __forceinline__ void request(Poller<T, kChunks>& poller, Place place) const {
+    poller.template request<kOddRuns>(place, first_round<kChunks>());
+  }
+
   // Multiplies what was requested at `here`. If there is `more`, it requests `next` as the registers come free.
   template <int kChunks, class Place>
-  __device__ __forceinline__ Sums multiply(Poller<T, kChunks>& poller, Place here, Place next, bool more) const {
-    Sums sums;
+  __device__ __forceinline__ Accumulators multiply(Poller<T, kChunks>& poller, Place here, Place next,
+                                                   bool more) const {
+    Accumulators accumulators;
     const auto go = [&](auto is_first, int first) {
       const int left = kChunks < kLongest ? 0 : run_ - first - kChunks;
       const Place then = left > 0 ? poller.further(here) : next;
-      round<is_first()>(poller, here, then, left > 0 ? left : more * kChunks, first, sums);
+      round<is_first()>(poller, here, then, left > 0 ? left : more * first_round<kChunks>(), first, accumulators);
       here = then;
     };
     go(std::true_type{}, 0);
@@ -89,43 +88,50 @@ class ResidentGemm {
 #pragma unroll 1
       for (int first = kChunks; first < run_; first += kChunks) go(std::false_type{}, first);
     }
-    return sums;
+    return accumulators;
   }
 
  private:
   template <int kChunks>
   static constexpr uint32_t kInRegisters = Weights::spread_over(kChunks);
 
+  // The chunks to request for it, or any larger number.
+  template <int kChunks>
+  __device__ int first_round() const {
+    return kChunks <= 2 ? kChunks : run_;
+  }
+
   // The chunks from `first` on. It requests `wanted` chunks at `next`.
   template <bool kFirst, int kChunks, class Place>
   __device__ __forceinline__ void round(Poller<T, kChunks>& poller, Place here, Place next, int wanted, int first,
-                                        Sums& sums) const {
+                                        Accumulators& accumulators) const {
     constexpr int kTogether = Poller<T, kChunks>::kTogether;
     constexpr uint32_t kResidents = kFirst ? kInRegisters<kChunks> : 0;
-    // The work's registers that this round does not need take the first slots, ahead of the product.
-    constexpr int kSpare = kWork - (kChunks + 2) / 2 - (kChains * kTiles + 1) / 2;
-    constexpr int kEarly = std::max(0, std::min(kSpare, kFirst ? Weights::slots(kChunks) : 0));
-    Fragment early[kEarly + 1];
+    // Work registers that this round does not need hold the first slots, loaded before the wait.
+    constexpr int kSpare = Config::kBudget.work - (kChunks + 2) / 2 - (kChains * kTiles + 1) / 2;
+    constexpr int kPreloaded = std::max(0, std::min(kSpare, kFirst ? Config::kBudget.slots(kChunks) : 0));
+    Fragment preloaded[kPreloaded + 1];
     NERV_UNROLL
-    for (int i = 0; i < 2 * kEarly; ++i) early[i / 2][i % 2] = weights_.in_slot(i / 2, i % 2);
+    for (int i = 0; i < 2 * kPreloaded; ++i) preloaded[i / 2][i % 2] = weights_.in_slot(i / 2, i % 2);
 
-    poller.await(here);
+    poller.wait(here);
     NERV_UNROLL
     for (int j = 0; j < kChunks; j += kTogether) {
       uint4 chunks[kTogether];
       NERV_UNROLL
       for (int c = 0; c < kTogether; ++c) chunks[c] = poller.chunk(j + c);
-      poller.template request<kOddRuns && kChunks == kLongest>(next, wanted, j, kTogether);
+      poller.template request<kOddRuns && (kChunks > 2)>(next, wanted, j, kTogether);
       NERV_UNROLL
       for (int i = 0; i < kTogether * 2 * kTiles; ++i) {
         const int c = i / (2 * kTiles), half = i / kTiles % 2, m = i % kTiles, f = (j + c) * kTiles + m;
         if (!kFirst && first + j + kOddRuns * c >= run_) break;
         const int before = __popc(kResidents & (1u << f) - 1),
                   slot = kFirst ? f - before : first * kTiles + f - kResident;
-        const uint4 a = kResidents >> f & 1       ? weights_.registers[before][half]
-                        : kFirst && slot < kEarly ? early[slot][half]
-                                                  : weights_.in_slot(slot, half);
-        mma<T>(sums.chains[half % kChains][m], a, half ? chunks[c].z : chunks[c].x, half ? chunks[c].w : chunks[c].y);
+        const uint4 a = kResidents >> f & 1           ? weights_.registers[before][half]
+                        : kFirst && slot < kPreloaded ? preloaded[slot][half]
+                                                      : weights_.in_slot(slot, half);
+        mma<T>(accumulators.chains[half % kChains][m], a, half ? chunks[c].z : chunks[c].x,
+               half ? chunks[c].w : chunks[c].y);
       }
     }
   }

@@ -1,66 +1,73 @@
-// One stage on any GPU: a cuBLAS product, then one thread for each unit of each stream.
+// One stage on any GPU: a cuBLAS GEMM, then a kernel for the cells.
 #pragma once
 
 #include "gemm/gemm.h"
 #include "loops/launch.cuh"
-#include "recurrent/program.h"
+#include "recurrent/cell_pass.cuh"
 
 namespace nerv::recurrent {
 
-// A block's streams add their sums together, which cuts the largest part of a backward step's traffic.
-constexpr int kBlockUnits = 32, kBlockStreams = 8;
-static_assert(kUnitMultiple % kBlockUnits == 0 && kMaxSums <= kBlockStreams);
+constexpr int kPassBlock = 128, kPassBlocksPerSm = 4;
+
+inline int most_pass_threads() { return current_gpu().sm_count * kPassBlocksPerSm * kPassBlock; }
+
+// Of a backward pass, whose last stage has sums.
+template <class T>
+int stepped_sum_rows(const Program<T>& program) {
+  return streams_at_once(program, program.stages[program.stage_count() - 1], most_pass_threads());
+}
 
 template <class S, class T>
-__global__ void stage_kernel(const __grid_constant__ Program<T> program, const __grid_constant__ Phase<T> phase,
-                             const Acc<T>* products, int t) {
-  using F = Acc<T>;
-  const int across = phase.width / kBlockUnits, first = blockIdx.x / across * kBlockStreams, slot = threadIdx.y;
-  const int b = first + slot, u = blockIdx.x % across * kBlockUnits + threadIdx.x, row = t * program.schedule.batch + b;
+__global__ void __launch_bounds__(kPassBlock, kPassBlocksPerSm)
+    cell_kernel(const __grid_constant__ Program<T> program, const __grid_constant__ Wiring<T> io, int i,
+                Acc<T>* results, int threads) {
   wait_for_prior_grid();
-  F sums[kMaxSums] = {}, total = slot < S::kSums ? program.carry(kStates + slot, first, u) : 0;
-  if (b < program.schedule.batch) {
-    run_unit<S>(
-        program, phase, program.schedule.flags(t, b), t, b, u,
-        [&](int g) { return products[(int64_t{b} * S::kProducts + g) * phase.width + u]; },
-        [&](int k, F value) {
-          if (phase.writes[k].data) *phase.writes[k].at(row, u) = T(value);
-        },
-        [&](int k) -> F& { return sums[k]; });
-  }
-  if constexpr (S::kSums > 0) {
-    __shared__ F parts[S::kSums][kBlockStreams][kBlockUnits];
-    NERV_UNROLL
-    for (int k = 0; k < S::kSums; ++k) parts[k][slot][threadIdx.x] = sums[k];
-    __syncthreads();
-    if (slot >= S::kSums) return;
-    NERV_UNROLL
-    for (int i = 0; i < kBlockStreams; ++i) total += parts[slot][i][threadIdx.x];
-    program.carry(kStates + slot, first, u) = total;
-  }
+  run_cell_pass<S, false>(program, io, i, {results, 1}, blockIdx.x * kPassBlock + threadIdx.x, threads);
+}
+
+// Only the device knows where a packed step's rows lie, so they are copied to where cuBLAS can be told to look.
+// A block copies one stream.
+template <class T>
+__global__ void operand_kernel(const __grid_constant__ Program<T> program, const __grid_constant__ Wiring<T> io, int i,
+                               bool receives, T* to) {
+  wait_for_prior_grid();
+  const Rows rows = program.operand_rows(i, receives);
+  const auto* const from = reinterpret_cast<const uint4*>(io.operand.at(rows.first + blockIdx.x, 0));
+  for (int j = threadIdx.x; j < io.k() * sizeof(T) / 16; j += kPassBlock)
+    reinterpret_cast<uint4*>(to + int64_t{blockIdx.x} * io.k())[j] = blockIdx.x < rows.count ? from[j] : uint4{};
 }
 
 template <class S, class T>
 class Stepper {
  public:
-  Stepper(const Program<T>& program, const Phase<T>& phase, const Tensor& neighbour, bool tf32)
-      : program_(program), phase_(phase), tf32_(tf32) {
-    const int64_t batch = program.schedule.batch, width = phase.weight.rows;
-    products_ = neighbour.new_empty({batch, width}, dtype_of<Acc<T>>());
+  Stepper(const Program<T>& program, const Wiring<T>& io, const Tensor& neighbour, bool tf32)
+      : program_(program), io_(io), tf32_(tf32) {
+    const int64_t batch = program.schedule.batch, height = io.weight.rows, k = io.k();
+    results_ = neighbour.new_empty({batch, height}, dtype_of<Acc<T>>());
+    if (program.schedule.packed()) operand_ = neighbour.new_empty({batch, k}, dtype_of<T>());
   }
 
-  void step(int t) const {
-    const int batch = program_.schedule.batch;
-    const View<Acc<T>> products = products_.view<Acc<T>>();
-    gemm(phase_.operand.from(t * batch, 0).view(batch, phase_.k()), phase_.weight.transposed(), products, 1, 0, tf32_);
-    loops::launch_dependent(stage_kernel<S, T>, int64_t{phase_.width / kBlockUnits} * ceil_div(batch, kBlockStreams),
-                            dim3(kBlockUnits, kBlockStreams), 0, program_, phase_, products.data, t);
+  void step(int i) const {
+    const Schedule& schedule = program_.schedule;
+    // Earlier steps have at least as many rows, which bounds those of a packed step.
+    const int t = program_.time(i), streams = std::min(schedule.batch, schedule.rows / (t + 1));
+    if (streams == 0) return;
+    const Plane<T> operand = operand_ ? Plane<T>{operand_.data<T>(), io_.k()} : io_.operand.from(t * streams, 0);
+    if (operand_)
+      loops::launch_dependent(operand_kernel<T>, streams, kPassBlock, 0, program_, io_, i, S::kReceives, operand.data);
+    const View<Acc<T>> results = results_.view<Acc<T>>().block(0, 0, streams, io_.weight.rows);
+    gemm(operand.view(streams, io_.k()), io_.weight.transposed(), results, 1, 0, tf32_);
+
+    const int threads = most_pass_threads();
+    const int64_t busy = std::min<int64_t>(threads, int64_t{streams} * io_.width() / kPassUnits<T>);
+    loops::launch_dependent(cell_kernel<S, T>, ceil_div(busy, kPassBlock), kPassBlock, 0, program_, io_, i,
+                            results.data, threads);
   }
 
  private:
   const Program<T>& program_;
-  const Phase<T>& phase_;
-  Tensor products_;
+  const Wiring<T>& io_;
+  Tensor results_, operand_;
   bool tf32_;
 };
 

@@ -193,7 +193,30 @@ NERV_HD void move(const Transfers& all, uint32_t tile, int thread, int end) {
   }
 }
 
+using Piece = Pack<uint32_t, 4>;
+
+struct FirstRows {
+  Schedule schedule;
+  Piece* history;
+  int64_t pieces;  // of a row
+  Toward toward;
+
+  NERV_HD void copy(int b, int thread, int threads) const {
+    const int length = schedule.length(b);
+    if (length == 0) return;
+    Piece* const first = history + (schedule.rows_of(schedule.reverse ? length - 1 : 0).first + b) * pieces;
+    Piece* const spare = history + (schedule.rows + b) * pieces;
+    for (int64_t i = thread; i < pieces; i += threads)
+      toward == Toward::kSteps ? first[i] = spare[i] : spare[i] = first[i];
+  }
+};
+
 #ifdef __CUDACC__
+
+__global__ void first_rows_kernel(const __grid_constant__ FirstRows rows) {
+  wait_for_prior_grid();
+  rows.copy(blockIdx.x, threadIdx.x, blockDim.x);
+}
 
 template <class F>
 __global__ void __launch_bounds__(kThreads, 2) transfer_kernel(const __grid_constant__ Transfers all) {
@@ -229,9 +252,17 @@ Grid Grid::of(const Tensor& t, int64_t slabs) {
   return {t.address(), t.dtype(), {slabs, part, t.size(1)}, {part * t.stride(0), t.stride(0), t.stride(1)}};
 }
 
+Grid Grid::part(int axis, int64_t first, int64_t count) const {
+  Grid grid = *this;
+  if (size[axis] == 0) return grid;  // absent
+  grid.size[axis] = count;
+  if (data) grid.data = static_cast<char*>(data) + first * stride[axis] * size_of(dtype);
+  return grid;
+}
+
 void Transfers::add(Grid to, Grid from, Rule rule) {
   if (to.size[0] * to.size[1] * to.size[2] == 0) return;
-  NERV_CHECK(count < kCapacity, "too many transfers");
+  if (count == kCapacity) run();
   if (rule == Rule::kCopy && to.size[0] == from.size[0] && to.size[1] == from.size[1] && to.stacks() && from.stacks()) {
     for (Grid* grid : {&to, &from}) {  // as one slab, so that a small batch still fills the tiles
       const View<char> m = grid->stacked();
@@ -256,8 +287,18 @@ void Transfers::add(Grid to, Grid from, Rule rule) {
   wide = wide || to.dtype == Dtype::kFloat64;
 }
 
-void Transfers::run() const {
+void Transfers::run() {
   if (count > 0) wide ? launch<double>(*this) : launch<float>(*this);
+  count = 0, wide = false;
+}
+
+void copy_first_rows(const Schedule& schedule, void* history, int64_t row_bytes, Toward toward) {
+  const FirstRows rows{schedule, static_cast<Piece*>(history), row_bytes / int64_t{sizeof(Piece)}, toward};
+#ifdef __CUDACC__
+  loops::launch_dependent(first_rows_kernel, schedule.batch, kThreads, 0, rows);
+#else
+  for (int b = 0; b < schedule.batch; ++b) rows.copy(b, 0, 1);
+#endif
 }
 
 }  // namespace nerv::recurrent

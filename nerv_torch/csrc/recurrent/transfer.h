@@ -24,6 +24,10 @@ struct Grid {
     return {m.data, dtype_of<T>(), {slabs, rows, m.cols}, {rows * m.row_stride, m.row_stride, m.col_stride}};
   }
 
+  Grid slab(int64_t index) const { return part(0, index, 1); }
+  Grid columns(int64_t first, int64_t count) const { return part(2, first, count); }
+  Grid part(int axis, int64_t first, int64_t count) const;
+
   // The same memory, with the slabs stacked as one matrix. False if no one row stride describes it.
   bool stacks() const { return size[0] == 1 || size[1] == 1 || stride[0] == size[1] * stride[1]; }
   View<char> stacked() const {
@@ -34,8 +38,8 @@ struct Grid {
 enum class Rule {
   kCopy,          // zero where the source has no such element
   kLiveSteps,     // also zero at the steps past a stream's length
-  kInitialState,  // also zero for a stream that starts afresh
-  kFinalState,    // a plain copy, but like kInitialState it makes a stream with a bad length NaN
+  kState,         // a plain copy, but a stream with a bad length is reported and becomes NaN
+  kInitialState,  // the same, and zero for a stream that starts afresh
   kSumOfRows,     // the target's one row is the sum of the source's
   kZeros,         // for `Transfers::fill`
   kUnwritten,     // the same with every bit set, which the persistent kernel takes for "not yet published"
@@ -48,7 +52,7 @@ struct Transfer {
   uint32_t tiles_across, tiles_down;          // of a slab
 };
 
-// Transfers that are independent of each other.
+// Transfers that are independent of each other, and whose sources are ready: `add` may already run some.
 struct Transfers {
   static constexpr int kCapacity = 16;
 
@@ -60,7 +64,8 @@ struct Transfers {
     const int64_t size = buffer.rows * buffer.cols;
     add(Grid::of(View<T>{buffer.data, 1, size, size}), Grid(), rule);
   }
-  void run() const;
+  // Launches what has been added, and starts an empty list.
+  void run();
 
   uint32_t ends[kCapacity] = {};  // the number of tiles up to and including each job
   int count = 0;
@@ -69,5 +74,11 @@ struct Transfers {
   Fault bad_length{"length"};
   Transfer jobs[kCapacity];
 };
+
+enum class Toward { kSteps, kSpare };
+
+// For a packed batch: copies between a history's spare rows and the row of each stream's first step. A stream of
+// length zero has none, and keeps its spare row.
+void copy_first_rows(const Schedule& schedule, void* history, int64_t row_bytes, Toward toward);
 
 }  // namespace nerv::recurrent

@@ -2,6 +2,7 @@
 // A tensor that is already in that layout is used where it lies.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "gemm/gemm.h"
@@ -23,52 +24,67 @@ class Workspace {
 
   template <class U = T>
   View<U> allocate(int64_t rows, int64_t cols) {
-    return allocate_in<U>(buffers_, rows, cols);
+    const int64_t bytes = round_up(rows * cols * int64_t{sizeof(U)}, 512);
+    if (bytes == 0 || taken_ + bytes > kSharedBytes)
+      return buffers_.emplace_back(neighbour_.new_empty({rows, cols}, dtype_of<U>())).template view<U>();
+    if (!shared_) shared_ = neighbour_.new_empty({kSharedBytes}, Dtype::kUInt8);
+    return {reinterpret_cast<U*>(shared_.data<uint8_t>() + std::exchange(taken_, taken_ + bytes)), rows, cols, cols};
   }
 
-  // `from` as a [slabs * rows, cols] matrix that a library product can read.
+  // The fewest columns from `cols` on that keep rows aligned for cuBLAS.
+  static int aligned(int cols) { return round_up(cols, kOnGpu ? 16 / sizeof(T) : 1); }
+
+  // `from` as a [slabs * rows, cols] matrix that a GEMM can read.
   View<T> input(const Grid& from, int64_t rows, int64_t cols, Rule rule = Rule::kCopy) {
-    if (rule == Rule::kCopy && from.dtype == dtype_of<T>() && suits_product(from, rows, cols)) return as_view(from);
+    if (rule == Rule::kCopy && from.dtype == dtype_of<T>() && suits_gemm(from, rows, cols)) return as_view(from);
     return copy(from, rows, cols, from.stride[1] == 1 && from.stride[2] > 1 && rule == Rule::kCopy && rows % 8 == 0,
                 rule);
   }
 
-  // The same, with each row contiguous.
-  View<T> ordered_input(const Grid& from, int64_t rows, int64_t cols) {
-    const bool fits = from.dtype == dtype_of<T>() && suits_product(from, rows, cols) && from.stride[2] == 1;
-    return fits ? as_view(from) : copy(from, rows, cols, false, Rule::kCopy);
+  // The same for a sequence, with each row contiguous.
+  View<T> ordered_input(const Grid& from, int64_t cols) {
+    return is_ordered(from, cols) ? as_view(from) : copy(from, from.size[1], cols, false, Rule::kCopy);
   }
 
-  // A [slabs * rows, cols] matrix with contiguous rows, whose contents end in `to`.
-  View<T> ordered_output(const Grid& to, int64_t rows, int64_t cols) {
-    if (to.dtype == dtype_of<T>() && suits_product(to, rows, cols) && to.stride[2] == 1) return as_view(to);
-    return staged<T>(to, rows, cols);
+  // A matrix with contiguous rows to write a sequence into: `to` itself if it suits. Pass both to `store` afterwards.
+  View<T> ordered_output(const Grid& to, int64_t cols) {
+    return is_ordered(to, cols) ? as_view(to) : allocate(to.size[0] * to.size[1], cols);
   }
 
-  // The same, for a library product to write, which can also widen to float32.
+  // The same as [slabs * rows, cols], for a GEMM to write, which can also widen to float32.
   AnyView output(const Grid& to, int64_t rows, int64_t cols) {
     const bool writable = to.dtype == dtype_of<T>() || to.dtype == dtype_of<Acc<T>>();
-    if (writable && suits_product(to, rows, cols)) return {to.stacked(), to.dtype};
-    return to.dtype == dtype_of<T>() ? AnyView(staged<T>(to, rows, cols)) : AnyView(staged<Acc<T>>(to, rows, cols));
+    if (writable && suits_gemm(to, rows, cols)) return {to.stacked(), to.dtype};
+    const int64_t height = to.size[0] * rows;
+    return to.dtype == dtype_of<T>() ? AnyView(allocate(height, cols)) : AnyView(allocate<Acc<T>>(height, cols));
+  }
+
+  // Has `deliver` copy a finished output to where it belongs, unless it is there already.
+  void store(const Grid& to, const AnyView& from) {
+    if (from.data == to.data) return;
+    const int64_t rows = to.size[0] ? from.rows / to.size[0] : 0;
+    after.add(to, {from.data, from.dtype, {to.size[0], rows, from.cols}, {rows * from.cols, from.cols, 1}});
+    stored_.push_back(from.data);
   }
 
   // Frees `view` if it is a copy. Work that is already launched may still use it.
-  void release(const View<T>& view) {
-    for (Tensor& buffer : buffers_) {
-      if (buffer.address() == view.data) buffer = Tensor();
-    }
-  }
+  void release(const View<T>& view) { release(view.data); }
+
+  size_t buffer_count() const { return buffers_.size(); }
+  void release_all_after(size_t count) { buffers_.resize(count); }
 
   // Runs `after`, and frees the outputs that waited for it.
   void deliver() {
     after.run();
-    after = Transfers(after.schedule);
-    outputs_.clear();
+    for (const void* output : std::exchange(stored_, {})) release(output);
   }
 
-  // The same, unless it would free nothing.
+  // The same, if that frees enough memory to be worth a launch.
   void make_room() {
-    if (!outputs_.empty()) deliver();
+    const auto is_stored = [&](const Tensor& buffer) {
+      return std::count(stored_.begin(), stored_.end(), buffer.address());
+    };
+    if (std::any_of(buffers_.begin(), buffers_.end(), is_stored)) deliver();
   }
 
   Transfers before, after;
@@ -77,13 +93,10 @@ class Workspace {
   // On a GPU small buffers share one block, because each call of torch's allocator takes about as long as a launch.
   static constexpr int64_t kSharedBytes = kOnGpu ? 1 << 20 : 0;
 
-  template <class U>
-  View<U> allocate_in(std::vector<Tensor>& owner, int64_t rows, int64_t cols) {
-    const int64_t bytes = round_up(rows * cols * int64_t{sizeof(U)}, 512);
-    if (bytes == 0 || taken_ + bytes > kSharedBytes)
-      return owner.emplace_back(neighbour_.new_empty({rows, cols}, dtype_of<U>())).template view<U>();
-    if (!shared_) shared_ = neighbour_.new_empty({kSharedBytes}, Dtype::kUInt8);
-    return {reinterpret_cast<U*>(shared_.data<uint8_t>() + std::exchange(taken_, taken_ + bytes)), rows, cols, cols};
+  void release(const void* data) {
+    for (Tensor& buffer : buffers_) {
+      if (buffer.address() == data) buffer = Tensor();
+    }
   }
 
   static View<T> as_view(const Grid& grid) {
@@ -91,7 +104,11 @@ class Workspace {
     return {reinterpret_cast<T*>(m.data), m.rows, m.cols, m.row_stride, m.col_stride};
   }
 
-  static bool suits_product(const Grid& grid, int64_t rows, int64_t cols) {
+  static bool is_ordered(const Grid& grid, int64_t cols) {
+    return grid.dtype == dtype_of<T>() && suits_gemm(grid, grid.size[1], cols) && grid.stride[2] == 1;
+  }
+
+  static bool suits_gemm(const Grid& grid, int64_t rows, int64_t cols) {
     if (grid.size[1] != rows || grid.size[2] != cols || !grid.stacks()) return false;
     const View<char> m = grid.stacked();
     const bool by_rows = m.col_stride == 1 && m.row_stride >= m.cols,
@@ -108,15 +125,9 @@ class Workspace {
     return to;
   }
 
-  template <class U>
-  View<U> staged(const Grid& to, int64_t rows, int64_t cols) {
-    const View<U> from = allocate_in<U>(outputs_, to.size[0] * rows, cols);
-    after.add(to, Grid::of(from, to.size[0]));
-    return from;
-  }
-
   const Tensor& neighbour_;
-  std::vector<Tensor> buffers_, outputs_;
+  std::vector<Tensor> buffers_;
+  std::vector<const void*> stored_;
   Tensor shared_;
   int64_t taken_ = 0;
 };
