@@ -33,7 +33,15 @@ def test_round_trip_keeps_the_bits(tmp_path, dtype, monkeypatch):
 
 @pytest.mark.parametrize(
     "edit",
-    [lambda b: b.replace(b"\n", b"\r\n"), lambda b: b"\xef\xbb\xbf" + b + b"\n\n", lambda b: b.replace(b" ", b"\t")],
+    [
+        lambda b: b.replace(b"\n", b"\r\n"),
+        lambda b: b"\xef\xbb\xbf" + b + b"\n\n",
+        lambda b: b.replace(b" ", b"\t"),
+        lambda b: b[:-1],
+        lambda b: b.replace(b"\n", b"  \n"),
+        lambda b: b.replace(b" \n", b"\n").strip(),
+        lambda b: b.replace(b"\n", b"\n\n"),
+    ],
 )
 def test_reads_files_as_editors_save_them(tmp_path, edit):
     (tmp_path / "a").write_bytes(edit(chunk('{type="t",id="a"}') + chunk('{id="b",type="t"}')))
@@ -51,6 +59,8 @@ def test_reads_files_as_editors_save_them(tmp_path, edit):
         (chunk('{id="a",type="t"}', "1 2\n1 2 3\n"), "rows and columns"),
         (chunk('{id="a",type="t"}')[:-3], "cut short"),
         (chunk('{id="a",type="t"}') * 2, "same id"),
+        (chunk('{id="a",type="t"}', "1 2\n1 234 \n")[:-3], "cut short"),
+        (chunk('{id="a",type="t"}', "1 1\n5 \n" * 2)[:-7], "cut short"),
         (b"", "empty"),
         (b"[9999999999999]\n{}\n", "cut short"),
     ],
@@ -59,6 +69,13 @@ def test_refuses_bad_files(tmp_path, content, message):
     (tmp_path / "bad.nerv").write_bytes(content)
     with pytest.raises(FormatError, match=f"bad.nerv, .*{message}"):
         read_nerv(tmp_path / "bad.nerv")
+
+
+@pytest.mark.parametrize("name", ["a.nerv", "a.nerv.gz"])
+def test_chunks_larger_than_the_read_buffer(tmp_path, name):
+    values = np.random.default_rng(0).standard_normal((50, 40), np.float32)
+    write_nerv(tmp_path / name, [Chunk(key, "t", [values]) for key in "abc"])
+    assert [c.matrix.tolist() for c in read_nerv(tmp_path / name).values()] == [values.tolist()] * 3
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
@@ -82,3 +99,8 @@ def test_lua_literals():
 )
 def test_lua_round_trip(value):
     assert lua.loads(lua.dumps(value).encode()) == value
+
+
+def test_a_carriage_return_separates_numbers(tmp_path):
+    (tmp_path / "a").write_bytes(b"2 1\r3\r4\r")
+    assert nerv.read_text_matrix(tmp_path / "a").tolist() == [[3], [4]]
