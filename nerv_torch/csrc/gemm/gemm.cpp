@@ -25,6 +25,11 @@ void gemm(const Tensor& a, const Tensor& b, const Tensor& out, double alpha, dou
   dispatch_floating(a, [](auto) {});
   multiply(a, b, out, alpha, beta, tf32);
 }
+
+namespace op {
+// NERV_OP needs a name with one signature.
+constexpr void (*gemm)(const Tensor&, const Tensor&, const Tensor&, double, double, bool) = nerv::gemm;
 NERV_OP(gemm);
+}  // namespace op
 
 }  // namespace nerv
