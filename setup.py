@@ -26,12 +26,14 @@ def setup_with_kernels() -> None:
     from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
 
     targets, toolchain = standalone("targets"), standalone("toolchain")
-    with_cuda = bool(torch.version.cuda and toolchain.cuda_home())
-    wanted = targets.all_cpu_targets() + ([targets.cuda_target(ahead_of_time=True)] if with_cuda else [])
+    cuda_home = torch.version.cuda and toolchain.cuda_home()
+    wanted = targets.all_cpu_targets()
+    if cuda_home:
+        wanted.append(targets.wheel_target(toolchain.known_architectures(cuda_home)))
     shutil.rmtree(STAGING, ignore_errors=True)
     STAGING.mkdir(parents=True)
 
-    with toolchain.activated(with_cuda, STAGING.absolute()) as link_flags:
+    with toolchain.activated(bool(cuda_home), STAGING.absolute(), wanted[-1].architectures) as link_flags:
 
         def extension(target) -> Extension:
             flags = {"cxx": [], "nvcc": target.flags} if target.is_cuda else target.flags + UNDO_PYTHON_FLAGS

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from nerv_torch import extension
-from nerv_torch.extension import targets, toolchain
+from nerv_torch.extension import loader, targets, toolchain
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) const char* nerv_take_fault() { return "built"; }'
 LOAD = """
@@ -88,16 +88,153 @@ def test_a_missing_nvcc_says_how_to_get_one(monkeypatch, tmp_path):
         pass
 
 
-@pytest.mark.parametrize(("needed", "served"), [((90,), True), ((75, 86), True), ((100,), False), ((70,), False)])
-def test_a_library_serves_the_gpus_that_can_run_its_code(needed, served, tmp_path):
-    (tmp_path / f"{targets.Target('cuda13', (75, 80, 90)).name}.so").touch()
+@pytest.mark.parametrize(
+    ("ptx", "needed", "served"),
+    [
+        ((), (90,), True),
+        ((), (75, 86), True),
+        ((), (100,), False),
+        ((), (70,), False),
+        ((90,), (100, 121), True),
+        ((120,), (110,), False),
+    ],
+)
+def test_a_library_serves_the_gpus_that_can_run_its_code(ptx, needed, served, tmp_path):
+    (tmp_path / f"{targets.Target('cuda13', (75, 80, 90), ptx).name}.so").touch()
     assert bool(targets.Target("cuda13", needed).find(tmp_path)) == served
     assert not targets.Target("cuda12", needed).find(tmp_path)
 
 
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Pretends that GPUs of the given architectures are visible, that nothing is built, and sets variables."""
+    monkeypatch.setattr(loader, "PREBUILT", tmp_path / "package")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "card")
+
+    def machine(*architectures, listed="", emulate=""):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(architectures))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: divmod(architectures[index], 10))
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+        monkeypatch.setenv("NERV_TORCH_EMULATE", emulate)
+
+    return machine
+
+
+def gencodes(target):
+    """Such as "86:sm_90", for machine code for sm_90 that is made from compute_86."""
+    flags = [flag.removeprefix("-gencode=arch=compute_") for flag in target.flags if flag.startswith("-gencode")]
+    return " ".join(flags).replace(",code=", ":")
+
+
+def first_use():
+    return targets.first_use_target(targets.cuda_target())
+
+
+def pretend_built(target, folder):
+    folder.mkdir(exist_ok=True)
+    (folder / f"{target.name}.so").touch()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "expected"),
+    [
+        ((90, 61, 86, 90), {}, "86:sm_86 90a:sm_90a"),
+        ((120,), {"listed": "native"}, "120:sm_120"),
+        ((86,), {"listed": "Ampere"}, "80:sm_80 86:sm_86 86:compute_86"),
+        ((100,), {"listed": "6.0 7.0+PTX;9.0a+PTX"}, "90a:sm_90a 90:compute_90"),
+        ((100,), {"listed": "9.0 9.0a 10.0a"}, "90a:sm_90a 100:sm_100"),
+        ((90,), {"emulate": "sm_75", "listed": "9.0"}, "75:sm_90"),
+        ((90,), {"emulate": "sm_89"}, "86:sm_90"),
+        ((90,), {"emulate": "sm_120"}, "90:sm_90"),
+    ],
+)
+def test_what_a_first_use_builds(gpus, variables, expected, machine):
+    machine(*gpus, **variables)
+    assert gencodes(first_use()) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "message"),
+    [
+        ((61, 70), {}, "sm_75 .* found sm_61, sm_70"),
+        ((90,), {"listed": "Ampre"}, "TORCH_CUDA_ARCH_LIST='Ampre'"),
+        ((90,), {"listed": "Pascal"}, "names no GPU of sm_75"),
+        ((90,), {"listed": "8.6"}, "does not serve this machine's sm_90"),
+        ((90,), {"emulate": "86"}, "must be one of sm_75, .* got '86'"),
+        ((80, 90), {"emulate": "sm_86"}, "needs a GPU of sm_86 or later, and one of sm_80"),
+    ],
+)
+def test_what_cannot_be_built_says_why(gpus, variables, message, machine):
+    machine(*gpus, **variables)
+    with pytest.raises(ValueError, match=message):
+        first_use()
+
+
+def test_a_default_wheel_has_what_the_toolkit_knows_and_ptx(machine):
+    machine(86, emulate="sm_75")
+    before_blackwell = "75:sm_75 80:sm_80 86:sm_86 90a:sm_90a"
+    assert gencodes(targets.wheel_target(range(91))) == f"{before_blackwell} 90:compute_90"
+    assert gencodes(targets.wheel_target(range(122))) == f"{before_blackwell} 100:sm_100 120:sm_120 90:compute_90"
+
+
+@pytest.mark.parametrize("built", ["", "sm_80", "sm_86", "sm_100"])
+def test_emulated_and_native_libraries_are_kept_apart(built, machine):
+    machine(90, emulate=built)
+    pretend_built(first_use(), loader.cache_folder())
+    for asked in "", "sm_80", "sm_86", "sm_100":
+        machine(90, emulate=asked)
+        assert bool(loader.find(targets.cuda_target())) == (asked == built)
+
+
+def test_older_ptx_is_used_only_where_it_was_asked_for_or_installed(machine):
+    machine(90, listed="Turing")
+    turing = first_use()
+    pretend_built(turing, loader.cache_folder())
+    assert loader.find(targets.cuda_target())
+    machine(90)
+    assert not loader.find(targets.cuda_target())
+    machine(90, listed="8.0 9.0")
+    pretend_built(turing, loader.PREBUILT)
+    assert loader.find(targets.cuda_target())
+
+
+def test_a_toolkit_that_is_too_old_is_named(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho sm_80 sm_90\n")
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    monkeypatch.setattr(toolchain, "cuda_home", lambda: tmp_path)
+    message = f"{tmp_path} cannot compile for sm_120, which needs CUDA 12.8"
+    with pytest.raises(toolchain.BuildError, match=message), toolchain.activated(True, tmp_path, (90, 120)):
+        pass
+
+
+def test_describe_says_what_is_emulated_or_why_not(machine):
+    machine(90, emulate="sm_86")
+    facts = extension.describe()
+    assert facts["emulating"].startswith("sm_86")
+    assert "emulate86_sm90" in facts["CUDA kernels"]
+    machine(75, emulate="sm_86")
+    assert "needs a GPU of sm_86" in extension.describe()["CUDA kernels"]
+
+
+@pytest.mark.gpu
+def test_the_library_knows_its_gpu():
+    facts, real = extension.gpu(), torch.cuda.get_device_properties()
+    assert facts is extension.gpu("cuda") is extension.gpu(torch.device("cuda", torch.cuda.current_device()))
+    assert f"sm_{facts.architecture}" == (extension.emulated_card() or f"sm_{real.major}{real.minor}")
+    assert facts.has_mma == (facts.architecture >= 80)
+    assert facts.has_clusters == (facts.architecture >= 90)
+    assert facts.has_wgmma == (facts.architecture == 90)
+    assert 0 < facts.sm_count <= real.multi_processor_count
+    assert f"{facts.sm_count} SMs" in extension.describe()[f"GPU {torch.cuda.current_device()}"]
+
+
 def test_describe_builds_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    monkeypatch.setattr(extension, "PREBUILT", tmp_path)
+    monkeypatch.setattr(loader, "PREBUILT", tmp_path)
     assert "not built yet" in extension.describe()["CPU kernels"]
     assert not list(tmp_path.iterdir())
 

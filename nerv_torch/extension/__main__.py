@@ -17,7 +17,7 @@ from .targets import CSRC, Target
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m nerv_torch.extension", description=__doc__)
     parser.add_argument("--compile-cuda", nargs="*", type=Path, metavar="FILE", required=True, help="default: all")
-    parser.add_argument("--arch", nargs="+", type=int, default=[90], help="such as 75 90")
+    parser.add_argument("--arch", nargs="+", type=int, default=[90], choices=[75, 80, 86, 89, 90, 100, 120])
     parser.add_argument("--quiet", action="store_true", help="leave the resource report out")
     options = parser.parse_args()
 

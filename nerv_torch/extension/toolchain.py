@@ -8,11 +8,14 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from unittest import mock
 
 import torch
+
+# The first CUDA release that compiles for each architecture that CUDA 12.0 lacks.
+_FIRST_RELEASE = {88: "13.0", 100: "12.8", 101: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
 
 
 class BuildError(RuntimeError):
@@ -37,9 +40,25 @@ def cuda_home() -> Path | None:
     return None
 
 
+def known_architectures(home: Path) -> set[int]:
+    """Those that the CUDA toolkit in `home` compiles for: 86 stands for sm_86."""
+    listed = subprocess.run([home / "bin/nvcc", "--list-gpu-code"], capture_output=True, text=True).stdout
+    return set(map(int, re.findall(r"sm_(\d+)", listed)))
+
+
+def require_architectures(home: Path, architectures: Iterable[int]) -> None:
+    """Names the toolkit, and the release that is needed, if it is too old for one of `architectures`."""
+    for number in sorted(set(architectures) - known_architectures(home)):
+        release = f"CUDA {_FIRST_RELEASE[number]} or later" if number in _FIRST_RELEASE else "a later release"
+        raise BuildError(
+            f"The CUDA toolkit in {home} cannot compile for sm_{number}, which needs {release}. Set CUDA_HOME to such "
+            'a toolkit, or TORCH_CUDA_ARCH_LIST="9.0+PTX" to have the driver compile for this GPU.'
+        )
+
+
 @contextlib.contextmanager
-def activated(cuda: bool, scratch: Path) -> Iterator[list[str]]:
-    """Sets torch's builder up for one library, and yields that library's link flags."""
+def activated(cuda: bool, scratch: Path, architectures: Iterable[int] = ()) -> Iterator[list[str]]:
+    """Sets torch's builder up for one library, of the given GPU `architectures`, and yields its link flags."""
     import ninja
     from torch.utils import cpp_extension
 
@@ -60,6 +79,7 @@ def activated(cuda: bool, scratch: Path) -> Iterator[list[str]]:
                 f"nerv_torch has no CUDA build, and found no nvcc for torch's CUDA {torch.version.cuda} to make one. "
                 'Install nerv_torch with its cuda extra (pip install ".[cuda]") or set CUDA_HOME to a matching toolkit.'
             )
+        require_architectures(home, architectures)
         stack.enter_context(mock.patch.object(cpp_extension, "CUDA_HOME", str(home)))
         # NVIDIA's wheels ship only the versioned name of the runtime, which -lcudart does not find.
         for runtime in sorted(home.glob("lib*/libcudart.so.*"))[:1]:

@@ -1,0 +1,49 @@
+"""The state of the build and the devices, in words."""
+
+from __future__ import annotations
+
+import torch
+
+from .gpu import gpu
+from .loader import find
+from .targets import Target, cpu_target, cuda_target, emulated_card, first_use_target
+
+
+def describe() -> dict[str, str]:
+    """The lines of `nerv-torch info`. Builds nothing."""
+    from . import toolchain
+
+    facts = {
+        "torch": torch.__version__,
+        "C++ compiler": toolchain.host_compiler() or "none found",
+        "CPU kernels": _state(cpu_target()),
+    }
+    if card := emulated_card():
+        facts["emulating"] = f"{card}: that card's code paths and limits, which do not give its speed"
+    if not torch.cuda.is_available():
+        return facts | {"CUDA kernels": "no GPU is visible" if torch.version.cuda else "this torch has no CUDA"}
+    facts["CUDA toolkit"] = str(toolchain.cuda_home() or "none found")
+    try:
+        facts["CUDA kernels"], built = _state(cuda_target()), bool(find(cuda_target()))
+    except ValueError as error:
+        facts["CUDA kernels"], built = str(error), False
+    for index in range(torch.cuda.device_count()):
+        facts[f"GPU {index}"] = describe_gpu(index) if built else torch.cuda.get_device_name(index)
+    return facts
+
+
+def describe_gpu(index: int) -> str:
+    """The card's name and its facts, or why it cannot be used. Loads, or builds, the CUDA library."""
+    name = torch.cuda.get_device_name(index)
+    try:
+        facts = gpu(index)
+    except RuntimeError as error:
+        return f"{name}: {error}"
+    features = {"mma.sync": facts.has_mma, "clusters": facts.has_clusters, "wgmma": facts.has_wgmma}
+    parts = [f"{'emulating ' if emulated_card() else ''}sm_{facts.architecture}", f"{facts.sm_count} SMs"]
+    parts.append(f"{facts.shared_bytes_per_block >> 10} KB of shared memory a block")
+    return f"{name}: " + ", ".join([*parts, *(feature for feature, present in features.items() if present)])
+
+
+def _state(needed: Target) -> str:
+    return str(find(needed) or f"{first_use_target(needed).name} is not built yet; its first use builds it")
