@@ -5,9 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import pkgutil
-import platform
 import sys
-import traceback
 from pathlib import Path
 
 import torch
@@ -18,18 +16,12 @@ PARTS = [module.name for module in pkgutil.iter_modules([str(Path(__file__).pare
 PARTS = [name for name in PARTS if name != "harness" and not name.startswith("_")]
 
 
-def machine(bench: Bench) -> str:
-    if bench.cuda:
-        return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-    return f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seed", type=int, default=0, help="draws the data and the untuned shapes")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose name contains TEXT")
+    parser.add_argument("--only", action="append", default=[], metavar="TEXT", help="cases with TEXT in their name")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, the slowest peer to start")
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="also write the tables to FILE")
     options = parser.parse_args()
@@ -37,24 +29,21 @@ def main() -> int:
         parser.error(f"no part is called {', '.join(sorted(unknown))}")
 
     bench = Bench(options.device, options.seed, not options.no_compile, options.only)
-    heading = f"{machine(bench)}, torch {torch.__version__}, seed {bench.seed}"
+    heading = f"{bench.machine()}, seed {bench.seed}"
     heading += f", copy rate {bench.bytes_per_microsecond / 1e3:,.0f} GB/s"
     print(heading)
-    failed = []
     for part in options.parts or PARTS:
         torch.manual_seed(options.seed)
         bench.table(part)
         try:
-            importlib.import_module(f"{__package__}.{part}").run(bench)
-        except Exception:
-            traceback.print_exc()
-            failed.append(part)
+            with bench.surviving(part):
+                importlib.import_module(f"{__package__}.{part}").run(bench)
         finally:  # an interrupted run keeps its rows
             if options.markdown:
                 options.markdown.write_text(f"{heading}\n\n{bench.markdown()}")
-    if failed:
-        print("failed:", *failed, file=sys.stderr)
-    return bool(failed)
+    if bench.failed:
+        print("failed:", *bench.failed, sep="\n  ", file=sys.stderr)
+    return bool(bench.failed)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 import nerv_torch as nt
+from nerv_torch.check.measure import Work
 from nerv_torch.layers import DropoutLayer, GraphLayer, Layer, MatrixParam, SoftmaxCELayer
 
-from .harness import Bench, Work
+from .harness import Bench
 
 RULE = nt.SGD(lrate=1e-3, momentum=0.9, wcost=1e-6)
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "bf16": 3e-2}

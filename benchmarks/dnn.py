@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from nerv_torch import extension
 from nerv_torch.layers import ActivationLayer, AffineLayer, DropoutLayer, Layer
 
 from ._steps import Classifier, compare
@@ -15,6 +16,7 @@ from .harness import Bench
 
 SWITCHBOARD = (429, *[2048] * 7, 3001)
 TARGETS = {"bf16": 2.0, "tf32": 1.6, "fp32": 1.0}
+TARGETS_WITHOUT_WGMMA = TARGETS | {"bf16": 1.5, "tf32": 1.5}
 CPU_TARGET = 1.2
 BYTES_A_WEIGHT = {"bf16": 22, "tf32": 24, "fp32": 24}  # two products read it; the update rewrites it and its momentum
 
@@ -42,10 +44,19 @@ def _matching(model: nn.Module, take: Callable[[Tensor], Tensor]) -> dict[str, T
     return matrices
 
 
+def _targets(bench: Bench) -> dict[str, float]:
+    """For each precision that the device has."""
+    if not bench.cuda:
+        return {"fp32": CPU_TARGET}
+    if not extension.gpu().has_mma:
+        return {"fp32": TARGETS["fp32"]}
+    return TARGETS if extension.gpu().has_wgmma else TARGETS_WITHOUT_WGMMA
+
+
 def run(bench: Bench) -> None:
     bench.table("The training step of a DNN")
     weights = sum(rows * columns for rows, columns in pairwise(SWITCHBOARD))
-    for precision, target in TARGETS.items() if bench.cuda else [("fp32", CPU_TARGET)]:
+    for precision, target in _targets(bench).items():
         if bench.wants(name := f"Switchboard, batch 256, {precision}"):
             case = stack(bench.device, SWITCHBOARD, 256, "sigmoid")
             compare(bench, name, case, precision, target, bench.floor(weights * BYTES_A_WEIGHT[precision]), serial=True)
@@ -56,7 +67,7 @@ def run(bench: Bench) -> None:
     def size(smallest: int) -> int:
         return round(smallest * (largest / smallest) ** draw.random())
 
-    for i, precision in enumerate([*TARGETS, *TARGETS] if bench.cuda else ["fp32"] * 2):
+    for i, precision in enumerate(2 * list(_targets(bench))):
         dim_in, width, depth, classes, batch = size(300), size(300), draw.randint(2, 5), size(300), size(64)
         if bench.wants(
             name := f"stack {i}: {dim_in} - {depth} x {width} relu, dropout - {classes}, batch {batch}, {precision}"

@@ -1,18 +1,17 @@
-"""What the parts share: checking against float64, timing, and the table."""
+"""What the parts share: choosing cases, checking against float64, floors and the tables."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import random
-import statistics
-import time
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-Work = Callable[[], object]
+from nerv_torch.check.measure import Timer, relative_error
 
 
 @dataclass
@@ -36,77 +35,29 @@ class Row:
 
 
 @dataclass
-class Bench:
-    device: str
-    seed: int
+class Bench(Timer):
     compile: bool = True  # whether torch.compile is among the peers
-    only: str = ""  # run just the cases whose name contains this
+    only: Sequence[str] = ()  # run just the cases whose name contains one of these
     tables: dict[str, list[Row]] = field(default_factory=dict)
+    failed: list[str] = field(default_factory=list)
     _title: str = ""
 
-    @property
-    def cuda(self) -> bool:
-        return self.device == "cuda"
-
     def wants(self, name: str) -> bool:
-        return self.only in name
+        return not self.only or any(text in name for text in self.only)
 
-    def random(self) -> random.Random:
-        """For shapes that nobody tuned to."""
-        return random.Random(self.seed)
+    @contextlib.contextmanager
+    def surviving(self, name: str) -> Iterator[None]:
+        """Prints an exception and notes that `name` failed, so that the run goes on."""
+        try:
+            yield
+        except Exception:
+            print(f"FAILED: {name}\n{traceback.format_exc()}", flush=True)
+            self.failed.append(name)
 
     def check(self, name: str, got: Tensor, exact: Tensor, tolerance: float) -> None:
         """Stops unless `got` is within `tolerance` of a float64 result, relative to its norm."""
-        error = float((got.detach().double() - exact.detach()).norm() / exact.detach().norm().clamp(min=1e-30))
-        if not error <= tolerance:
+        if not (error := relative_error(got, exact)) <= tolerance:
             raise AssertionError(f"{name} is {error:.2g} from the float64 result, where {tolerance:g} is allowed")
-
-    def time(self, *work: Work, seconds: float = 0.03) -> float:
-        """Microseconds a call, host time included: the median of batches. Several `work`s take turns, to defeat L2."""
-        self._span(work, 1)
-        rounds = max(1, min(200, int(seconds / 5 / self._span(work, 1))))
-        return statistics.median(self._span(work, rounds) for _ in range(5)) / (rounds * len(work)) * 1e6
-
-    def race(self, *rivals: Work, seconds: float = 0.05) -> list[float]:
-        """`time` for each rival. They take turns in a shuffled order, so that all meet the same moods of the host."""
-        turns, order = 15, self.random()
-        self._span(rivals, 1)
-        rounds = [max(1, min(200, int(seconds / turns / self._span([call], 1)))) for call in rivals]
-        times: list[list[float]] = [[] for _ in rivals]
-        for _ in range(turns):
-            for at in order.sample(range(len(rivals)), len(rivals)):
-                self._span([rivals[at]], 1)  # takes the caches over from the last rival
-                times[at].append(self._span([rivals[at]], rounds[at]) / rounds[at] * 1e6)
-        return [statistics.median(each) for each in times]
-
-    def time_graph(self, *work: Work, seconds: float = 0.03) -> float:
-        """The same, replayed from one CUDA graph. On the CPU it is `time`."""
-        if not self.cuda:
-            return self.time(*work, seconds=seconds)
-        graph, stream = torch.cuda.CUDAGraph(), _side_stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for call in 2 * work:
-                call()
-            graph.capture_begin()  # torch.cuda.graph would also empty the allocator's cache, which is slow
-            try:
-                for call in work:
-                    call()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-        microseconds = self.time(graph.replay, seconds=seconds) / len(work)
-        if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory // 2:
-            del graph
-            torch.cuda.empty_cache()
-        return microseconds
-
-    def peak_megabytes(self, work: Work) -> float:
-        """The most GPU memory that a call holds beyond what was held before it."""
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return (torch.cuda.max_memory_allocated() - before) / 1e6
 
     def floor(self, bytes_moved: float) -> float:
         """Microseconds to read or write that many bytes at the device's copy rate."""
@@ -138,21 +89,6 @@ class Bench:
 
     def markdown(self) -> str:
         return "\n".join(f"### {title}\n\n{_markdown(rows)}\n" for title, rows in self.tables.items())
-
-    def _span(self, work: Sequence[Work], rounds: int) -> float:
-        finish = torch.cuda.synchronize if self.cuda else lambda: None
-        finish()
-        start = time.perf_counter()
-        for _ in range(rounds):
-            for call in work:
-                call()
-        finish()
-        return time.perf_counter() - start
-
-
-@functools.cache
-def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
 
 
 def _text(value: float | str | None) -> str:

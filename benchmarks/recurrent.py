@@ -1,58 +1,34 @@
-"""The recurrent modules against torch's, which are cuDNN on a GPU and oneDNN or ATen on the CPU."""
+"""The recurrent modules against torch's, which are cuDNN on a GPU and oneDNN or ATen on the CPU.
+
+`--only` picks cases by their name, or a table by its tag, and may be repeated. On Hopper the tags are `fixed` and
+`hopper`, which covers `wide`, `narrow`, `step`, `packed` and `projected`. Any other card, real or emulated, has
+`ported` in their place. All have `drawn`.
+"""
 
 from __future__ import annotations
 
-import copy
+import dataclasses
+import itertools
 import math
-import warnings
+import random
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import nerv_torch as nt
-from nerv_torch.ops.recurrent import lstm
+from nerv_torch import extension
+from nerv_torch.check.measure import Work
+from nerv_torch.check.recurrent import Case, Shape, gpu_has
 
-from ._steps import products_in
 from .harness import Bench
 
-# name: (dtype of the weights, whether under bf16 autocast, tolerance)
-PRECISIONS = {
-    "tf32": (torch.float32, False, 3e-3),
-    "bf16": (torch.bfloat16, False, 2e-2),
-    "fp16": (torch.float16, False, 3e-3),
-    "autocast": (torch.float32, True, 2e-2),
-}
-CPU_PRECISION = (torch.float32, False, 1e-5)
+GPU_PRECISIONS = ("tf32", "bf16", "fp16", "autocast")
+LSTMP = Shape("LSTM", 1024, 200, 32, 512)
 
-
-@dataclass(frozen=True)
-class Shape:
-    cell: str
-    hidden: int
-    steps: int
-    batch: int
-    projection: int = 0
-    layers: int = 1
-    bidirectional: bool = False
-
-    def __str__(self) -> str:
-        name = f"LSTMP {self.hidden} to {self.projection}" if self.projection else f"{self.cell} {self.hidden}"
-        stack = f"{self.layers} x " * (self.layers > 1) + "bi" * self.bidirectional
-        return f"{stack}{name}, T {self.steps}, B {self.batch}"
-
-    def module(self, namespace: Any, **extras: Any) -> torch.nn.Module:
-        extras |= {"proj_size": self.projection} if self.projection else {}
-        width = self.projection or self.hidden
-        return getattr(namespace, self.cell)(
-            width, self.hidden, self.layers, bidirectional=self.bidirectional, **extras
-        )
-
-
-# Each shape's targets where they are not 2x.
+# Each shape's targets on Hopper, where they are not 2x.
 TARGETS: dict[Shape, dict[str, float]] = {
-    Shape("LSTM", 1024, 200, 32, 512): dict.fromkeys(PRECISIONS, 3),
+    LSTMP: dict.fromkeys(GPU_PRECISIONS, 3),
     Shape("LSTM", 1024, 20, 64, 256): {},
     Shape("LSTM", 800, 20, 64, 512): {},
     Shape("LSTM", 256, 200, 32): {"tf32": 3},
@@ -61,6 +37,14 @@ TARGETS: dict[Shape, dict[str, float]] = {
     Shape("LSTM", 650, 35, 20): {},
     Shape("GRU", 512, 200, 32): {"tf32": 3},
 }
+# On other cards since Ampere: in tf32, and in 16 bits.
+PORTED_TARGETS = {
+    Shape("LSTM", 256, 200, 32): (3, 3),
+    Shape("LSTM", 512, 200, 32): (2.5, 2.5),
+    Shape("GRU", 512, 200, 32): (4, 4),
+    LSTMP: (2, 2.8),
+}
+LEAST_TARGET = 0.95  # for any shape on any card
 CPU_TARGETS = {
     Shape("LSTM", 512, 50, 16, 128): 2,
     Shape("LSTM", 512, 50, 16): 0.9,
@@ -70,117 +54,144 @@ CPU_TARGETS = {
     Shape("RNN", 256, 50, 32): 0.9,
 }
 
+# Fills a case's rows: (bench, the case, its name, its target, whether with a backward pass)
+Rows = Callable[[Bench, Case, str, float, bool], None]
 
-class Case:
-    """Torch's module and ours with the same weights and input. Ours is checked against float64 as it is made."""
 
-    def __init__(self, bench: Bench, shape: Shape, precision: tuple[torch.dtype, bool, float]) -> None:
-        dtype, self.autocast, tolerance = precision
-        with torch.device(bench.device):
-            self.peer = shape.module(torch.nn).to(dtype)
-            self.x = torch.randn(shape.steps, shape.batch, shape.projection or shape.hidden, dtype=dtype)
-        self.x.requires_grad_()
-        self.ours = nt.nn.swap_recurrent(copy.deepcopy(self.peer))
+def measure(
+    bench: Bench, tag: str, rows: Rows, shape: Shape, precision: str, target: float, training: bool = True
+) -> None:
+    """Checks a case against float64 and fills its rows, if it is wanted. A failure does not stop later cases."""
+    name = f"{shape}, {precision}" + ", inference" * (not training)
+    if bench.wants(f"{tag}: {name}") and (not bench.cuda or gpu_has(precision)):
+        with bench.surviving(f"{tag}: {name}"):
+            case = Case(shape, precision, bench.device)
+            case.verify(training)
+            rows(bench, case, name, target, training)
 
-        exact_x = self.x.detach().double().requires_grad_()
-        exact, y = copy.deepcopy(self.peer).double()(exact_x)[0], self.output(self.ours)
-        dy = torch.randn_like(y)
-        bench.check(f"{shape}: y", y, exact, tolerance)
-        dx, exact_dx = torch.autograd.grad(y, self.x, dy)[0], torch.autograd.grad(exact, exact_x, dy.double())[0]
-        bench.check(f"{shape}: dx", dx, exact_dx, tolerance)
 
-    def output(self, module: torch.nn.Module, **masks: Any) -> torch.Tensor:
-        with torch.autocast(self.x.device.type, torch.bfloat16, self.autocast, cache_enabled=False):
-            return module(self.x, **masks)[0]
+def _calls(case: Case, training: bool) -> tuple[Work, Work]:
+    work = case.training if training else case.inference
+    return work(case.ours), work(case.peer)
 
-    def inference(self, module: torch.nn.Module) -> Callable[[], object]:
-        return torch.no_grad()(lambda: self.output(module))
 
-    def training(self, module: torch.nn.Module, **masks: Any) -> Callable[[], object]:
-        dy, leaves = torch.randn_like(self.output(module)), [self.x, *module.parameters()]
-        return lambda: torch.autograd.grad(self.output(module, **masks), leaves, dy)
+def _memory_and_kernels(bench: Bench, case: Case, ours: Work, peer: Work) -> dict[str, Any]:
+    our_megabytes, peer_megabytes = bench.peak_megabytes(ours), bench.peak_megabytes(peer)
+    return {
+        "MB, ours / cuDNN": f"{our_megabytes:.0f} / {peer_megabytes:.0f}" + " above" * (our_megabytes > peer_megabytes),
+        "kernels": "cuDNN's" * case.handed_to_cudnn(),
+    }
+
+
+def eager_row(bench: Bench, case: Case, name: str, target: float, training: bool) -> None:
+    ours, peer = _calls(case, training)
+    our_time, peer_time = bench.race(ours, peer)
+    more = _memory_and_kernels(bench, case, ours, peer)
+    bench.row(name, our_time, {"cuDNN, eager": peer_time}, target=target, more=more)
+
+
+def graph_row(bench: Bench, case: Case, name: str, target: float, training: bool, **more: Any) -> None:
+    """The ratio and its target are those in a CUDA graph. The eager times stand beside them."""
+    ours, peer = _calls(case, training)
+    our_eager, peer_eager = bench.time(ours), bench.time(peer)
+    more |= {"ours, eager": our_eager, "cuDNN, eager": peer_eager, "eager ratio": f"{peer_eager / our_eager:.2f}x"}
+    more |= _memory_and_kernels(bench, case, ours, peer)
+    bench.row(name, bench.time_graph(ours), {"cuDNN, graph": bench.time_graph(peer)}, target=target, more=more)
+
+
+def fixed_rows(bench: Bench, case: Case, name: str, target: float, training: bool) -> None:
+    shape = case.shape
+    full = shape.module(nt.nn, **({"peepholes": True} if shape.cell == "LSTM" else {})).to(case.x)
+    reset = torch.rand(shape.steps, shape.batch, device="cuda") < 0.05
+    more = {"ours with peepholes, resets": bench.time_graph(case.training(full, reset=reset))}
+    bench.table("Recurrent layers, forward and backward")
+    graph_row(bench, case, name, target, training, **more)
+    bench.table("Recurrent layers, forward alone")
+    ours, peer = map(bench.time_graph, _calls(case, training=False))
+    bench.row(name, ours, {"cuDNN, graph": peer}, target=2)
+
+
+def cpu_rows(bench: Bench, case: Case, name: str, target: float, training: bool) -> None:
+    for passes, with_backward in ("forward and backward", True), ("forward", False):
+        ours, peer = bench.race(*_calls(case, with_backward), seconds=0.3)
+        bench.row(f"{case.shape}, {passes}", ours, {"torch": peer}, target=target)
 
 
 def fixed_shapes(bench: Bench) -> None:
-    for shape, targets in TARGETS.items():
-        for precision, settings in PRECISIONS.items():
-            if not bench.wants(name := f"{shape}, {precision}"):
-                continue
-            case = Case(bench, shape, settings)
-            ours, peer = case.training(case.ours), case.training(case.peer)
-            full = shape.module(nt.nn, **({"peepholes": True} if shape.cell == "LSTM" else {})).to(case.x)
-            reset = torch.rand(shape.steps, shape.batch, device="cuda") < 0.05
-            more: dict[str, float | str] = {
-                "ours with peepholes, resets": bench.time_graph(case.training(full, reset=reset)),
-                "ours, eager": bench.time(ours),
-                "MB, ours / cuDNN": f"{bench.peak_megabytes(ours):.0f} / {bench.peak_megabytes(peer):.0f}",
-            }
-            bench.table("Recurrent layers, forward and backward")
-            peers = {"cuDNN, graph": bench.time_graph(peer), "cuDNN, eager": bench.time(peer)}
-            bench.row(name, bench.time_graph(ours), peers, target=targets.get(precision, 2), more=more)
-            bench.table("Recurrent layers, forward alone")
-            peers = {"cuDNN, graph": bench.time_graph(case.inference(case.peer))}
-            bench.row(name, bench.time_graph(case.inference(case.ours)), peers, target=2)
+    for (shape, targets), precision in itertools.product(TARGETS.items(), GPU_PRECISIONS):
+        measure(bench, "fixed", fixed_rows, shape, precision, targets.get(precision, 2))
 
 
-def folded_projection(bench: Bench) -> None:
-    """The other way to run a projection: a plain LSTM with `w_hh @ w_proj`, whose outputs are projected afterwards."""
-    bench.table("A projection as a second stage, and folded into the recurrent weights: forward and backward")
-    for shape in (Shape("LSTM", 1024, 200, 32, 512), Shape("LSTM", 1024, 20, 64, 512)):
-        for precision in ("tf32", "bf16"):
-            if bench.wants(name := f"{shape}, {precision}, folded"):
-                case = Case(bench, shape, PRECISIONS[precision])
-                with products_in(precision):
-                    folded = bench.time_graph(case.training(Folded(case.ours)))
-                ours = bench.time_graph(case.training(case.ours))
-                bench.row(name.removesuffix(", folded"), ours, {}, more={"folded": folded})
+def ported_shapes(bench: Bench) -> None:
+    bench.table(f"Recurrent layers on {extension.emulated_card() or 'this card'}, forward and backward")
+    for (shape, targets), precision in itertools.product(PORTED_TARGETS.items(), ("tf32", "bf16", "fp16")):
+        target = targets[precision != "tf32"] if extension.gpu().has_mma else LEAST_TARGET
+        measure(bench, "ported", graph_row, shape, precision, target)
 
 
-class Folded(torch.nn.Module):
-    def __init__(self, projected: torch.nn.Module) -> None:
-        super().__init__()
-        self.projected = projected
+def hopper_shapes(bench: Bench) -> None:
+    bench.table("Recurrent layers that are too wide for the chip, forward and backward")
+    measure(bench, "hopper wide", eager_row, Shape("LSTM", 2048, 100, 128), "tf32", 1.7)
+    for precision in "tf32", "bf16":
+        measure(bench, "hopper wide", eager_row, Shape("LSTM", 4096, 100, 128, 512), precision, 1.7)
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor]:
-        w_ih, w_hh, b_ih, b_hh, w_proj = self.projected.parameters()
-        return (lstm(x, w_ih, w_hh @ w_proj, b_ih + b_hh)[0] @ w_proj.T,)
+    bench.table("Narrow recurrent layers with thousands of streams, forward and backward")
+    for batch, both, precision in itertools.product((1000, 4096), (False, True), ("bf16", "fp16")):
+        measure(bench, "hopper narrow", eager_row, Shape("LSTM", 128, 100, batch, bidirectional=both), precision, 2.5)
 
+    bench.table("One step of a recurrent layer, from a given state")
+    for hidden, layers, batch in itertools.product((256, 512, 1024), (1, 2), (1, 16, 64)):
+        shape = Shape("LSTM", hidden, 1, batch, layers=layers, carries_state=True)
+        measure(bench, "hopper step", eager_row, shape, "tf32", 2, training=False)
 
-def drawn_shapes(bench: Bench, count: int = 24) -> None:
-    bench.table("Recurrent layers on drawn shapes, forward and backward, eager")
+    bench.table("Recurrent layers on a PackedSequence, forward and backward")
     draw = bench.random()
+    one_long = (1000, *(draw.randint(10, 30) for _ in range(255)))
+    uneven = tuple(draw.randint(50, 200) for _ in range(32))
+    for lengths, precision in itertools.product((one_long, uneven), ("tf32", "fp16")):
+        shape = Shape("LSTM", 512, max(lengths), len(lengths), lengths=lengths)
+        measure(bench, "hopper packed", eager_row, shape, precision, LEAST_TARGET)
+
+    bench.table("A projected LSTM in bf16, forward and backward")
+    measure(bench, "hopper projected", graph_row, LSTMP, "bf16", 5)
+
+
+def draw_shape(draw: random.Random) -> Shape:
+    """Any cell, width and batch. The steps are limited, so that a case and its float64 check take under a second."""
 
     def between(low: int, high: int) -> int:
         return round(math.exp(draw.uniform(math.log(low), math.log(high))))
 
+    cell, hidden = draw.choice(["LSTM", "LSTM", "LSTMP", "GRU", "RNN"]), between(64, 4096)
+    projection = between(hidden // 8, hidden // 2) if cell == "LSTMP" else 0
+    layers, both = draw.choice([1, 1, 2, 3]) if hidden <= 2048 else 1, draw.random() < 0.3
+    shape = Shape(cell.removesuffix("P"), hidden, 1, between(1, 4096), projection, layers, both)
+    passes = layers * (1 + both)
+    units = passes * shape.batch * hidden
+    # These bound the chain of steps, the memory and the arithmetic.
+    most_steps = max(1, min(1000 // passes, 2**25 // units, 2**35 // (units * shape.width)))
+    steps, packed = between(1, most_steps), draw.random() < 0.25
+    lengths = (steps, *(draw.randint(1, steps) for _ in range(shape.batch - 1))) if packed else ()
+    return dataclasses.replace(shape, steps=steps, lengths=lengths)
+
+
+def drawn_shapes(bench: Bench, count: int = 32) -> None:
+    bench.table("Recurrent layers on drawn shapes, eager: forward and backward, or inference")
+    draw = bench.random()
     for _ in range(count):
-        cell, hidden = draw.choice(["LSTM", "LSTM", "LSTMP", "GRU", "RNN"]), between(64, 2048)
-        projection = between(hidden // 8, hidden // 2) if cell == "LSTMP" else 0
-        layers, both = draw.choice([1, 1, 2, 3]), draw.random() < 0.3
-        shape = Shape(cell.removesuffix("P"), hidden, between(1, 1000), between(1, 256), projection, layers, both)
-        precision = draw.choice(list(PRECISIONS))
-        if bench.wants(name := f"{shape}, {precision}, drawn"):
-            case = Case(bench, shape, PRECISIONS[precision])
-            ours, peer = bench.race(case.training(case.ours), case.training(case.peer))
-            bench.row(name.removesuffix(", drawn"), ours, {"cuDNN, eager": peer}, target=0.9)
-
-
-def on_the_cpu(bench: Bench) -> None:
-    bench.table("Recurrent layers on the CPU")
-    for shape, target in CPU_TARGETS.items():
-        if bench.wants(str(shape)):
-            case = Case(bench, shape, CPU_PRECISION)
-            for name, work in (("forward and backward", case.training), ("forward", case.inference)):
-                ours, peer = bench.race(work(case.ours), work(case.peer), seconds=0.3)
-                bench.row(f"{shape}, {name}", ours, {"torch": peer}, target=target)
+        shape, precision, training = draw_shape(draw), draw.choice(GPU_PRECISIONS), draw.random() < 0.7
+        measure(bench, "drawn", eager_row, shape, precision if gpu_has(precision) else "fp16", LEAST_TARGET, training)
 
 
 def run(bench: Bench) -> None:
-    # torch cannot flatten bf16 weights for cuDNN, and says so at every call.
-    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-    if bench.cuda:
+    if not bench.cuda:
+        bench.table("Recurrent layers on the CPU")
+        for shape, target in CPU_TARGETS.items():
+            measure(bench, "cpu", cpu_rows, shape, "fp32", target)
+        return
+    if extension.gpu().has_wgmma:
         fixed_shapes(bench)
-        folded_projection(bench)
-        drawn_shapes(bench)
+        hopper_shapes(bench)
     else:
-        on_the_cpu(bench)
+        ported_shapes(bench)
+    drawn_shapes(bench)

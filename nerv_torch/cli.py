@@ -11,6 +11,7 @@ import click
 import torch
 
 from . import __version__, extension, io
+from .check.command import check
 from .extension.toolchain import BuildError
 from .io.streams import protect_inputs
 from .layers import PRECISIONS
@@ -46,6 +47,9 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Train acoustic models, and compute a decoder's log-likelihoods."""
+
+
+main.add_command(check)
 
 
 @main.command()
