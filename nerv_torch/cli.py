@@ -15,6 +15,7 @@ from typing import Any
 import click
 
 from . import __version__, extension, io
+from .check.command import check
 from .extension.toolchain import BuildError
 from .io.source import Array
 from .io.streams import protect_inputs
@@ -97,6 +98,9 @@ class _Predictor(Predictor):
 @click.version_option(__version__)
 def main() -> None:
     """Train acoustic models, and compute a decoder's log-likelihoods."""
+
+
+main.add_command(check)
 
 
 @main.command()
