@@ -7,6 +7,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from nerv_torch import extension
+from nerv_torch.ops import recurrent
+
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=25)
 settings.load_profile("quick")
 
@@ -49,3 +52,20 @@ def kaldi():
         return result.stdout
 
     return run
+
+
+@pytest.fixture
+def own_kernels(monkeypatch):
+    """Keeps a call with our kernels where cuDNN, which has no double backward, would be faster."""
+    monkeypatch.setattr(recurrent, "cudnn_is_faster", lambda *_: False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A GPU before Ampere refuses bfloat16, which tests/nn/test_handover.py checks. Other tests have nothing to add."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if "bfloat16 needs an Ampere GPU" in str(error) and not extension.gpu().has_mma:
+            pytest.skip("this GPU has no bfloat16")
+        raise

@@ -6,6 +6,7 @@ import math
 
 from torch import Tensor
 
+from .. import extension
 from .context import Context
 
 TILE = 128
@@ -18,12 +19,13 @@ MOST_UPDATE_ROWS = {"bf16": (2048, 2048), "tf32": (512, 2048), "fp32": (256, 102
 
 
 def fuses_product(context: Context, weight: Tensor, out: Tensor, *, plain: bool) -> bool:
-    """Whether `affine_act`, or its gradient, should make `out`. A `plain` product has no bias or activation."""
+    """Whether `affine_act`, or its gradient, should make `out`. A `plain` GEMM has no bias or activation."""
     if context.precision == "bf16" and plain:
         return False
     if context.precision == "fp32" and (len(out) < 48 or _tiles(weight) > 256):
         return False  # it computes 64 rows at least, and its multiply-adds alone are no faster than cuBLAS's
-    return context.on_hopper and context.padded and _tiles(out) <= MOST_PRODUCT_TILES[context.precision]
+    on_hopper = out.is_cuda and extension.gpu(out.device).has_wgmma
+    return on_hopper and context.padded and _tiles(out) <= MOST_PRODUCT_TILES[context.precision]
 
 
 def fuses_update(context: Context, weight: Tensor, rows: int) -> bool:
@@ -33,13 +35,16 @@ def fuses_update(context: Context, weight: Tensor, rows: int) -> bool:
 
 def has_update_kernel(context: Context, out: Tensor) -> bool:
     """Whether `affine_update` is one kernel of ours, and calls no cuBLAS, for the layer that makes `out`."""
-    return context.on_hopper and context.precision != "fp64" and out.shape[1] >= 4
+    if not out.is_cuda or context.precision == "fp64" or out.shape[1] < 4:
+        return False
+    gpu = extension.gpu(out.device)
+    return gpu.has_wgmma if context.precision == "fp32" else gpu.has_mma
 
 
 def updates_last(context: Context, out: Tensor) -> bool:
     """Whether the update of the layer that makes `out` should wait for the end of the backward pass.
 
-    A large float32 product keeps every multiprocessor busy, so an update beside it only spoils its waves. Updates that
+    A large float32 GEMM keeps every SM busy, so an update beside it only spoils its waves. Updates that
     run together fill each other's.
     """
     return context.precision == "fp32" and _tiles(out) > MOST_PRODUCT_TILES["fp32"]

@@ -48,7 +48,6 @@ class Context:
         self.dtype = PRECISIONS[precision]
         self.master_dtype = torch.promote_types(self.dtype, torch.float32)
         self.tf32 = precision == "tf32"
-        self.on_hopper = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) == (9, 0)
         self.seed = seed
         self.weights: dict[str, Weight] = {}
 

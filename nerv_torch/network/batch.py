@@ -103,7 +103,7 @@ class Batch:
         """A count on the GPU that is out of range is reported as a bad label is, and meanwhile counts as 0."""
         if counts.is_cpu:
             return own.copy_(counts)
-        bare.check_indices(counts.to(own), self._steps + 1, own)
+        bare.check_lengths(counts.to(own), self._steps + 1, own)
         return own.clamp_(min=0)
 
     def _flags(self, given: Any, name: str) -> Tensor | None:

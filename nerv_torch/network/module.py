@@ -66,7 +66,7 @@ class NetworkModule(nn.Module):
                 )
             steps = given[0] if len(full) == 2 else 1
             lengths = torch.full(given[-1:], steps) if lengths is None else torch.as_tensor(lengths)
-            bare.check_indices(counts := lengths.reshape(-1).long(), steps + 1, torch.empty_like(counts))
+            bare.check_lengths(counts := lengths.reshape(-1).long(), steps + 1, torch.empty_like(counts))
             lengths = _grown(lengths.clamp(max=steps), full[-1:])
             inputs = tuple(_grown(x, full) for x in inputs)
             reset, mask = (None if flags is None else _grown(flags.view(given), full) for flags in (reset, mask))

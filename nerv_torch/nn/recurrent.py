@@ -1,7 +1,7 @@
 """Drop-in LSTM, GRU and RNN modules.
 
 Each subclasses torch's module, which supplies the constructor, the parameters and their initialisation. Only `forward`
-is ours: it brings any input to a padded time-major batch and runs all layers and directions in one call, unless
+is ours: it brings any input to a time-major or packed batch and runs all layers and directions in one call, unless
 `_handover.py` finds that torch's own `forward` serves the call better.
 """
 
@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..ops import ragged, recurrent
 from ..ops._modes import is_ordinary
+from ..ops.recurrent_packing import describe_packed, reordered, run_ragged
 from ..ops.recurrent_pass import Cell
 from . import _classes, _patches
 from ._handover import is_exporting_without_kernels, torch_is_better
@@ -66,7 +67,7 @@ class RecurrentBase(torch.nn.RNNBase):
         if input.dim() == 3:
             x = input.transpose(0, 1) if self.batch_first else input
             self._check(x, states, (x.size(1),))
-            y, states = self._stack(x, states, lengths, reset)
+            y, states = self._stack(x, states, lengths, None, reset)
             return y.transpose(0, 1) if self.batch_first else y, states
         if input.dim() != 2:
             raise ValueError(f"{self._get_name()}: Expected input to be 2D or 3D, got {input.dim()}D instead")
@@ -75,6 +76,7 @@ class RecurrentBase(torch.nn.RNNBase):
             input.unsqueeze(1),
             [state.unsqueeze(1) for state in states],
             None if lengths is None else lengths.reshape(-1),
+            None,
             None if reset is None else reset.unsqueeze(-1),
         )
         return y.squeeze(1), [state.squeeze(1) for state in states]
@@ -88,30 +90,31 @@ class RecurrentBase(torch.nn.RNNBase):
 
     def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = input
-        batch = int(batch_sizes[0])
-        self._check(data, states, (batch,))
-        # Packed data is itself a ragged batch, in which each step is a sequence of streams.
-        sizes = torch.cat([ragged.offsets_of(batch_sizes), ragged.conjugate(batch_sizes)])
-        steps, lengths = sizes.to(data.device, non_blocking=True).split([len(batch_sizes) + 1, batch])
-        x = ragged.sequence_pad(data, steps, batch, batch_first=True)
-        y, states = self._stack(x, _permute(states, order), lengths, None)
-        y = ragged.sequence_unpad(y, steps, data.size(0), batch_first=True)
-        return PackedSequence(y, batch_sizes, order, inverse), _permute(states, inverse)
+        lengths, starts = describe_packed(data, batch_sizes)
+        self._check(data, states, lengths.shape)
+        y, states = self._stack(data, reordered(states, order), lengths, starts)
+        return PackedSequence(y, batch_sizes, order, inverse), reordered(states, inverse)
 
     def _forward_jagged(self, input: Tensor, states: States) -> tuple[Tensor, States]:
         x, offsets = ragged.from_jagged(input)
         self._check(x, states, (offsets.size(0) - 1,))
-        y, states = self._stack(ragged.sequence_pad(x, offsets), states, offsets.diff(), None)
-        return ragged.to_jagged(ragged.sequence_unpad(y, offsets, x.size(0)), offsets), states
+        y, states = run_ragged(self._stack, x, offsets, states)
+        return ragged.to_jagged(y, offsets), states
 
-    def _stack(self, x: Tensor, states: States, lengths: Tensor | None, reset: Tensor | None) -> tuple[Tensor, States]:
-        """All layers and directions on x [T, B, I], with states [layers * directions, B, width] or none."""
+    def _stack(
+        self, x: Tensor, states: States, lengths: Tensor | None, starts: Tensor | None, reset: Tensor | None = None
+    ) -> tuple[Tensor, States]:
+        """All layers and directions on x [T, B, I] or, with `starts`, on packed rows.
+
+        The states are [layers * directions, B, width], or there are none.
+        """
         weights: list[Any] = self._weights()
         if weights[0].dtype is not x.dtype and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
             self.check_input(x, None)  # Raises torch's error.
         h0, c0 = (*states, None, None)[:2]
         reversals, dropout = (False, True) if self.bidirectional else (False,), self.dropout if self.training else 0.0
-        y, h, c = recurrent.run_layers(self._cell(), x, weights, h0, c0, lengths, reset, reversals, None, dropout, True)
+        layout = lengths, reset, starts
+        y, h, c = recurrent.run_layers(self._cell(), x, weights, h0, c0, layout, reversals, None, dropout, True)
         return y, (h, c) if self.mode == "LSTM" else (h,)
 
     def _weights(self) -> list[Tensor | None]:
@@ -166,10 +169,6 @@ class RecurrentBase(torch.nn.RNNBase):
         if self.extras() or _classes.torch_class(self) is None:
             raise RuntimeError(_NOT_EXPORTABLE)
         return self
-
-
-def _permute(states: States, order: Tensor | None) -> States:
-    return states if order is None else [state.index_select(1, order) for state in states]
 
 
 class LSTM(RecurrentBase, torch.nn.LSTM):
@@ -233,7 +232,7 @@ class GRU(_OneState, torch.nn.GRU):
     """`torch.nn.GRU`, with its arguments, results and state_dict. `forward` takes `lengths` and `reset` as LSTM's does.
 
     Args:
-        reset_after: False gives the GRU of NERV and Paddle, whose reset gate acts before the recurrent product.
+        reset_after: False gives the GRU of NERV and Paddle, whose reset gate acts before the recurrent GEMM.
     """
 
     _extras: ClassVar[dict[str, Any]] = {"reset_after": True}

@@ -62,6 +62,7 @@ def refuse_torch_func(name: str, *args: Any) -> None:
 
 def check_one_device(name: str, args: Iterable[Any]) -> None:
     """For meta kernels, which get every call that has a meta tensor, and would leave a real result unwritten."""
-    devices = {str(arg.device) for arg in args if isinstance(arg, Tensor)}
+    items = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
+    devices = {str(item.device) for item in items if isinstance(item, Tensor)}
     if len(devices) > 1:
         raise RuntimeError(f"{name}: expected one device, got tensors on {' and '.join(sorted(devices))}")

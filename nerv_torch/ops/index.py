@@ -41,8 +41,9 @@ _sum_rows = Op(
 )
 _update_select_rows = kernel("update_select_rows", "Tensor err, Tensor idx, float alpha, float beta, Tensor(a!) weight")
 
-check_indices = Op(
-    "check_indices", "Tensor indices, SymInt count", lambda indices, count: like(indices), differentiable=False
+check_indices, check_lengths = (
+    Op(name, "Tensor indices, SymInt count", lambda indices, count: like(indices), differentiable=False)
+    for name in ("check_indices", "check_lengths")
 )
 """A copy of an int64 vector, in which an index outside `[0, count)` is reported as a bad one and becomes -1."""
 

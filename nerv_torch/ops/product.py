@@ -1,4 +1,4 @@
-"""Matrix products at a stated precision."""
+"""GEMMs at a stated precision."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ def sequence_pad(
     if out is not None:
         _check_size("sequence_pad", out, int(batch_first), max_length)
     elif max_length is None:
-        max_length = _size(offsets.diff().max().clamp(min=1), x.shape[:1].numel()) if offsets.numel() > 1 else 0
+        max_length = longest(x, offsets)
     return _pad(_by_length(x, offsets) if norm_by_times else x, offsets, max_length, batch_first, out=out)
 
 
@@ -141,6 +141,11 @@ def offsets_of(lengths: Tensor) -> Tensor:
     if not isinstance(lengths, Tensor) or lengths.dim() != 1 or lengths.is_floating_point():
         raise TypeError(f"offsets_of: lengths must be a tensor of integers with one axis, got {lengths!r}")
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def longest(x: Tensor, offsets: Tensor) -> int:
+    """The length of a ragged batch's longest sequence. It waits for the device."""
+    return _size(offsets.diff().max().clamp(min=1), x.shape[:1].numel()) if offsets.numel() > 1 else 0
 
 
 def conjugate(sizes: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Differentiable LSTM, GRU and RNN layers over whole sequences.
 
 x is [steps, batch, inputs] and a state is [batch, width]. Weights have torch's layout and gate order; with `w_ih=None`,
-x is the input product already. All three functions take:
+x is the input GEMM's result already. All three functions take:
 
     lengths    [batch]: each stream's valid steps. Later outputs are zero, and the final state is the last valid one.
     reset      bool [steps, batch]: True at the first frame of a new sequence.
@@ -21,12 +21,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import recurrent_stack, recurrent_traced, recurrent_unrolled
+from .. import extension
+from . import recurrent_folded, recurrent_stack, recurrent_traced, recurrent_unrolled
 from ._modes import is_ordinary
 from ._torch_private import any_requires_grad
-from .ragged import sequence_pad, sequence_unpad
-from .recurrent_pass import Cell, Weights, architecture
-from .recurrent_stack import SLOTS, Plan, RecurrentStack
+from .recurrent_packing import run_ragged
+from .recurrent_pass import SLOTS, Cell, Weights
+from .recurrent_stack import Layout, Plan, RecurrentStack
 from .recurrent_traced import AS_CUDNN, cudnn_uses_tf32
 
 
@@ -90,7 +91,7 @@ def cudnn_is_faster(cell: Cell, x: Tensor, hidden: int, outputs: int, steps: int
     `x` is the input as the module got it, or a PackedSequence's data. `outputs` is the projection's width, or `hidden`.
     `training` tells whether a backward pass may follow.
     """
-    return architecture(x.get_device()) < 80
+    return not extension.gpu(x.get_device()).has_mma
 
 
 def _run(
@@ -107,23 +108,28 @@ def _run(
     offsets: Tensor | None = None,
     max_length: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if offsets is None:
-        return run_layers(cell._replace(path=path), x, weights, h0, c0, lengths, reset, (reverse,), precision)
-    if lengths is not None or reset is not None:
+    cell = cell._replace(path=path)
+
+    def run(x: Tensor, states: Sequence[Any], lengths: Tensor | None, starts: Tensor | None) -> tuple[Tensor, Any]:
+        y, *final = run_layers(cell, x, weights, states[0], states[1], (lengths, reset, starts), (reverse,), precision)
+        return y, final
+
+    if offsets is not None and (lengths is not None or reset is not None):
         raise ValueError(f"{cell.kind}: a ragged batch takes neither lengths nor reset")
-    padded = sequence_pad(x, offsets, max_length)
-    y, h_n, c_n = _run(cell, padded, weights, h0, c0, offsets.diff(), None, reverse, precision, path)
-    return sequence_unpad(y, offsets, x.size(0)), h_n, c_n
+    states = h0, c0
+    y, (h_n, c_n) = (
+        run(x, states, lengths, None) if offsets is None else run_ragged(run, x, offsets, states, max_length)
+    )
+    return y, h_n, c_n
 
 
 def run_layers(
     cell: Cell,
     x: Tensor,
-    weights: Sequence[Tensor | None],
+    weights: Sequence[Any],
     h0: Tensor | None,
     c0: Tensor | None,
-    lengths: Tensor | None,
-    reset: Tensor | None,
+    layout: Layout,
     reversals: tuple[bool, ...],
     precision: str | None = None,
     dropout: float = 0.0,
@@ -135,8 +141,8 @@ def run_layers(
     """
     if precision not in ("tf32", "fp32", None):
         raise ValueError(f"{cell.kind}: precision must be 'tf32', 'fp32' or None, got {precision!r}")
-    dtype, on_gpu, tensors = x.dtype, x.is_cuda, (x, h0, c0, *weights)
-    traced = torch.compiler.is_compiling() or not is_ordinary((*tensors, lengths, reset))
+    dtype, on_gpu, tensors, (lengths, reset, starts) = x.dtype, x.is_cuda, (x, h0, c0, *weights), layout
+    traced = torch.compiler.is_compiling() or not is_ordinary(tensors + layout)
     device = "cuda" if on_gpu else "cpu"
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)  # The kernels cast their operands as they read them.
@@ -146,6 +152,18 @@ def run_layers(
         lengths = lengths.long() if lengths.dtype == torch.int32 else lengths.contiguous()
     if reset is not None:
         reset = reset.contiguous()
+    layout = lengths, reset, starts
+
+    if (
+        cell.kind == "lstmp"
+        and stacked
+        and not traced
+        and h0 is None
+        and recurrent_folded.pays(x, weights, layout, dtype)
+    ):
+        plain = cell._replace(kind="lstm")
+        run = functools.partial(run_layers, plain, h0=None, c0=None, layout=layout, reversals=reversals, stacked=True)
+        return recurrent_folded.forward(run, x, weights, len(reversals), dtype, dropout)
 
     tf32 = 0
     if on_gpu and dtype == torch.float32:
@@ -154,12 +172,12 @@ def run_layers(
         cell = cell._replace(clip=float(cell.clip))
     plan = (_plan if traced else _remembered_plan)(cell, reversals, tf32, dtype, dropout, stacked)
     if traced and recurrent_unrolled.is_needed(*tensors):
-        return recurrent_unrolled.forward(plan, x, h0, c0, lengths, reset, weights)
+        return recurrent_unrolled.forward(plan, x, h0, c0, layout, weights)
     if traced:
-        return recurrent_traced.forward(plan, x, h0, c0, lengths, reset, weights)
+        return recurrent_traced.forward(plan, x, h0, c0, layout, weights)
     if torch.is_grad_enabled() and any_requires_grad(*tensors):
-        return RecurrentStack.apply(plan, x, h0, c0, lengths, reset, *weights)
-    return recurrent_stack.forward(plan, x, h0, c0, lengths, reset, weights, math.inf)[:3]
+        return RecurrentStack.apply(plan, x, h0, c0, *layout, *weights)
+    return recurrent_stack.forward(plan, x, h0, c0, layout, weights, math.inf)[:3]
 
 
 def _plan(cell: Cell, reversals: Sequence[bool], tf32: int, dtype: torch.dtype, dropout: float, stacked: bool) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,27 +9,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import extension
 from ._library import kernel
 
-WEIGHTS = "Tensor? w_ih, Tensor w_hh, Tensor? w_proj, Tensor? b_ih, Tensor? b_hh, Tensor? peepholes"
-OPTIONS = "Tensor? lengths, Tensor? reset, int[] settings, float cell_clip"
-
+# `weights` and `gradients` have a `Weights` for each direction. csrc/recurrent/arguments.h explains the rest.
+_OPTIONS = "Tensor? lengths, Tensor? reset, Tensor? starts, int[] settings, float cell_clip"
 _forward = kernel(
     "recurrent",
-    f"Tensor x, {WEIGHTS}, Tensor? h0, Tensor? c0, {OPTIONS}, "
-    "Tensor(a!) y, Tensor(b!) h_n, Tensor(c!)? c_n, Tensor(d!)? saved, int run=-1",
+    f"Tensor x, Tensor?[] weights, Tensor? h0, Tensor? c0, {_OPTIONS}, "
+    "Tensor(a!) y, Tensor(b!) h_n, Tensor(c!)? c_n, Tensor(d!)? saved, int run",
 )
 _backward = kernel(
     "recurrent_backward",
-    f"Tensor x, {WEIGHTS}, {OPTIONS}, Tensor saved, Tensor dy, Tensor? dh_n, Tensor? dc_n, "
-    "Tensor(a!)? dx, Tensor(b!)? dw_ih, Tensor(c!)? dw_hh, Tensor(d!)? dw_proj, Tensor(e!)? db_ih, Tensor(f!)? db_hh, "
-    "Tensor(g!)? dpeepholes, Tensor(h!)? dh0, Tensor(i!)? dc0, int run=-1",
+    f"Tensor x, Tensor?[] weights, {_OPTIONS}, Tensor saved, Tensor dy, Tensor? dh_n, Tensor? dc_n, "
+    "Tensor(a!)? dx, Tensor(b!)?[] gradients, Tensor(c!)? dh0, Tensor(d!)? dc0, int run",
 )
 
-# Each in the order of its enum in csrc/recurrent. A cell has its gates, and that many more planes to save.
-CELLS = {"rnn": (1, 0), "lstm": (4, 1), "lstmp": (4, 2), "gru": (3, 1), "gru_before": (3, 1)}
+# Each in the order of its enum in csrc/recurrent. A cell has its gates, and whether it saves the planes that
+# direction.h there calls `extra` and `middle`.
+CELLS = {"rnn": (1, 0, 0), "lstm": (4, 1, 0), "lstmp": (4, 1, 1), "gru": (3, 1, 0), "gru_before": (3, 0, 1)}
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "identity")
-PATHS = ("fastest", "stepped", "persistent16", "persistent32")
+PATHS = ("fastest", "stepped", "persistent16", "persistent32", "narrow", "streamed")
 _KINDS, _SHAPES = list(CELLS), list(CELLS.values())
 _UNIT_MULTIPLE = 32
 
@@ -72,7 +71,7 @@ class Cell(NamedTuple):
 class Weights(NamedTuple):
     """In torch's layout and gate order, with any strides. They may be float32 masters of a 16-bit pass."""
 
-    w_ih: Tensor | None  # [gates * hidden, inputs]; None if x is that product already
+    w_ih: Tensor | None  # [gates * hidden, inputs]; None if x is already multiplied by it
     w_hh: Tensor  # [gates * hidden, outputs]
     w_proj: Tensor | None = None  # [outputs, hidden]
     b_ih: Tensor | None = None  # [gates * hidden]
@@ -80,26 +79,25 @@ class Weights(NamedTuple):
     peepholes: Tensor | None = None  # [3, hidden], for i, f and o
 
 
+SLOTS = len(Weights._fields)
+
+
 class Saved(NamedTuple):
     """What `backward` needs. None of it may change in between."""
 
     x: Tensor
-    weights: Weights
+    weights: Sequence[Any]
     lengths: Tensor | None
     reset: Tensor | None
     settings: Sequence[int]
     clip: float
     activations: Tensor
+    starts: Tensor | None = None  # of a packed batch
 
 
 class Gradients(NamedTuple):
     x: Any
-    w_ih: Any
-    w_hh: Any
-    w_proj: Any
-    b_ih: Any
-    b_hh: Any
-    peepholes: Any
+    weights: Sequence[Any]
     h0: Any
     c0: Any
 
@@ -108,23 +106,24 @@ def has_cell(settings: Sequence[int]) -> bool:
     return _SHAPES[settings[0]][0] == 4
 
 
-@functools.cache
-def architecture(gpu: int) -> int:
-    """The compute capability of the GPU with this index, such as 75 for a T4."""
-    major, minor = torch.cuda.get_device_capability(gpu)
-    return 10 * major + minor
-
-
 def has_bfloat16(x: Tensor) -> bool:
     """Whether the device of `x` can run a pass in bfloat16."""
-    return not x.is_cuda or architecture(x.get_device()) >= 80
+    return not x.is_cuda or extension.gpu(x.get_device()).architecture >= 80
 
 
-def room_to_save(x: Tensor, w_hh: Tensor, settings: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """csrc/recurrent/layer.h divides it up."""
-    (steps, batch, _), (rows, outputs), (gates, extras) = x.shape, w_hh.shape, _SHAPES[settings[0]]
-    size = steps * (gates + extras) * _padded(rows // gates) + (steps + 1) * _padded(outputs)
-    return empty(x, torch.float32 if x.is_cpu and dtype.itemsize < 4 else dtype, batch * size)
+def batch_size(x: Tensor, lengths: Any, starts: Tensor | None) -> int:
+    """The number of streams, in a padded or a packed batch."""
+    return x.shape[1] if starts is None else lengths.shape[0]
+
+
+def room_to_save(
+    x: Tensor, w_hh: Tensor, settings: Sequence[int], dtype: torch.dtype, batch: int, directions: int = 1
+) -> Tensor:
+    """For the activations that the backward pass needs. csrc/recurrent/direction.h divides it up."""
+    (gates, extra, middle), (gate_rows, outputs) = _SHAPES[settings[0]], w_hh.shape
+    rows, hidden = x.shape[0] * batch if x.dim() == 3 else x.shape[0], _padded(gate_rows // gates)
+    size = rows * (gates + extra) * hidden + (rows + batch) * (middle * hidden + _padded(outputs))
+    return empty(x, torch.float32 if x.is_cpu and dtype.itemsize < 4 else dtype, directions * size)
 
 
 def empty(beside: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -139,7 +138,7 @@ def _padded(width: int) -> int:
 def forward(
     cell: Cell,
     x: Tensor,
-    weights: Weights,
+    weights: Sequence[Any],
     h0: Tensor | None,
     c0: Tensor | None,
     lengths: Tensor | None,
@@ -151,25 +150,29 @@ def forward(
 ) -> Saved | None:
     """Writes y, h_n and c_n into `out`, and with `train` returns what `backward` needs. The pass has x's dtype.
 
-    The states in `out` may be h0 and c0 themselves, and may be float32.
+    The states in `out` may be h0 and c0 themselves, and may be float32. `weights` is a `Weights`, or two in a row for
+    both directions. Then the second runs the other way, y has both side by side, and states are [2, batch, width].
     """
-    settings, clip = cell.settings(reverse, tf32), cell.clip or math.inf
-    activations = room_to_save(x, weights.w_hh, settings, x.dtype) if train else None
-    _forward(x, *weights, h0, c0, lengths, reset, settings, clip, *out, activations)
+    settings, clip, directions = cell.settings(reverse, tf32), cell.clip or math.inf, len(weights) // SLOTS
+    activations = room_to_save(x, weights[1], settings, x.dtype, x.size(1), directions) if train else None
+    _forward(x, weights, h0, c0, lengths, reset, None, settings, clip, *out, activations, 0 if directions == 2 else -1)
     return None if activations is None else Saved(x, weights, lengths, reset, settings, clip, activations)
 
 
 def backward(
     saved: Saved, dy: Tensor, dh_n: Tensor | None, dc_n: Tensor | None, wanted: Sequence[bool | Tensor]
 ) -> Gradients:
-    """`wanted` has an entry for each field of the result: False to skip it, True to make it, or a tensor to fill."""
-    x, weights, lengths, reset, settings, clip, activations = saved
+    """`wanted` has an entry for x, each weight, h0 and c0: False to skip it, True to make it, or a tensor to fill."""
+    x, weights, lengths, reset, settings, clip, activations, starts = saved
     gradients = [
         want if isinstance(want, Tensor) else torch.empty_like(of) if want and of is not None else None
         for want, of in zip(wanted, (x, *weights), strict=False)
     ]
-    rows, outputs = weights.w_hh.shape
+    both, (rows, outputs) = len(weights) > SLOTS, weights[1].shape
+    streams = (2, batch_size(x, lengths, starts))[not both :]
     for want, width in zip(wanted[-2:], (outputs, rows // 4), strict=True):
-        gradients.append(want if isinstance(want, Tensor) else dy.new_empty((x.size(1), width)) if want else None)
-    _backward(x, *weights, lengths, reset, settings, clip, activations, dy, dh_n, dc_n, *gradients)
-    return Gradients(*gradients)
+        gradients.append(want if isinstance(want, Tensor) else dy.new_empty((*streams, width)) if want else None)
+    dx, *d_weights, dh0, dc0 = gradients
+    options = lengths, reset, starts, settings, clip
+    _backward(x, weights, *options, activations, dy, dh_n, dc_n, dx, d_weights, dh0, dc0, 0 if both else -1)
+    return Gradients(dx, d_weights, dh0, dc0)

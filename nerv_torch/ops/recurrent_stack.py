@@ -15,9 +15,8 @@ from torch import Tensor
 from . import recurrent_unrolled
 from ._library import bare
 from ._torch_private import eager, free_saved_tensors
-from .recurrent_pass import Weights, empty, has_bfloat16, has_cell, room_to_save
+from .recurrent_pass import SLOTS, batch_size, empty, has_bfloat16, has_cell, room_to_save
 
-SLOTS = len(Weights._fields)
 _forward, _backward = eager(bare.recurrent), eager(bare.recurrent_backward)
 
 
@@ -30,58 +29,53 @@ class Plan(NamedTuple):
     dropout: float = 0.0  # between layers
     stacked: bool = False  # whether states have a first axis for the layer and direction
 
-    def sides(self, y: Tensor) -> Sequence[Tensor]:
-        return y.chunk(2, 2) if len(self.settings) == 2 else (y,)
-
-    def new_states(self, x: Tensor, weights: Sequence[Any], h: bool, c: bool) -> tuple[Any, Any]:
+    def new_states(self, x: Tensor, weights: Sequence[Any], batch: int, h: bool, c: bool) -> tuple[Any, Any]:
         rows, outputs = weights[1].shape
-        shape = (len(weights) // SLOTS, x.shape[1]) if self.stacked else (x.shape[1],)
+        shape = (len(weights) // SLOTS, batch) if self.stacked else (batch,)
         return (
             empty(x, self.dtype, *shape, outputs) if h else None,
             empty(x, self.dtype, *shape, rows // 4) if c else None,
         )
 
 
-def forward(
-    plan: Plan, x: Tensor, h0: Any, c0: Any, lengths: Any, reset: Any, weights: Sequence[Any], train_from: float
-) -> tuple[Tensor, Tensor, Any, list[Any]]:
-    """y, h_n, c_n, and a flat list of what the backward pass needs.
+Layout = tuple[Any, Any, Any]
+"""A batch's `lengths`, `reset` and, if it is packed, `starts`. Any may be None."""
 
-    That is each layer's input, dropout mask and directions' activations. Layers below `train_from` give the mask alone.
+
+def forward(
+    plan: Plan, x: Tensor, h0: Any, c0: Any, layout: Layout, weights: Sequence[Any], train_from: float
+) -> tuple[Tensor, Tensor, Any, list[Any]]:
+    """y, h_n, c_n, and a flat list of each layer's input, dropout mask and activations, for the backward pass.
+
+    Layers below `train_from` have only their mask there.
     """
-    directions, clip, dtype, dropout, stacked = plan
+    (settings, *reverse), clip, dtype, dropout, stacked = plan
+    lengths, reset, starts = layout
     if dtype is torch.bfloat16 and not has_bfloat16(x):
         raise RuntimeError(
             f"recurrent: bfloat16 needs an Ampere GPU (sm_80) or newer, which {x.device} is not; use float16"
         )
-    try:
-        (steps, batch, _), (_, outputs) = x.shape, weights[1].shape
-    except ValueError:
+    *frames, _ = x.shape
+    if len(frames) != (2 if starts is None else 1) or weights[1].dim() != 2:
         shapes = f"{tuple(x.shape)} and {tuple(weights[1].shape)}"
-        raise RuntimeError(f"recurrent: x must be [steps, batch, width] and w_hh a matrix, got {shapes}") from None
-    h_n, c_n = plan.new_states(x, weights, True, has_cell(directions[0]))
+        raise RuntimeError(f"recurrent: x must be [steps, batch, width] and w_hh a matrix, got {shapes}")
+    batch, directions = batch_size(x, lengths, starts), 1 + len(reverse)
+    h_n, c_n = plan.new_states(x, weights, batch, True, has_cell(settings))
+    width = directions * weights[1].shape[1]
     kept: list[Tensor | None] = []
-    run = 0
-    for layer in range(len(weights) // SLOTS // len(directions)):
-        x, mask = torch.native_dropout(x, dropout, True) if layer and dropout else (x, None)
-        y, room = empty(x, dtype, steps, batch, len(directions) * outputs), None
-        if train := layer >= train_from:
-            kept += x, mask
-        else:
-            kept.append(mask)
-        for settings, side in zip(directions, plan.sides(y), strict=True):
-            own = weights[run * SLOTS : (run + 1) * SLOTS]
-            if train:
-                kept.append(room := room_to_save(x, own[1], settings, dtype))
-            _forward(x, *own, h0, c0, lengths, reset, settings, clip, side, h_n, c_n, room, run if stacked else -1)
-            run += 1
+    for run in range(0, len(weights) // SLOTS, directions):
+        x, mask = torch.native_dropout(x, dropout, True) if run and dropout else (x, None)
+        own, y = weights[run * SLOTS : (run + directions) * SLOTS], empty(x, dtype, *frames, width)
+        room = room_to_save(x, own[1], settings, dtype, batch, directions) if run >= train_from * directions else None
+        kept += (None if room is None else x), mask, room
+        _forward(x, own, h0, c0, lengths, reset, starts, settings, clip, y, h_n, c_n, room, run if stacked else -1)
         x = y
     return x, h_n, c_n, kept
 
 
-def output_error(dy: Tensor | None, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+def output_gradient(dy: Tensor | None, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """What a backward pass starts from."""
-    return x.new_zeros((), dtype=dtype).expand(x.size(0), x.size(1), width) if dy is None else dy
+    return x.new_zeros((), dtype=dtype).expand(*x.shape[:-1], width) if dy is None else dy
 
 
 def _gradient_room(weight: Tensor, needed: bool) -> Tensor | None:
@@ -89,46 +83,40 @@ def _gradient_room(weight: Tensor, needed: bool) -> Tensor | None:
 
 
 class RecurrentStack(torch.autograd.Function):
+    """Takes the plan, x, h0, c0, the three parts of the layout, and the weights."""
+
     @staticmethod
-    def forward(ctx: Any, plan: Plan, x: Tensor, h0: Any, c0: Any, lengths: Any, reset: Any, *weights: Any) -> Any:
+    def forward(ctx: Any, plan: Plan, x: Tensor, h0: Any, c0: Any, *rest: Any) -> Any:
         # Frozen layers at the bottom of the stack need no backward pass.
-        first = max(ctx.needs_input_grad.index(True) - 6, 0) // (SLOTS * len(plan.settings))
-        y, h_n, c_n, kept = forward(plan, x, h0, c0, lengths, reset, weights, first)
-        ctx.plan, ctx.first = plan, first
-        ctx.save_for_backward(x, h0, c0, lengths, reset, *weights, *kept)
+        first = max(ctx.needs_input_grad.index(True) - 7, 0) // (SLOTS * len(plan.settings))
+        y, h_n, c_n, kept = forward(plan, x, h0, c0, rest[:3], rest[3:], first)
+        ctx.plan = plan
+        ctx.save_for_backward(x, h0, c0, *rest, *kept)
         ctx.set_materialize_grads(False)
         return y, h_n, c_n
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dh_n: Any, dc_n: Any) -> tuple[Any, ...]:
-        plan, (_, needs_x, needs_h, needs_c, _, _, *needs) = ctx.plan, ctx.needs_input_grad
-        x, h0, c0, lengths, reset, *kept = ctx.saved_tensors
+        plan, needs = ctx.plan, ctx.needs_input_grad[1:]
+        kept = list(ctx.saved_tensors)
         free_saved_tensors(ctx)  # Each layer's activations are then freed as it is done.
-        directions, run = len(plan.settings), len(needs) // SLOTS
-        weights, frozen_masks, kept = (
-            kept[: len(needs)],
-            kept[len(needs) :][: ctx.first],
-            kept[len(needs) + ctx.first :],
-        )
+        inputs, kept = kept[: len(needs)], kept[len(needs) :]
         if recurrent_unrolled.is_needed_backward(dy, dh_n, dc_n):
-            inputs, masks = (x, h0, c0, lengths, reset, *weights), [*frozen_masks, *kept[1 :: 2 + directions]][1:]
-            return None, *recurrent_unrolled.backward(plan, inputs, ctx.needs_input_grad[1:], masks, (dy, dh_n, dc_n))
-        gradients: list[Tensor | None] = [None] * len(needs)
-        dy = output_error(dy, kept[0], directions * weights[1].shape[1], plan.dtype)
-        dh0, dc0 = plan.new_states(kept[0], weights, needs_h, needs_c) if needs_h or needs_c else (None, None)
-        while kept:
-            x, mask, *rooms = kept[-2 - directions :]
-            del kept[-2 - directions :]
-            sides, dy = plan.sides(dy), None
-            for direction in reversed(range(directions)):
-                run -= 1
-                own = slice(run * SLOTS, (run + 1) * SLOTS)
-                dx = torch.empty_like(x) if needs_x or kept else None
-                gradients[own] = map(_gradient_room, weights[own], needs[own])
-                inputs = x, *weights[own], lengths, reset, plan.settings[direction], plan.clip, rooms.pop()
-                errors = sides[direction], dh_n, dc_n
-                _backward(*inputs, *errors, dx, *gradients[own], dh0, dc0, run if plan.stacked else -1)
-                dy = dx if dy is None else dy.add_(dx)
-            if mask is not None and kept:
+            return None, *recurrent_unrolled.backward(plan, inputs, needs, kept[4::3], (dy, dh_n, dc_n))
+        (x, _, _, lengths, reset, starts, *weights), (needs_x, needs_h, needs_c, _, _, _, *needs) = inputs, needs
+        directions, options = len(plan.settings), (lengths, reset, starts, plan.settings[0], plan.clip)
+        dy = output_gradient(dy, x, directions * weights[1].shape[1], plan.dtype)
+        dh0, dc0 = plan.new_states(x, weights, batch_size(x, lengths, starts), needs_h, needs_c)
+        gradients: list[Tensor | None] = [None] * len(weights)
+        while kept and kept[-1] is not None:
+            room, mask, x = kept.pop(), kept.pop(), kept.pop()
+            run = len(kept) // 3 * directions
+            own = slice(run * SLOTS, (run + directions) * SLOTS)
+            dx = torch.empty_like(x) if needs_x or (kept and kept[-1] is not None) else None
+            gradients[own] = map(_gradient_room, weights[own], needs[own])
+            outputs = dx, gradients[own], dh0, dc0, run if plan.stacked else -1
+            _backward(x, weights[own], *options, room, dy, dh_n, dc_n, *outputs)
+            dy = dx
+            if mask is not None and dy is not None:
                 dy = torch.ops.aten.native_dropout_backward(dy, mask, 1 / (1 - plan.dropout) if plan.dropout < 1 else 0)
-        return None, dy, dh0, dc0, None, None, *gradients
+        return None, dy, dh0, dc0, None, None, None, *gradients

@@ -13,8 +13,8 @@ from . import recurrent_pass, recurrent_stack
 from ._library import library
 from ._modes import in_forward_ad
 from ._torch_private import cudnn_enabled, fp32_precision
-from .recurrent_pass import OPTIONS, WEIGHTS, Saved, Settings, Weights
-from .recurrent_stack import SLOTS, Plan
+from .recurrent_pass import SLOTS, Saved, Settings
+from .recurrent_stack import Layout, Plan
 
 AS_CUDNN = 2
 """A value of `Settings.tf32` that is looked up at each run of the graph."""
@@ -27,9 +27,9 @@ def cudnn_uses_tf32() -> bool:
 
 
 def forward(
-    plan: Plan, x: Tensor, h0: Any, c0: Any, lengths: Any, reset: Any, weights: Sequence[Any]
+    plan: Plan, x: Tensor, h0: Any, c0: Any, layout: Layout, weights: Sequence[Any]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    passes = len(weights) // SLOTS
+    (lengths, reset, starts), passes = layout, len(weights) // SLOTS
     h, c = ([None] * passes if state is None else state.unbind() if plan.stacked else [state] for state in (h0, c0))
     finals: list[Sequence[Tensor]] = []
     for layer in range(passes // len(plan.settings)):
@@ -39,10 +39,11 @@ def forward(
             at = len(finals)
             tensors = (x, *weights[at * SLOTS : (at + 1) * SLOTS], h[at], c[at])
             train = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-            y, *last, _ = torch.ops.nerv.recurrent(*tensors, lengths, reset, settings, plan.clip, plan.dtype, train)
+            options = lengths, reset, settings, plan.clip, plan.dtype, train, starts
+            y, *last, _ = torch.ops.nerv.recurrent(*tensors, *options)
             sides.append(y)
             finals.append(last)
-        x = torch.cat(sides, 2) if len(sides) == 2 else sides[0]
+        x = torch.cat(sides, -1) if len(sides) == 2 else sides[0]
     h_n, c_n = [torch.stack(state) for state in zip(*finals, strict=True)] if plan.stacked else finals[0]
     return x, h_n, c_n
 
@@ -54,55 +55,62 @@ def _resolved(settings: Sequence[int]) -> Sequence[int]:
 
 
 def _forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *weights, h0, c0, lengths, reset, settings, clip, dtype, train = rest
+    *weights, h0, c0, lengths, reset, settings, clip, dtype, train, starts = rest
     if in_forward_ad():
         raise NotImplementedError("an exported recurrent layer has no forward-mode derivative; call it eagerly")
-    plan = Plan([_resolved(settings)], clip, dtype)
-    y, h_n, c_n, kept = recurrent_stack.forward(plan, x, h0, c0, lengths, reset, weights, 0 if train else math.inf)
+    plan, layout = Plan([_resolved(settings)], clip, dtype), (lengths, reset, starts)
+    y, h_n, c_n, kept = recurrent_stack.forward(plan, x, h0, c0, layout, weights, 0 if train else math.inf)
     return y, h_n, x.new_empty(0) if c_n is None else c_n, kept[-1] if train else x.new_empty(0)
 
 
 def _backward(x: Tensor, *rest: Any) -> list[Tensor]:
-    *weights, lengths, reset, settings, clip, activations, dy, dh_n, dc_n, wanted = rest
-    saved = Saved(x, Weights(*weights), lengths, reset, _resolved(settings), clip, activations)
-    return [gradient for gradient in recurrent_pass.backward(saved, dy, dh_n, dc_n, wanted) if gradient is not None]
+    *weights, lengths, reset, settings, clip, activations, dy, dh_n, dc_n, wanted, starts = rest
+    saved = Saved(x, weights, lengths, reset, _resolved(settings), clip, activations, starts)
+    dx, d_weights, dh0, dc0 = recurrent_pass.backward(saved, dy, dh_n, dc_n, wanted)
+    return [gradient for gradient in (dx, *d_weights, dh0, dc0) if gradient is not None]
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    *tensors, _h0, _c0, lengths, reset, ctx.settings, ctx.clip, ctx.dtype, ctx.train = inputs
-    ctx.save_for_backward(*tensors, lengths, reset, output[3])
+    *tensors, _h0, _c0, lengths, reset, ctx.settings, ctx.clip, ctx.dtype, ctx.train, starts = inputs
+    ctx.save_for_backward(*tensors, lengths, reset, output[3], starts)
     ctx.mark_non_differentiable(output[3])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dy: Any, dh_n: Any, dc_n: Any, _: Any) -> tuple[Any, ...]:
-    x, w_ih, w_hh, *others, activations = ctx.saved_tensors
+    x, w_ih, w_hh, *others, activations, starts = ctx.saved_tensors
     if torch.is_grad_enabled():
         raise RuntimeError("a compiled, exported or traced recurrent layer has no double backward; call it eagerly")
-    dy = recurrent_stack.output_error(dy, x, w_hh.size(1), ctx.dtype)
+    dy = recurrent_stack.output_gradient(dy, x, w_hh.size(1), ctx.dtype)
     if not ctx.train:
         raise RuntimeError("this recurrent layer was exported for inference: export it with gradients on to train it")
     dc_n = dc_n if recurrent_pass.has_cell(ctx.settings) else None
     wanted = ctx.needs_input_grad[:9]
-    arguments = (x, w_ih, w_hh, *others, ctx.settings, ctx.clip, activations, dy, dh_n, dc_n, wanted)
+    arguments = (x, w_ih, w_hh, *others, ctx.settings, ctx.clip, activations, dy, dh_n, dc_n, wanted, starts)
     made = iter(torch.ops.nerv.recurrent_backward(*arguments))
-    return *[next(made) if want else None for want in wanted], *[None] * 6
+    return *[next(made) if want else None for want in wanted], *[None] * (len(ctx.needs_input_grad) - len(wanted))
 
 
-def _define(schema: str, run: Any) -> None:
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, run, "CompositeExplicitAutograd")
-    library.impl(name, run, "Meta")
+def _define(name: str, arguments: str, returns: str, run: Any) -> None:
+    weights = "Tensor? w_ih, Tensor w_hh, Tensor? w_proj, Tensor? b_ih, Tensor? b_hh, Tensor? peepholes"
+    schema = f"{name}(Tensor x, {weights}, {arguments}, Tensor? starts=None) -> {returns}"
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    count = schema.partition("->")[0].count(",") + 1
+    for key in ("CompositeExplicitAutograd", "Meta"):  # The dispatcher leaves out a `starts` of None.
+        library.impl(name, lambda *args: run(*(*args, None)[:count]), key)
 
 
+_OPTIONS = "Tensor? lengths, Tensor? reset, int[] settings, float cell_clip"
 _define(
-    f"recurrent(Tensor x, {WEIGHTS}, Tensor? h0, Tensor? c0, {OPTIONS}, ScalarType dtype, bool train)"
-    " -> (Tensor y, Tensor h_n, Tensor c_n, Tensor saved)",
+    "recurrent",
+    f"Tensor? h0, Tensor? c0, {_OPTIONS}, ScalarType dtype, bool train",
+    "(Tensor y, Tensor h_n, Tensor c_n, Tensor saved)",
     _forward,
 )
 _define(
-    f"recurrent_backward(Tensor x, {WEIGHTS}, {OPTIONS}, Tensor saved, Tensor dy, Tensor? dh_n, Tensor? dc_n,"
-    " bool[] wanted) -> Tensor[]",
+    "recurrent_backward",
+    f"{_OPTIONS}, Tensor saved, Tensor dy, Tensor? dh_n, Tensor? dc_n, bool[] wanted",
+    "Tensor[]",
     _backward,
 )
 torch.library.register_autograd("nerv::recurrent", _differentiate, setup_context=_keep, lib=library)

@@ -16,14 +16,14 @@ from torch.nn.functional import linear
 
 from ._modes import has_dispatch_subclass, in_forward_ad
 from ._torch_private import in_torch_func, is_batched_gradient
-from .index import check_indices
-from .recurrent_pass import ACTIVATIONS, CELLS, Settings, Weights, has_cell
+from .index import check_lengths
+from .recurrent_pass import ACTIVATIONS, CELLS, SLOTS, Settings, Weights, has_cell
 
 if TYPE_CHECKING:
-    from .recurrent_stack import Plan
+    from .recurrent_stack import Layout, Plan
 
 _FUNCTIONS = [getattr(torch, name, torch.positive) for name in ACTIVATIONS]  # torch.positive is the identity
-_KINDS, _SLOTS = list(CELLS), len(Weights._fields)
+_KINDS = list(CELLS)
 
 
 def is_needed(*tensors: Tensor | None) -> bool:
@@ -43,13 +43,19 @@ def forward(
     x: Tensor,
     h0: Any,
     c0: Any,
-    lengths: Tensor | None,
-    reset: Tensor | None,
+    layout: Layout,
     weights: Sequence[Any],
     masks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Any]:
     """y, h_n and c_n, as from `recurrent_stack.forward`. Any `masks` are those of dropout between the layers."""
-    wide, runs = torch.promote_types(plan.dtype, torch.float32), len(weights) // _SLOTS
+    lengths, reset, starts = layout
+    if starts is not None:  # A packed batch is padded here.
+        rows = starts[:-1, None] + torch.arange(len(lengths), device=x.device)
+        has_row, rows = rows < starts[1:, None], rows.clamp(max=len(x) - 1)
+        padded_masks = [mask if mask is None else mask[rows] for mask in masks]
+        y, h_n, c_n = forward(plan, x[rows], h0, c0, (lengths, None, None), weights, padded_masks)
+        return y[has_row], h_n, c_n
+    wide, runs = torch.promote_types(plan.dtype, torch.float32), len(weights) // SLOTS
     (steps, batch, _), (rows, outputs) = x.shape, weights[1].shape
     x, weights = x.to(wide), [None if weight is None else weight.to(wide) for weight in weights]
     initial = []
@@ -60,7 +66,7 @@ def forward(
     _check_shape("reset", reset, (steps, batch))
     live = None
     if lengths is not None:
-        lengths = check_indices(lengths, steps + 1)[:, None]  # On a GPU a bad one is now -1, and its stream gets NaN.
+        lengths = check_lengths(lengths, steps + 1)[:, None]  # On a GPU a bad one is now -1, and its stream gets NaN.
         live = torch.arange(steps, device=x.device)[:, None, None] < lengths
         x, initial = x.where(live, 0), [state.where(lengths >= 0, math.nan) for state in initial]
     if reset is not None:
@@ -74,7 +80,7 @@ def forward(
         sides = []
         for settings in plan.settings:
             run = len(finals)
-            own, states = Weights(*weights[run * _SLOTS : (run + 1) * _SLOTS]), [state[run] for state in initial]
+            own, states = Weights(*weights[run * SLOTS : (run + 1) * SLOTS]), [state[run] for state in initial]
             y, *states = _one_direction(Settings(*settings), plan.clip, own, x, states, live, reset)
             sides.append(y)
             finals.append(states)
@@ -86,13 +92,13 @@ def forward(
 def backward(
     plan: Plan, inputs: Sequence[Any], needs: Sequence[bool], masks: Sequence[Tensor], grad_outputs: Sequence[Any]
 ) -> list[Tensor | None]:
-    """The gradients of `inputs`, which are x, h0, c0, lengths, reset and the weights, from a new forward pass."""
+    """The gradients of `inputs`, which are x, h0, c0, the layout and the weights, from a new forward pass."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view takes only this call's share of the gradient, even if inputs are tied or computed from one another.
         inputs = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(inputs, needs, strict=True)]
-        x, h0, c0, lengths, reset, *weights = inputs
-        outputs = forward(plan, x, h0, c0, lengths, reset, weights, masks)
+        x, h0, c0, lengths, reset, starts, *weights = inputs
+        outputs = forward(plan, x, h0, c0, (lengths, reset, starts), weights, masks)
     used = [at for at, grad in enumerate(grad_outputs) if grad is not None and outputs[at].requires_grad]
     if not used:
         return [None] * len(needs)

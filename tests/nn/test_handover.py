@@ -1,6 +1,7 @@
 """What runs with torch's recurrent modules runs after the swap, with the same results."""
 
 import copy
+import dataclasses
 import io
 import re
 import subprocess
@@ -15,8 +16,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from nerv_torch import nn, ops
-from nerv_torch.ops import _torch_private, recurrent_pass
+from nerv_torch import extension, nn, ops
+from nerv_torch.ops import _torch_private
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Torch's, about deprecation, tracing and oneDNN.
 
@@ -237,8 +238,8 @@ def test_without_cudnn_the_precision_is_that_of_matmul():
 @pytest.mark.filterwarnings("error:RNN module weights are not part")
 @pytest.mark.parametrize("kind", [Model, Packing])
 def test_an_old_gpu_gets_cudnn_where_it_can_and_refuses_bfloat16(kind, monkeypatch):
-    for module in (ops.recurrent, recurrent_pass):
-        monkeypatch.setattr(module, "architecture", lambda gpu: 75)
+    turing = dataclasses.replace(extension.gpu(), architecture=75, has_mma=False)
+    monkeypatch.setattr(extension, "gpu", lambda *_: turing)
     ours, theirs, x = pair("cuda", torch.float32, kind)
     for module in ours.children():
         module.flatten_parameters()

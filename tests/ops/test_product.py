@@ -1,4 +1,4 @@
-"""The library product and the fused kernels of an affine layer, against float64."""
+"""The library GEMM and the fused kernels of an affine layer, against float64."""
 
 import math
 
@@ -6,12 +6,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from nerv_torch import extension
 from nerv_torch.ops import act_grad, bare, bias_act
 from nerv_torch.ops.activation import activation_code
 
-on_hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
-)
+
+@pytest.fixture
+def hopper():
+    if not extension.gpu().has_wgmma:
+        pytest.skip("needs a Hopper GPU")
 
 
 def matrix(rows, cols, device, dtype=torch.float32, layout="rows"):
@@ -63,7 +66,7 @@ def test_gemm_has_its_own_precision_whatever_torch_is_set_to(flag, monkeypatch):
 
 
 @pytest.mark.gpu
-@on_hopper
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (16, 13, 7), (77, 429, 131), (256, 2048, 2048), (200, 3001, 770), (1000, 40, 2502)], ids=str
 )
@@ -89,7 +92,7 @@ def test_affine_act_and_its_gradient(shape, dtype, tf32, tolerance):
 
 
 @pytest.mark.gpu
-@on_hopper
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
 def test_chained_products_wait_for_each_other(precision):
     """Each starts before the last has ended. The inputs alternate, so a stale row would show."""
@@ -111,7 +114,7 @@ def test_chained_products_wait_for_each_other(precision):
 
 
 @pytest.mark.gpu
-@on_hopper
+@pytest.mark.usefixtures("hopper")
 def test_affine_act_refuses_rows_that_it_cannot_copy():
     x, weight, out = (torch.zeros(5, 5, device="cuda") for _ in range(3))
     with pytest.raises(RuntimeError, match="multiples of 16 bytes"):

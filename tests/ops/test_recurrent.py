@@ -277,6 +277,26 @@ def test_nan_in_one_stream_stays_there(cell, device):
     assert ours(cell)(**args)[0].isnan().any(2).nonzero().tolist() == [[t, 1] for t in range(2, 6)]
 
 
+@pytest.mark.parametrize("cell", ["lstm", "lstm-projection", "lstmp", "gru", "gru-before", "rnn"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [5, 100, 170, 672])
+@pytest.mark.parametrize("steps", [1, 5])
+def test_an_infinite_input_saturates_the_gates(cell, dtype, width, steps, device):
+    """Zeros that pad a width, or stand for absent peepholes, must not turn it into NaN."""
+    args = problem(cell, device, steps, 3, width, dtype=dtype)
+    args["x"][0, 1, 2] = -torch.inf
+    if CELLS[cell][0] != "gru":
+        args["h0"][0, -1] = torch.inf
+    if cell == "lstm":
+        args["c0"][2, 0] = torch.inf
+    exact = {k: v.cpu().double() if torch.is_tensor(v) else v for k, v in args.items()}
+    if cell == "lstm":  # The reference multiplies by zero peepholes too.
+        exact["c0"] = exact["c0"].clamp(max=1e300)
+    y, want = ours(cell)(**args)[0], getattr(reference, CELLS[cell][0])(**exact)[0]
+    assert want.isfinite().all()
+    assert_near({"y": y}, {"y": want}, 2e-2 if dtype == torch.bfloat16 else 3e-3)
+
+
 @main_cells
 @pytest.mark.parametrize(("steps", "batch"), [(0, 3), (3, 0)])
 def test_empty_inputs(cell, steps, batch, device):

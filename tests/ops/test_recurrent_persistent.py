@@ -1,10 +1,11 @@
-"""The persistent kernel against the stepped loop: over shapes, and against races between its blocks."""
+"""The loops that are one kernel against the stepped loop: over shapes, and against races between their blocks."""
 
 import random
 
 import pytest
 import torch
 
+from nerv_torch import extension
 from nerv_torch.ops import recurrent_pass
 from tests.ops.test_recurrent import MAIN, assert_near, floats, ours, problem, run
 
@@ -16,8 +17,8 @@ LOOPS = ["persistent16", "persistent32"]
 
 @pytest.fixture(autouse=True)
 def _needs_tensor_cores():
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("these sizes need a Hopper GPU")
+    if not extension.gpu().has_mma:
+        pytest.skip("needs a GPU since Ampere")
 
 
 def smooth_problem(cell, *sizes, **options):
@@ -32,6 +33,20 @@ def stepped_in_float64(cell, args):
     return {k: v.cpu() for k, v in exact.items()}
 
 
+def fitting_problem(cell, path, steps, batch, width, *more, **options):
+    """The sizes in this file fit Hopper. A smaller card gets the widest layer that it holds, in steps of 32 units."""
+    for narrower in range(width, 0, -32):
+        args = smooth_problem(cell, steps, batch, narrower, *more, **options)
+        try:
+            run(ours(cell), args | {"path": path})
+        except RuntimeError as error:
+            if extension.gpu().has_wgmma or "cannot run" not in str(error):
+                raise
+        else:
+            return args
+    pytest.fail(f"{path} holds no layer of {batch} streams")
+
+
 @pytest.mark.parametrize("cell", MAIN)
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("path", LOOPS)
@@ -42,7 +57,7 @@ def test_drawn_shapes(cell, dtype, path):
     shapes += [(draw.randint(300, widest), draw.randint(2, 70))]
     for width, batch in shapes:
         steps, masks, reverse = draw.randint(1, 9), draw.random() < 0.7, draw.random() < 0.5
-        args = smooth_problem(cell, steps, batch, width, 11, dtype, masks=masks, reverse=reverse)
+        args = fitting_problem(cell, path, steps, batch, width, 11, dtype, masks=masks, reverse=reverse)
         assert_near(run(ours(cell), args | {"path": path}), stepped_in_float64(cell, args), TOLERANCES[dtype])
 
 
@@ -50,33 +65,61 @@ def test_drawn_shapes(cell, dtype, path):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(("path", "width"), [("persistent16", 672), ("persistent32", 160)])
 def test_weights_by_columns_give_the_same_outputs_as_by_rows(cell, dtype, path, width):
-    """Each pass reads either layout where it lies. These widths leave a last run that overlaps, and a spare block."""
-    args = smooth_problem(cell, 4, 19, width, 16, dtype)
+    """Each pass reads either layout where it lies. These widths leave a last run that is short, and a spare block."""
+    args = fitting_problem(cell, path, 4, 19, width, 16, dtype)
     turned = {k: args[k].t().contiguous().t() for k in ("w_hh", "w_proj") if k in args}
     got = run(ours(cell), args | turned | {"path": path})
     assert torch.equal(got["y"], run(ours(cell), args | {"path": path})["y"])
     assert_near(got, stepped_in_float64(cell, args), TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_the_narrow_loop_on_drawn_shapes(cell, dtype, by_columns):
+    draw = random.Random(f"{cell}{dtype}{by_columns}")
+    for width, batch in [(128, 21), (draw.randint(1, 32), 1100), (draw.randint(33, 64), 1), (draw.randint(65, 96), 8)]:
+        steps, masks, reverse = draw.randint(1, 9), draw.random() < 0.7, draw.random() < 0.5
+        args = fitting_problem(cell, "narrow", steps, batch, width, 11, dtype, masks=masks, reverse=reverse)
+        turned = {"w_hh": args["w_hh"].t().contiguous().t()} if by_columns else {}
+        got = run(ours(cell), args | turned | {"path": "narrow"})
+        assert_near(got, stepped_in_float64(cell, args), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("cell", MAIN)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_the_streamed_loop_on_drawn_shapes(cell, dtype, by_columns):
+    draw = random.Random(f"{cell}{dtype}{by_columns}")
+    for width, batch in [(1536, 128), (draw.randint(1, 64), 9000), (draw.randint(65, 900), 1), (832, 333)]:
+        steps, masks, reverse = draw.randint(1, 5), draw.random() < 0.7, draw.random() < 0.5
+        args = smooth_problem(cell, steps, batch, width, 11, dtype, masks=masks, reverse=reverse)
+        turned = {k: args[k].t().contiguous().t() for k in ("w_hh", "w_proj") if k in args and by_columns}
+        got = run(ours(cell), args | turned | {"path": "streamed"})
+        assert_near(got, stepped_in_float64(cell, args), TOLERANCES[dtype])
+
+
 @pytest.mark.parametrize(("cell", "width"), [("lstm", 1150), ("gru", 1280), ("rnn", 1376), ("rnn", 2100)])
 def test_a_run_of_several_rounds(cell, width):
-    args = smooth_problem(cell, 3, 20, width, 8, torch.float32, masks=True)
+    args = fitting_problem(cell, "persistent16", 3, 20, width, 8, torch.float32, masks=True)
     got = run(ours(cell), args | {"path": "persistent16"})
     assert_near(got, stepped_in_float64(cell, args), TOLERANCES[torch.float32])
 
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_masks_past_the_window_of_flags(reverse):
-    args = smooth_problem("lstmp", 150, 70, 512, 8, torch.float32, masks=True, reverse=reverse)
+    args = fitting_problem("lstmp", "persistent16", 150, 70, 512, 8, torch.float32, masks=True, reverse=reverse)
     got = run(ours("lstmp"), args | {"path": "persistent16"})
     assert_near(got, stepped_in_float64("lstmp", args), TOLERANCES[torch.float32])
 
 
 @pytest.mark.parametrize("kind", recurrent_pass.CELLS)
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("path", LOOPS)
+@pytest.mark.parametrize("path", [*LOOPS, "narrow", "streamed"])
 def test_the_loops_alone_against_the_cpu(kind, dtype, path):
-    """No library product runs on the GPU, so racecheck can follow all of this. A block has several tiles."""
+    """No library GEMM runs on the GPU, so racecheck can follow all of this. A block has several tiles."""
+    if path == "narrow" and kind in ("lstmp", "gru_before"):
+        pytest.skip("the narrow loop takes cells of one stage")
     steps, batch, hidden, gates = 2, 400, 70, recurrent_pass.CELLS[kind][0]
     outputs = 40 if kind == "lstmp" else hidden
     x, dy = torch.randn(steps, batch, gates * hidden), torch.randn(steps, batch, outputs)
@@ -112,22 +155,28 @@ def test_an_input_with_the_bits_of_an_unwritten_word_gives_nan_and_no_hang(dtype
     assert y[:, [0, 2, 3]].isfinite().all()
 
 
-def test_a_layer_too_wide_for_the_chip_is_stepped():
+def test_a_layer_too_wide_for_the_chip_takes_another_loop():
     args = smooth_problem("lstm", 2, 3, 2600, 8, torch.bfloat16)
     assert_near(run(ours("lstm"), args), stepped_in_float64("lstm", args), TOLERANCES[torch.bfloat16])
-    with pytest.raises(RuntimeError, match="persistent kernel cannot run"):
+    with pytest.raises(RuntimeError, match="cannot run"):
         ours("lstm")(**args, path="persistent16")
 
 
 @pytest.mark.parametrize("steps", [1, 2, 200])
 @pytest.mark.parametrize(
     ("cell", "dtype", "path"),
-    [("lstm", torch.bfloat16, "persistent32"), ("lstmp", torch.float32, "persistent16")],
-    ids=["lstm", "lstmp"],
+    [
+        ("lstm", torch.bfloat16, "persistent32"),
+        ("lstmp", torch.float32, "persistent16"),
+        ("lstmp", torch.float32, "streamed"),
+        ("gru", torch.float16, "narrow"),
+    ],
+    ids=["lstm", "lstmp", "streamed", "narrow"],
 )
 def test_a_thousand_replays_on_changing_inputs_beside_a_busy_stream(cell, dtype, path, steps):
     """A word left by the last launch would be right if the input repeated, so the inputs take turns."""
-    problems = [smooth_problem(cell, steps, 32, 512, 64, dtype, masks=True) for _ in range(3)]
+    width = 128 if path == "narrow" else 512
+    problems = [smooth_problem(cell, steps, 32, width, 64, dtype, masks=True) for _ in range(3)]
     static = {k: v.clone() if torch.is_tensor(v) else v for k, v in problems[0].items()} | {"path": path}
     expected = [run(ours(cell), args | {"path": path}) for args in problems]
     for got, args in zip(expected, problems, strict=True):

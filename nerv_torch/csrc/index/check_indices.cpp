@@ -20,6 +20,8 @@ void check(const char* what, const Tensor& indices, int64_t count, const Tensor&
 
 void check_indices(const Tensor& indices, int64_t count, const Tensor& out) { check("index", indices, count, out); }
 
+void check_lengths(const Tensor& lengths, int64_t count, const Tensor& out) { check("length", lengths, count, out); }
+
 void check_taps(const Tensor& taps, int64_t count, const Tensor& out) {
   check("max_unpool needs `size`, since with the default an index misses its window: tap", taps, count, out);
 }
@@ -27,6 +29,7 @@ void check_taps(const Tensor& taps, int64_t count, const Tensor& out) {
 }  // namespace
 
 NERV_OP(check_indices);
+NERV_OP(check_lengths);
 NERV_OP(check_taps);
 
 }  // namespace nerv

@@ -135,10 +135,10 @@ class Direction {
       program_.sums = sums.data;
       space_.before.fill(sums, Rule::kZeros);
     }
+    space_.before.fill(block_at(published_[1], rows_), Rule::kZeros);  // the spare rows
     if (!loop.polls()) return;
     for (const Plane<T>& history : published_)
       space_.before.fill(history.view(rows_, history.stride), Rule::kUnwritten);
-    if (packed_) space_.before.fill(block_at(published_[1], rows_), Rule::kZeros);
   }
 
   // The forward pass's work between the transfers and the loop.

@@ -76,13 +76,14 @@ class Gemm {
 
   // The MMA warps' side.
   __device__ __forceinline__ void compute(unsigned& k_tile, unsigned warp) const {
-    const int height = io().weight.rows;
     with_pipeline([&](auto& pipeline, auto type) {
       for (int number = blockIdx.x; number < task_count(); number += gridDim.x) {
         const Task task = task_at(number);
         tiled::Accumulator<typename decltype(type)::type, StreamTile<T, kStreams>> accumulator{warp};
         pipeline.accumulate(accumulator, k_tile, task.k_tiles);
         k_tile += task.k_tiles;
+        int height = io().weight.rows;
+        asm volatile("" : "+r"(height));  // or the compiler keeps all the stores' offsets through the main loop
         float* const tile =
             in_.results + (int64_t{task.split} * in_.program.schedule.batch + task.stream) * height + task.row;
         const int rows = height - task.row, streams = rows_.count - task.stream;

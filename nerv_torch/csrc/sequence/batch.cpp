@@ -26,7 +26,6 @@ NERV_HD Ranked alone(const Offsets& offsets, int64_t b) {
 // A level merges blockDim.y runs. A block takes a warp's worth of sequences, and each of its warps finds their places
 // in one run: the first level by counting, since its runs are not sorted, and the others by bisection.
 constexpr int kMostWays = 16;
-using kWarp;
 
 template <bool kFirst>
 __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* from, Ranked* to) {
