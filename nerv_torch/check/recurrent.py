@@ -71,7 +71,8 @@ class Case:
     """`peer` is torch's module and `ours` a swapped copy of it. `precision` is a key of PRECISIONS."""
 
     def __init__(self, shape: Shape, precision: str, device: str) -> None:
-        # torch cannot flatten bf16 weights for cuDNN, and says so at every call.
+        # torch's own module warns that it cannot flatten bf16 weights for cuDNN, nor give projections to oneDNN.
+        warnings.filterwarnings("ignore", "LSTM with projections is not supported")
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
         self.shape, self.precision = shape, PRECISIONS[precision]
         with torch.device(device):

@@ -23,6 +23,27 @@ __device__ __forceinline__ void fence_proxy_async_global() {
   if constexpr (kCompiled.has_wgmma) asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
+// `base + count * step` in global memory. With an int step, which must be under 2^31 bytes, this is one mad.wide, where
+// the compiler would spend up to four instructions.
+template <class T, class Index>
+__device__ __forceinline__ T* global_offset(T* base, Index count, Index step) {
+  if constexpr (sizeof(Index) == 8) return base + count * step;
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(int(count)), "r"(int(step * sizeof(T))));
+  __builtin_assume(__isGlobal(base));
+  return base;
+}
+
+// The two halves of a barrier between blocks: a block adds 1 to a counter in global memory, and polls it.
+__device__ __forceinline__ void increment_release(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ unsigned load_acquire(const unsigned* counter) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 // A word that other blocks may be polling.
 __device__ __forceinline__ void store_relaxed(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");

@@ -50,26 +50,26 @@ NERV_HD A activate(Activation kind, A x) {
   // clang-format on
 }
 
-// The error at the input. `y` is the activation's output; for abs, square and log it is the input.
+// The gradient of the input. `y` is the activation's output; for abs, square and log it is the input.
 template <class A>
-NERV_HD A activation_grad(Activation kind, A err, A y) {
+NERV_HD A activation_grad(Activation kind, A grad_out, A y) {
   constexpr A kHeight = kScaledTanhHeight;
   // clang-format off
   switch (kind) {
-    case Activation::kSigmoid:     return err * y * (1 - y);
-    case Activation::kTanh:        return err * (1 - y * y);
-    case Activation::kRelu:        return y <= 0 ? 0 : err;
-    case Activation::kScaledTanh:  return err * A(kScaledTanhSlope) * (kHeight - y * y * (1 / kHeight));
-    case Activation::kBoundedRelu: return (y <= 0) | (y >= A(kBoundedReluTop)) ? 0 : err;
-    case Activation::kSoftRelu:    return err * 2 * tanh(y / 2) / (1 + tanh(y / 2));  // 1 - exp(-y), exact near 0
-    case Activation::kSoftSign:    return err * (1 - std::abs(y)) * (1 - std::abs(y));
-    case Activation::kAbs:         return y < 0 ? -err : y == 0 ? 0 : err;
-    case Activation::kSquare:      return 2 * err * y;
-    case Activation::kExponential: return err * y;
-    case Activation::kReciprocal:  return -err * y * y;
-    case Activation::kSqrt:        return err / (2 * y);
-    case Activation::kLog:         return err / y;
-    default:                       return err;
+    case Activation::kSigmoid:     return grad_out * y * (1 - y);
+    case Activation::kTanh:        return grad_out * (1 - y * y);
+    case Activation::kRelu:        return y <= 0 ? 0 : grad_out;
+    case Activation::kScaledTanh:  return grad_out * A(kScaledTanhSlope) * (kHeight - y * y * (1 / kHeight));
+    case Activation::kBoundedRelu: return (y <= 0) | (y >= A(kBoundedReluTop)) ? 0 : grad_out;
+    case Activation::kSoftRelu:    return grad_out * 2 * tanh(y / 2) / (1 + tanh(y / 2));  // 1 - exp(-y), exact near 0
+    case Activation::kSoftSign:    return grad_out * (1 - std::abs(y)) * (1 - std::abs(y));
+    case Activation::kAbs:         return y < 0 ? -grad_out : y == 0 ? 0 : grad_out;
+    case Activation::kSquare:      return 2 * grad_out * y;
+    case Activation::kExponential: return grad_out * y;
+    case Activation::kReciprocal:  return -grad_out * y * y;
+    case Activation::kSqrt:        return grad_out / (2 * y);
+    case Activation::kLog:         return grad_out / y;
+    default:                       return grad_out;
   }
   // clang-format on
 }
@@ -80,8 +80,9 @@ struct FixedActivation {
   NERV_HD operator Activation() const { return static_cast<Activation>(kCode); }
 };
 
-// Calls `body` with something that converts to the Activation numbered `code`. A CPU loop vectorises only without the
-// switch. On the GPU, and in float64, which has no vector functions, the rare activations share one loop that keeps it.
+// Calls `body` with a value that converts to the Activation numbered `code`. It is a compile-time constant where that
+// pays, since a CPU loop vectorises only without the switch. On the GPU and in float64, rare activations share one
+// instantiation.
 template <class T, int kCode = 0, class Body>
 void dispatch_activation(int64_t code, const Body& body) {
 #ifdef __CUDACC__

@@ -11,7 +11,7 @@ struct AllZero {
   Fault fault{"offset"};
 
   NERV_HD void operator()(int64_t tile, void*) const {
-    share(grid.items(tile), [&](int item) { fault.within(offsets(0, grid.item(tile, item).row), 1); });
+    block_for(grid.items(tile), [&](int item) { fault.within(offsets(0, grid.item(tile, item).row), 1); });
   }
 };
 

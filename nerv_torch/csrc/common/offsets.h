@@ -31,11 +31,11 @@ NERV_HD int64_t partition_point(int64_t low, int64_t high, const Below& below) {
   return low;
 }
 
-// A CPU thread goes through rows in order, with its own copy of the op, so the interval that held the last row is
-// nearly always the one, or just before it.
+// Caches the result of a search. A CPU thread goes through rows in order, with its own copy of the op, so a row nearly
+// always lies in the same interval as the previous row, or in the next. A GPU always searches.
 class LastFound {
  public:
-  // The last of `count` intervals that has `started`, which `search()` finds from scratch.
+  // The last of `count` intervals for which `started` is true. `search()` finds it with no help from the cache.
   template <class Started, class Search>
   NERV_HD int64_t find(int64_t count, const Started& started, const Search& search) const {
 #ifdef __CUDACC__
@@ -98,8 +98,8 @@ class Offsets {
   // With no rows, no kernel would look at the offsets.
   static void check_all_zero(const Tensor& offsets);
 
-  // A block of a GPU waits for this chain of loads before it starts, so it is kept short. Two corrections by the mean
-  // length come close, and doubling steps from there bound the search, at worst in twice a bisection's loads.
+  // An interpolation search, since a GPU block stalls on this chain of dependent loads. A guess from the mean length is
+  // corrected twice, and a galloping search goes on from there. At worst that takes twice the loads of a binary search.
   NERV_HD int64_t search(int64_t row) const {
     const auto moved = [&](int64_t b, float frames) {
       const auto step = static_cast<int64_t>(clamp(frames * sequences_per_row_, -0x1p60f, 0x1p60f));

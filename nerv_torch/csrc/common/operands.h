@@ -59,7 +59,7 @@ class PackedRows {
 };
 
 Cells matrix_cells(const char* name, const Tensor& tensor, Shape shape);
-// The same, for a result that has the dtype of `x`, or float32 if that has 16 bits.
+// Cells for a result, which has the dtype of `x`, or float32 if `x` has 16 bits.
 Cells result_cells(const char* name, const Tensor& tensor, Shape shape, const Tensor& x);
 // A vector of `count` elements, seen as one column.
 Cells column_cells(const char* name, const Tensor& vector, int64_t count);

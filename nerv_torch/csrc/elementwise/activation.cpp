@@ -22,8 +22,8 @@ struct ActivationGrad {
   Kind kind;
 
   template <class A>
-  NERV_HD A operator()(A err, A y) const {
-    return activation_grad(kind, err, y);
+  NERV_HD A operator()(A grad_out, A y) const {
+    return activation_grad(kind, grad_out, y);
   }
 };
 
@@ -40,14 +40,14 @@ void bias_act(const Tensor& x, const OptionalTensor& bias, int64_t act, const Te
   });
 }
 
-void act_grad(const Tensor& err, const Tensor& y, int64_t act, const Tensor& out) {
+void act_grad(const Tensor& grad_out, const Tensor& y, int64_t act, const Tensor& out) {
   const Shape shape = matrix_shape("y", y);
-  check_same_or_apart(out, {&err, &y});
+  check_same_or_apart(out, {&grad_out, &y});
   dispatch_floating(y, [&](auto type) {
     using T = typename decltype(type)::type;
-    const auto errors = matrix<const T>("err", err, shape);
+    const auto gradients = matrix<const T>("err", grad_out, shape);
     dispatch_activation<T>(act, [&](auto kind) {
-      map(ActivationGrad<decltype(kind)>{kind}, matrix<T>("out", out, shape), errors, y.view<const T>());
+      map(ActivationGrad<decltype(kind)>{kind}, matrix<T>("out", out, shape), gradients, y.view<const T>());
     });
   });
 }

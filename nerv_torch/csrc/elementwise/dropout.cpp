@@ -1,5 +1,5 @@
-// Inverted dropout with no stored mask: whether an element stays is a hash of (seed, step, salt, position).
-// So the same call on the error is the backward pass, a graph replay sees the new step, and the devices agree.
+// Inverted dropout with no stored mask: whether an element stays is a hash of (seed, step, salt, position). So the
+// backward pass is the same call on the gradient, a graph replay sees the new step, and the CPU and GPU agree.
 #include "common/operands.h"
 #include "loops/map.h"
 

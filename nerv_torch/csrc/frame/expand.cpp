@@ -12,7 +12,8 @@ struct Expand : Splice<T> {
   }
 };
 
-// The adjoint. The first and last frames also stood in for those beyond them, and sum a triangle.
+// The adjoint. A sequence's first and last frames were repeated as padding, so each also sums a triangle of the
+// gradient.
 template <class T, class Base = SpliceGrad<T>>
 struct ExpandGrad : Base {
   using Base::x, Base::width, Base::reach;
@@ -35,7 +36,8 @@ struct ExpandGrad : Base {
     for (int edge = 0; edge < run.before + run.after; ++edge) {
       const int k = edge < run.before ? edge : edge - run.before;
       const T* const first = edge < run.before ? &x(run.row + k, i) : &x(run.row - k, (reach() + k + 1) * width + i);
-      fold<N>(first, width, static_cast<int>(reach() - k), [&](int, int lane, Acc<T> term) { sum.at[lane] += term; });
+      read_strided<N>(first, width, static_cast<int>(reach() - k),
+                      [&](int, int lane, Acc<T> term) { sum.at[lane] += term; });
     }
     return sum;
   }
@@ -48,25 +50,25 @@ Splicing splicing(const Tensor& offsets, Shape shape, int64_t context) {
 
 void expand_frm(const Tensor& x, int64_t context, const OptionalTensor& offsets, const Tensor& out) {
   const Shape shape = matrix_shape("x", x);
-  const Splicing near = splicing(offsets, shape, context);
-  check_shape("out", out, {shape.rows, near.length * shape.cols});
+  const Splicing window = splicing(offsets, shape, context);
+  check_shape("out", out, {shape.rows, window.length * shape.cols});
   check_apart(out, {&x});
   const PackedRows frames(x);
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
-    splice(Expand<T>{{{}, near, frames.view<T>()}}, out.view<T>());
+    splice(Expand<T>{{{}, window, frames.view<T>()}}, out.view<T>());
   });
 }
 
-void expand_frm_grad(const Tensor& err, int64_t context, const OptionalTensor& offsets, const Tensor& out) {
+void expand_frm_grad(const Tensor& grad_out, int64_t context, const OptionalTensor& offsets, const Tensor& out) {
   const Shape shape = matrix_shape("out", out);
-  const Splicing near = splicing(offsets, shape, context);
-  check_shape("err", err, {shape.rows, near.length * shape.cols});
-  check_apart(out, {&err});
-  const PackedRows errors(err);
-  dispatch_floating(err, [&](auto type) {
+  const Splicing window = splicing(offsets, shape, context);
+  check_shape("err", grad_out, {shape.rows, window.length * shape.cols});
+  check_apart(out, {&grad_out});
+  const PackedRows gradients(grad_out);
+  dispatch_floating(grad_out, [&](auto type) {
     using T = typename decltype(type)::type;
-    splice(ExpandGrad<T>{{{}, near, errors.view<T>()}}, out.view<T>());
+    splice(ExpandGrad<T>{{{}, window, gradients.view<T>()}}, out.view<T>());
   });
 }
 

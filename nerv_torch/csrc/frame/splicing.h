@@ -1,5 +1,5 @@
-// Row r becomes `length` rows of its sequence side by side, from row r + start on. This is the part of such an op, and
-// of its adjoint, that keeps clear of a sequence's ends. The op adds `run`, which says what lies beyond them.
+// Splicing: row r becomes `length` rows of its sequence side by side, from row r + start on. This file handles the rows
+// that are far from a sequence's ends, in both passes. An op adds `run`, which defines the padding beyond the ends.
 #pragma once
 
 #include "common/offsets.h"
@@ -29,11 +29,11 @@ struct Splice : CopyStencil, Splicing {
   NERV_HD int source(int col) const { return col + static_cast<int>(start * width); }
 };
 
-// Frame q was block j of row q - start - j, so it sums along a diagonal of the error.
+// Frame q was block j of row q - start - j, so it sums along a diagonal of the output's gradient.
 template <class T, class A = Acc<T>>
 struct SpliceGrad : LaneGatherOp, Splicing {
   static constexpr bool kLongSums = true;
-  View<const T> x;  // the error
+  View<const T> x;  // the output's gradient
 
   using Splicing::row;
   NERV_HD int source(int col) const { return col + static_cast<int>((length - 1) * (width - x.cols) - start * x.cols); }
@@ -51,7 +51,7 @@ struct SpliceGrad : LaneGatherOp, Splicing {
     int count;  // negative if the offsets are bad
   };
 
-  // The part that lies in the rows of `own`. The frame may be beyond them.
+  // The part of frame q's diagonal that lies in the rows `own`. The frame itself may be padding outside them.
   NERV_HD Diagonal diagonal(Range own, int64_t q) const {
     if (own.size() < 0) return {nullptr, -1};
     const int64_t last = q - start, top = std::max(last - length + 1, own.begin);
@@ -62,14 +62,15 @@ struct SpliceGrad : LaneGatherOp, Splicing {
   template <int N>
   NERV_HD Lanes<A, N> elements(Diagonal run, int64_t i) const {
     Lanes<A, N> sum = all_lanes<N>(run.count < 0 ? not_a_number<A>() : A(0));
-    fold<N>(run.first + i, x.row_stride - width, run.count, [&](int, int k, A term) { sum.at[k] += term; });
+    read_strided<N>(run.first + i, x.row_stride - width, run.count, [&](int, int k, A term) { sum.at[k] += term; });
     return sum;
   }
 };
 
 #ifdef __CUDACC__
 
-// A stencil is slow near the ends of a sequence, and a gather where rows are not whole vectors.
+// A stencil is slow near the ends of a sequence, and a gather is slow at odd widths. The mean length decides between
+// them.
 template <class Op, class T>
 void splice(const Op& op, const View<T>& out) {
   const int64_t shortest = op.reach() * (op.width % kVectorWidth<T> ? 12 : 64);

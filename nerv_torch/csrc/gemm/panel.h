@@ -70,15 +70,16 @@ template <class T, int kRows = std::clamp<int>(kAccumulators * kVectorBytes / (k
 void multiply_panel(View<const T> a, const T* panel, T (*out)[kPanelWidth]) {
   typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T)), may_alias));
   constexpr int kVectors = kPanelWidth * sizeof(T) / kVectorBytes;
-  // Eight independent sums hide the latency of a multiply-add, so few rows split the summed axis into chains.
+  // Hiding the FMA latency takes eight independent accumulators. With few rows, K is split into chains to get that
+  // many.
   constexpr int kChains = std::max(1, 8 / (kRows * kVectors));
   for (; a.rows >= kRows; a.rows -= kRows, a.data += kRows * a.row_stride, out += kRows) {
-    Vector sums[kChains][kRows][kVectors] = {};
+    Vector accumulators[kChains][kRows][kVectors] = {};
     const auto add = [&](int chain, int64_t k) __attribute__((always_inline)) {
       const Vector* b = reinterpret_cast<const Vector*>(panel + k * kPanelWidth);
       NERV_UNROLL
       for (int n = 0; n < kRows * kVectors; ++n)
-        sums[chain][n / kVectors][n % kVectors] += a.row(n / kVectors)[k] * b[n % kVectors];
+        accumulators[chain][n / kVectors][n % kVectors] += a.row(n / kVectors)[k] * b[n % kVectors];
     };
     int64_t k = 0;
     for (; k + kChains <= a.cols; k += kChains) {
@@ -88,9 +89,9 @@ void multiply_panel(View<const T> a, const T* panel, T (*out)[kPanelWidth]) {
     for (; k < a.cols; ++k) add(0, k);
     NERV_UNROLL
     for (int n = 0; n < kRows * kVectors; ++n) {
-      Vector sum = sums[0][n / kVectors][n % kVectors];
+      Vector sum = accumulators[0][n / kVectors][n % kVectors];
       NERV_UNROLL
-      for (int chain = 1; chain < kChains; ++chain) sum += sums[chain][n / kVectors][n % kVectors];
+      for (int chain = 1; chain < kChains; ++chain) sum += accumulators[chain][n / kVectors][n % kVectors];
       reinterpret_cast<Vector*>(out[n / kVectors])[n % kVectors] = sum;
     }
   }

@@ -13,16 +13,13 @@
 namespace nerv {
 namespace {
 
-constexpr int kLargestWindow = 200;  // with its halo, the most that fits a GPU's scratch
+constexpr int kMaxWindow = 200;  // with its halo, the most that fits a GPU's scratch
 constexpr int kStripChannels = 64;
 
 template <class A>
 NERV_HD A power(A base, A exponent) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<A, float>) {
-    asm("lg2.approx.ftz.f32 %0, %0; mul.f32 %0, %0, %1; ex2.approx.ftz.f32 %0, %0;" : "+f"(base) : "f"(exponent));
-    return base;
-  }
+  if constexpr (std::is_same_v<A, float>) return pow_approx(base, exponent);
 #endif
   return exp(exponent * log(base));
 }
@@ -30,15 +27,12 @@ NERV_HD A power(A base, A exponent) {
 template <class A>
 NERV_HD A reciprocal(A x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<A, float>) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
+  if constexpr (std::is_same_v<A, float>) return reciprocal_approx(x);
 #endif
   return 1 / x;
 }
 
-// One tile. Its items run along a channel's band, and then down the channels, halo included.
+// One tile: a band of pixels in a range of channels. Items are numbered along the band, then by channel, halo included.
 template <int N>
 struct Strip {
   int64_t sample, corner, pixels;
@@ -67,10 +61,10 @@ struct Strip {
 };
 
 // dx = direct - 2 alpha beta x (the sum of `shared` over the channels whose windows hold this one),
-// where direct = err s^-beta and shared = direct x / s.
+// where direct = grad_out s^-beta and shared = direct x / s.
 template <class T, class A = Acc<T>>
 struct Norm {
-  View<const T> x, err;
+  View<const T> x, grad_out;
   View<T> out;
   int64_t channels, pixels;
   int before, after;
@@ -86,7 +80,7 @@ struct Norm {
 
 // The last few values of a series, in registers. `[0]` is the newest.
 template <class A, int kLength>
-struct Recent {
+struct ShiftRegister {
   A values[kLength] = {};
 
   __device__ __forceinline__ A operator[](int age) const { return values[age]; }
@@ -96,10 +90,10 @@ struct Recent {
   }
 };
 
-// The sum of the last kSize values, for an odd kSize. Neighbouring windows share their pairs.
+// The sum of the last kSize values, for an odd kSize. Sums of adjacent pairs are reused by later windows.
 template <class A, int kSize>
-struct Moving {
-  Recent<A, kSize> values, pairs;
+struct MovingSum {
+  ShiftRegister<A, kSize> values, pairs;
 
   __device__ __forceinline__ A sum_with(A value) {
     values.push(value), pairs.push(value + values[1]);
@@ -109,8 +103,9 @@ struct Moving {
   }
 };
 
-// A thread takes N pixels down a strip of channels. Each stage runs half a window behind the one that feeds it, and the
-// loads run a batch ahead. After a batch of whole windows every value is back in its register.
+// A thread marches N pixels down a strip of channels, with its windows in registers. Each moving sum lags its input by
+// half a window, and loads are issued one batch ahead. A batch is a multiple of the window, so the shift registers
+// unroll with no moves.
 template <class T, bool kBackward, int kSize, int N, class A = Acc<T>>
 struct Marching : Norm<T> {
   static constexpr int kReach = kSize / 2, kHalo = kBackward ? 2 * kReach : kReach, kThreads = 128;
@@ -119,7 +114,7 @@ struct Marching : Norm<T> {
   Divisor strips{ceil_div(this->channels, strip)}, per_channel{this->pixels / N};
 
   struct Batch {
-    loops::Stored<T, N> x[kBatch] = {}, err[kBatch] = {};
+    loops::Stored<T, N> x[kBatch] = {}, grad_out[kBatch] = {};
   };
 
   __device__ __forceinline__ void operator()(int64_t thread) const {
@@ -128,20 +123,20 @@ struct Marching : Norm<T> {
     const int pixels = this->pixels, first = at.remainder * strip, end = std::min<int>(first + strip, this->channels);
     const unsigned readable = std::min<int>(end + kHalo, this->channels);
     const auto own = [&](const auto& m) { return m.row(at.quotient) + pixel.remainder * N; };
-    const T *const x = own(this->x), *const err = own(this->err);
+    const T *const x = own(this->x), *const grad_out = own(this->grad_out);
     T* const out = own(this->out);
     const auto fetch = [&](int lead) {
       Batch batch;
       each_lane<kBatch>([&](int i) {
-        if (lead + i < readable) batch.x[i] = loops::load<N>(loops::ahead(x, lead + i, pixels));
+        if (lead + i < readable) batch.x[i] = loops::load<N>(global_offset(x, lead + i, pixels));
         if (kBackward && lead + i - kReach < readable)
-          batch.err[i] = loops::load<N>(loops::ahead(err, lead + i - kReach, pixels));
+          batch.grad_out[i] = loops::load<N>(global_offset(grad_out, lead + i - kReach, pixels));
       });
       return batch;
     };
 
-    Recent<A, kSize> xs[N], direct[N];
-    Moving<A, kSize> squares[N], shared[N];
+    ShiftRegister<A, kSize> xs[N], direct[N];
+    MovingSum<A, kSize> squares[N], shared[N];
     Batch next = fetch(first - kHalo);
     NERV_ROLLED
     for (int lead = first - kHalo; lead < end + kHalo; lead += kBatch) {
@@ -152,13 +147,13 @@ struct Marching : Norm<T> {
           xs[k].push(value_of(batch.x[i][k]));
           const A base = this->base(squares[k].sum_with(xs[k][0] * xs[k][0]));
           if (!kBackward) return this->scaled(xs[k][kReach], base);
-          direct[k].push(this->scaled(value_of(batch.err[i][k]), base));
+          direct[k].push(this->scaled(value_of(batch.grad_out[i][k]), base));
           const A sum = shared[k].sum_with(this->shared(direct[k][0], xs[k][kReach], base));
           return this->grad(direct[k][kReach], xs[k][kHalo], sum);
         });
         const int c = lead + i - kHalo;
         if (static_cast<unsigned>(c - first) < end - first)
-          loops::store<N>(loops::ahead(out, c, pixels), [&](int k) { return results[k]; });
+          loops::store<N>(global_offset(out, c, pixels), [&](int k) { return results[k]; });
       });
     }
   }
@@ -169,12 +164,14 @@ __global__ void __launch_bounds__(Op::kThreads) marching_kernel(const Op op) {
   op(int64_t{blockIdx.x} * Op::kThreads + threadIdx.x);
 }
 
-// Strips are as long as leaves enough threads, since each computes its halo again.
+// Each strip recomputes its halo, so strips are as long as possible while there are enough threads to fill the GPU.
 template <bool kBackward, int kSize, int N, class T>
 void march(const Norm<T>& norm) {
   using Op = Marching<T, kBackward, kSize, N>;
   constexpr int kShortestStrip = 12;
-  const int64_t lines = norm.x.rows * norm.pixels / N, wanted = (kBackward ? 1024 : 1536) * current_gpu().sm_count;
+  const Gpu& gpu = current_gpu();
+  const int64_t lines = norm.x.rows * norm.pixels / N;
+  const int64_t wanted = std::min(kBackward ? 1024 : 1536, gpu.threads_per_sm) * gpu.sm_count;
   const int64_t strips = std::max<int64_t>((wanted + lines / 2) / lines, 1);
   const Op op{norm, std::max<int>(ceil_div(norm.channels, strips), kShortestStrip)};
   loops::launch(marching_kernel<Op>, ceil_div(lines * op.strips.value(), Op::kThreads), Op::kThreads, 0, op);
@@ -187,8 +184,8 @@ bool in_registers(const Norm<T>& norm, int size) {
   if ((size != 3 && size != 5) || norm.x.cols >= 1 << 28) return false;
   const auto aligned = [](const auto&... m) { return (loops::has_aligned_rows<N>(m) && ...); };
   const bool in_vectors = norm.pixels % kVectorWidth<T> == 0 && aligned(norm.x, norm.out);
-  if (!kBackward && sizeof(T) == 4 && in_vectors) return false;  // the one case that is faster in scratch
-  if (norm.pixels % N == 0 && aligned(norm.x, norm.err, norm.out)) {
+  if (!kBackward && sizeof(T) == 4 && in_vectors) return false;  // faster in shared memory
+  if (norm.pixels % N == 0 && aligned(norm.x, norm.grad_out, norm.out)) {
     (size == 3 ? march<kBackward, 3, N, T> : march<kBackward, 5, N, T>)(norm);
   } else {
     (size == 3 ? march<kBackward, 3, 1, T> : march<kBackward, 5, 1, T>)(norm);
@@ -203,7 +200,8 @@ bool in_registers(const Norm<T>& norm, int size) {
 template <class T, bool kBackward>
 struct InScratch : Norm<T> {
   using A = Acc<T>;
-  using Norm<T>::x, Norm<T>::err, Norm<T>::out, Norm<T>::channels, Norm<T>::pixels, Norm<T>::before, Norm<T>::after;
+  using Norm<T>::x, Norm<T>::grad_out, Norm<T>::out, Norm<T>::channels, Norm<T>::pixels, Norm<T>::before,
+      Norm<T>::after;
   static constexpr int N = kItemLanes<T>, kArrays = kBackward ? 3 : 1;
   using Item = Lanes<A, N>;
 
@@ -248,10 +246,10 @@ struct InScratch : Norm<T> {
   NERV_HD void forward(const Strip<N>& s, Item* xs) const {
     const T* const from = s.in(x);
     T* const to = s.in(out);
-    share<4>(
+    block_for<4>(
         s.items, [&](int item) { return read<N>(from + s.offset(item), s.count(item)); },
         [&](int item, const auto& value) { xs[item] = lanes<N>([&](int k) { return value[k]; }); });
-    share(s.own_items, [&](int number) {
+    block_for(s.own_items, [&](int number) {
       const int item = s.own_first + number;
       const Item value = xs[item], sum = bases(s, xs, item);
       write(to + s.offset(item), lanes<N>([&](int k) { return this->scaled(value[k], sum[k]); }), s.count(item));
@@ -259,27 +257,28 @@ struct InScratch : Norm<T> {
   }
 
   NERV_HD void backward(const Strip<N>& s, Item* xs) const {
-    const T *const from = s.in(x), *const errors = s.in(err);
+    const T *const from = s.in(x), *const gradients = s.in(grad_out);
     T* const to = s.in(out);
     Item *const direct = xs + s.items, *const shared = direct + s.items;
-    share<2>(
+    block_for<2>(
         s.items,
         [&](int item) {
-          return list(read<N>(from + s.offset(item), s.count(item)), read<N>(errors + s.offset(item), s.count(item)));
+          return list(read<N>(from + s.offset(item), s.count(item)),
+                      read<N>(gradients + s.offset(item), s.count(item)));
         },
         [&](int item, const auto& loaded) {
-          loaded.apply([&](const auto& value, const auto& error) {
+          loaded.apply([&](const auto& value, const auto& gradient) {
             xs[item] = lanes<N>([&](int k) { return value[k]; });
-            direct[item] = lanes<N>([&](int k) { return error[k]; });
+            direct[item] = lanes<N>([&](int k) { return gradient[k]; });
           });
         });
-    share(s.items, [&](int item) {
-      const Item value = xs[item], error = direct[item], sum = bases(s, xs, item);
-      const Item scaled = lanes<N>([&](int k) { return this->scaled(error[k], sum[k]); });
+    block_for(s.items, [&](int item) {
+      const Item value = xs[item], gradient = direct[item], sum = bases(s, xs, item);
+      const Item scaled = lanes<N>([&](int k) { return this->scaled(gradient[k], sum[k]); });
       direct[item] = scaled;
       shared[item] = lanes<N>([&](int k) { return this->shared(scaled[k], value[k], sum[k]); });
     });
-    share(s.own_items, [&](int number) {
+    block_for(s.own_items, [&](int number) {
       const int item = s.own_first + number;
       const Item value = xs[item], scaled = direct[item];
       const Item sum = s.window(shared, item, after, before, [](A term) { return term; });
@@ -290,19 +289,25 @@ struct InScratch : Norm<T> {
 };
 
 template <bool kBackward>
-void run(const Tensor& err, const Tensor& x, int64_t size, double alpha, double beta, const Tensor& out) {
+void run(const Tensor& grad_out, const Tensor& x, int64_t size, double alpha, double beta, const Tensor& out) {
   NERV_CHECK(x.dim() >= 2, "expected a batch and channels, got ", x);
-  NERV_CHECK(0 < size && size <= kLargestWindow, "size must be from 1 to ", kLargestWindow, ", got ", size);
-  NERV_CHECK(err.same_shape(x), "err must have the shape of ", x, ", got ", err);
+  NERV_CHECK(0 < size && size <= kMaxWindow, "size must be from 1 to ", kMaxWindow, ", got ", size);
+  NERV_CHECK(grad_out.same_shape(x), "err must have the shape of ", x, ", got ", grad_out);
   NERV_CHECK(out.same_shape(x), "out must have the shape of ", x, ", got ", out);
-  check_apart(out, {&x, &err});
-  const Samples inputs(x), errors(kBackward ? err : out), outputs(out);
+  check_apart(out, {&x, &grad_out});
+  const Samples inputs(x), gradients(kBackward ? grad_out : out), outputs(out);
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
     if (x.numel() == 0) return;
-    const Norm<T> norm{
-        inputs.view<const T>(), errors.view<const T>(), outputs.view<T>(), x.size(1),   elements_from(x, 2),
-        int(size - 1) / 2,      int(size) / 2,          Acc<T>(alpha),     Acc<T>(beta)};
+    const Norm<T> norm{inputs.view<const T>(),
+                       gradients.view<const T>(),
+                       outputs.view<T>(),
+                       x.size(1),
+                       elements_from(x, 2),
+                       int(size - 1) / 2,
+                       int(size) / 2,
+                       Acc<T>(alpha),
+                       Acc<T>(beta)};
 #ifdef __CUDACC__
     if (in_registers<kBackward>(norm, size)) return;
 #endif
@@ -315,9 +320,9 @@ void cross_map_norm(const Tensor& x, int64_t size, double alpha, double beta, co
   run<false>(x, x, size, alpha, beta, out);
 }
 
-void cross_map_norm_grad(const Tensor& err, const Tensor& x, int64_t size, double alpha, double beta,
+void cross_map_norm_grad(const Tensor& grad_out, const Tensor& x, int64_t size, double alpha, double beta,
                          const Tensor& out) {
-  run<true>(err, x, size, alpha, beta, out);
+  run<true>(grad_out, x, size, alpha, beta, out);
 }
 
 }  // namespace

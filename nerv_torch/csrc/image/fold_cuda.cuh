@@ -3,7 +3,7 @@
 
 #include "image/window.h"
 #include "loops/access.cuh"
-#include "loops/staging.cuh"
+#include "loops/shared_copy.cuh"
 #include "loops/tiles.h"
 
 namespace nerv {
@@ -11,29 +11,30 @@ namespace loops {
 
 constexpr int kTapsInFlight = 3;
 
-// Writes one pixel of `count` of G channels, which share the work of placing each tap. Spare lanes read the last
-// channel again, which is cheaper than asking each time. `columns` starts at the position `origin`.
+// Sums and writes one pixel in `count` of G channels, which share the index arithmetic of each tap. Unused lanes reread
+// the last channel, which is cheaper than predicating each load. `columns` starts at the position `origin`.
 template <int G, bool kInTile, class T, class Index>
-__device__ __forceinline__ void collect(const SlidingWindow& w, const T* columns, const Strides<Index>& strides,
-                                        Voxel origin, Voxel at, T* channels, int count) {
+__device__ __forceinline__ void sum_taps(const SlidingWindow& w, const T* columns, const Strides<Index>& strides,
+                                         Voxel origin, Voxel at, T* channels, int count) {
   const auto own = lanes<G>([&](int k) { return Index{std::min(k, count - 1)}; });
   Acc<T> sums[G] = {};
   w.each_line_over<Index>(at, [&](Index tap, int pz, int py) {
     NERV_ROLLED
     for (int dx = 0; dx < w.x.taps; dx += kTapsInFlight) {
       Lanes<T, G> terms[kTapsInFlight];
-      bool lay[kTapsInFlight];
+      bool covers[kTapsInFlight];
       each_lane<kTapsInFlight>([&](int n) {
         const int px = w.x.position(at.x, dx + n);
-        lay[n] = (dx + n < w.x.taps) & w.x.has_position(px);
+        covers[n] = (dx + n < w.x.taps) & w.x.has_position(px);
         const Voxel position{pz - origin.z, py - origin.y, px - origin.x};
-        const T* const from = columns + (lay[n] ? (tap + dx + n) * strides.tap + strides.to(position) : 0);
-        terms[n] = lanes<G>(
-            [&](int k) { return kInTile ? from[own[k] * strides.channel] : *ahead(from, own[k], strides.channel); });
+        const T* const from = columns + (covers[n] ? (tap + dx + n) * strides.tap + strides.to(position) : 0);
+        terms[n] = lanes<G>([&](int k) {
+          return kInTile ? from[own[k] * strides.channel] : *global_offset(from, own[k], strides.channel);
+        });
       });
       each_lane<kTapsInFlight>([&](int n) {
         each_lane<G>([&](int k) {
-          if (lay[n]) sums[k] += value_of(terms[n][k]);
+          if (covers[n]) sums[k] += value_of(terms[n][k]);
         });
       });
     }
@@ -41,12 +42,11 @@ __device__ __forceinline__ void collect(const SlidingWindow& w, const T* columns
   T* const to = channels + w.offset<Index>(at);
   const Index pixels = w.pixels();
   each_lane<G>([&](int k) {
-    if (k < count) *ahead(to, Index{k}, pixels) = static_cast<T>(sums[k]);
+    if (k < count) *global_offset(to, Index{k}, pixels) = static_cast<T>(sums[k]);
   });
 }
 
-// For any window and size: a thread collects one pixel. In the layout "cfo", its neighbours' loads coalesce at any
-// width.
+// For any window and size: one thread for each pixel. In the layout "cfo", a warp's loads coalesce at any width.
 template <class T, class Index>
 struct FoldPixels {
   static constexpr int G = sizeof(T) == 2 && sizeof(Index) == 4 ? 8 : 4;
@@ -62,13 +62,13 @@ struct FoldPixels {
     auto at = split<Index>(tile * kBlock + threadIdx.x, w.z.by_pixels, w.y.by_pixels, w.x.by_pixels);
     const int64_t sample = take_quotient(at.outer, bands), first = at.outer * G;
     if (sample >= image.rows) return;
-    collect<G, false>(w, columns.row(sample) + first * strides.channel, strides, {}, at,
-                      image.row(sample) + first * w.pixels(), std::min<Index>(w.channels - first, +G));
+    sum_taps<G, false>(w, columns.row(sample) + first * strides.channel, strides, {}, at,
+                       image.row(sample) + first * w.pixels(), std::min<Index>(w.channels - first, +G));
   }
 };
 
-// The layout "cfo", with lines of whole vectors. A tile is some lines of pixels. It sums each column of the window in
-// vectors, and then adds up the columns, each shifted to its pixels.
+// For the layout "cfo", where a line of positions is whole vectors. A tile is several lines of pixels. It first sums
+// the taps of each column of the window with vector loads, and then adds those sums, each shifted to its pixels.
 template <class T, class A = Acc<T>>
 struct FoldLines {
   static constexpr int N = kVectorWidth<T>, kLinesAtOnce = 4;
@@ -89,10 +89,10 @@ struct FoldLines {
   __device__ __forceinline__ void operator()(int tile, void* scratch) const {
     const auto sums = [&](int dx, int line) { return static_cast<A*>(scratch) + (dx * lines + line) * w.x.positions; };
     const int sample = take_quotient(tile, tiles), top = tile * lines, count = std::min<int>(all_lines - top, lines);
-    share(count * per_line.value(), [&](int item) {
+    block_for(count * per_line.value(), [&](int item) {
       const int line = take_quotient(item, per_line);
       int y = top + line, z = take_quotient(y, w.y.by_pixels), channel = take_quotient(z, w.z.by_pixels);
-      const T* const from = ahead(columns.row(sample), channel, strides.channel) + item * N;
+      const T* const from = global_offset(columns.row(sample), channel, strides.channel) + item * N;
       NERV_ROLLED
       for (int dx = 0; dx < w.x.taps; dx += kTapsInFlight) {
         Lanes<A, N> totals[kTapsInFlight] = {};
@@ -100,7 +100,7 @@ struct FoldLines {
           const T* const first = from + strides.to({pz, py, 0});
           Vector<T, N> terms[kTapsInFlight];
           each_lane<kTapsInFlight>(
-              [&](int n) { terms[n].load(ahead(first, tap + std::min(dx + n, w.x.taps - 1), strides.tap)); });
+              [&](int n) { terms[n].load(global_offset(first, tap + std::min(dx + n, w.x.taps - 1), strides.tap)); });
           each_lane<kTapsInFlight>([&](int n) { each_lane<N>([&](int k) { totals[n].at[k] += terms[n][k]; }); });
         });
         each_lane<kTapsInFlight>([&](int n) {
@@ -120,7 +120,7 @@ struct FoldLines {
         if (w.x.has_position(px)) each_lane<kLinesAtOnce>([&](int k) { totals[k] += sums(dx, line + k * apart)[px]; });
       }
       each_lane<kLinesAtOnce>([&](int k) {
-        if (line + k * apart < count) *ahead(corner + item, k * apart, w.x.pixels) = static_cast<T>(totals[k]);
+        if (line + k * apart < count) *global_offset(corner + item, k * apart, w.x.pixels) = static_cast<T>(totals[k]);
       });
     }
   }
@@ -142,8 +142,9 @@ struct Side {
   }
 };
 
-// The layout "ocf", where neighbouring pixels would read a row apart. A tile copies a band of channels to shared
-// memory, for the positions over a box of pixels. The L2 cache supplies those that boxes share.
+// For the layout "ocf", where adjacent pixels would read addresses a whole row apart. A tile is a box of pixels in a
+// band of channels. It first copies all the positions that overlap the box to shared memory. Those that boxes share
+// come from L2.
 template <class T, int G>
 struct FoldBoxes {
   static constexpr int N = kVectorWidth<T>, kRowBytes = G > 1 ? 256 : 128;
@@ -159,9 +160,10 @@ struct FoldBoxes {
   const T* end = end_of(columns);
   Side z{w.z, w.z.pixels}, y{w.y, w.y.pixels}, x{w.x, w.x.pixels};
 
-  // Shrinks the box until it fits. Declines if positions would then be read more than so many times.
-  bool launch(int most_reads) {
-    // Not a multiple of two vectors, to spread a warp's positions over the banks.
+  // Shrinks the box until it fits. Returns false if a position would then be read more than `max_reads` times on
+  // average.
+  bool launch(int max_reads) {
+    // An odd pitch, counted in vectors, avoids bank conflicts between a warp's positions.
     int pitch = pitch_like<T>(strides.x, words.value() * N);
     if (pitch % (2 * N) == 0) pitch += N;
     const auto positions = [&] { return int64_t{z.positions} * y.positions * x.positions; };
@@ -177,7 +179,7 @@ struct FoldBoxes {
       *side = Side(*axis, shorter_part(axis->pixels, side->pixels));
     }
     const int64_t boxes = z.boxes.value() * y.boxes.value() * x.boxes.value();
-    if (boxes * positions() > most_reads * w.positions()) return false;
+    if (boxes * positions() > max_reads * w.positions()) return false;
     const int line = pitch_like<T>(strides.y, x.positions * pitch);
     wide = Divisor(x.positions), in_tile = {taps, 1, pitch_like<T>(strides.z, y.positions * line), line, pitch};
     return for_tiles(*this, image.rows * bands.value() * boxes, bytes()), true;
@@ -190,7 +192,7 @@ struct FoldBoxes {
     const Stretch planes = z.over(w.z, corner.z), lines = y.over(w.y, corner.y), span = x.over(w.x, corner.x);
     const Voxel origin{planes.first, lines.first, span.first};
     const T* const source = columns.row(box.outer) + first * taps + strides.to(origin);
-    T* const tile = static_cast<T*>(scratch) + skew_of(source);
+    T* const tile = static_cast<T*>(scratch) + misalignment(source);
 
     NERV_ROLLED
     for (int item = threadIdx.x; item < planes.count * x.positions * static_cast<int>(words.value()); item += kBlock) {
@@ -198,9 +200,9 @@ struct FoldBoxes {
       if (word * N >= channels * taps + spare || px >= span.count) continue;
       const T* const from = source + strides.to({pz, 0, px}) + word * N;
       T* const to = tile + in_tile.to({pz, 0, px}) + word * N;
-      start_covering<4>(from, strides.y, end, to, in_tile.y, lines.count);
+      cp_async_covering<4>(from, strides.y, end, to, in_tile.y, lines.count);
     }
-    finish_staging();
+    wait_for_shared_copies();
 
     NERV_ROLLED
     for (int item = threadIdx.x; item < ceil_div(channels, G) * z.pixels * y.pixels * x.pixels; item += kBlock) {
@@ -208,8 +210,8 @@ struct FoldBoxes {
       const Voxel pixel{corner.z + at.z, corner.y + at.y, corner.x + at.x};
       const int channel = at.outer * G;
       if (!w.holds(pixel)) continue;
-      collect<G, true>(w, tile + channel * taps, in_tile, origin, pixel,
-                       image.row(box.outer) + (first + channel) * w.pixels(), channels - channel);
+      sum_taps<G, true>(w, tile + channel * taps, in_tile, origin, pixel,
+                        image.row(box.outer) + (first + channel) * w.pixels(), channels - channel);
     }
   }
 };
@@ -219,13 +221,14 @@ struct FoldBoxes {
 template <class T>
 void fold(SlidingWindow w, View<const T> columns, bool by_rows, View<T> image) {
   using namespace loops;
-  const bool small = w.counts_in_ints(image.rows);
-  if (small && by_rows) {
-    // The larger the window, the fewer the channels that leave room for a box of some size.
+  const bool fits_32_bits = w.offsets_fit_32_bits(image.rows);
+  if (fits_32_bits && by_rows) {
+    // A large window leaves shared memory for a useful box only with fewer channels for each thread.
     if (FoldBoxes<T, 4>{w, columns, image}.launch(8) || FoldBoxes<T, 1>{w, columns, image}.launch(16)) return;
   }
-  if (!small || by_rows) return FoldPixels<T, int64_t>{w, columns, image, Strides<int64_t>::of(w, by_rows)}.launch();
-  // Samples with no gap between them are one sample of more channels, so that a thread has enough of those.
+  if (!fits_32_bits || by_rows)
+    return FoldPixels<T, int64_t>{w, columns, image, Strides<int64_t>::of(w, by_rows)}.launch();
+  // Contiguous samples count as one sample with more channels, so that each thread finds G channels to work on.
   if (is_dense(image) && is_dense(columns)) w.channels *= std::exchange(image.rows, 1);
   if (!FoldLines<T>{w, columns, image}.launch())
     FoldPixels<T, int>{w, columns, image, Strides<int>::of(w, false)}.launch();

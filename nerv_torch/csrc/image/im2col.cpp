@@ -30,9 +30,9 @@ SlidingWindow checked_window(const Tensor& image, const Ints& kernel, const Ints
                "kernel, stride and dilation must be positive, and padding not negative");
     NERV_CHECK(std::max({pixels, kernel[i], stride[i], dilation[i], before, after}) < kLimit,
                "each axis and each setting must be under 2^29, got ", image);
-    const int64_t reach = (kernel[i] - 1) * dilation[i] + 1, room = pixels + before + after - reach;
-    NERV_CHECK(room >= 0, "a window of ", reach, " does not fit axis ", i + 2, " of ", image, " and its padding");
-    const int64_t positions = room / stride[i] + 1;
+    const int64_t reach = (kernel[i] - 1) * dilation[i] + 1, slack = pixels + before + after - reach;
+    NERV_CHECK(slack >= 0, "a window of ", reach, " does not fit axis ", i + 2, " of ", image, " and its padding");
+    const int64_t positions = slack / stride[i] + 1;
     *axes[3 - rank + i] = {int(pixels),    int(kernel[i]),  int(stride[i]),     int(dilation[i]),   int(before),
                            int(positions), Divisor(pixels), Divisor(kernel[i]), Divisor(stride[i]), Divisor(positions)};
   }

@@ -66,11 +66,11 @@ template <class T>
 void fold(const SlidingWindow& w, View<const T> columns, bool by_rows, View<T> image) {
   const auto strides = Strides<int64_t>::of(w, by_rows);
   const std::vector<Stretch> stretches = on_pixels(w.x);
-  const int room = round_up(w.x.pixels, kSimdStep<float>);
+  const int padded_pixels = round_up(w.x.pixels, kSimdStep<float>);
   expect_writes(image);
   each_line<&Axis::by_pixels>(w, image.rows, by_rows, [&](int64_t sample, Split<int64_t> at) {
     thread_local std::vector<Acc<T>> line;
-    line.assign(room, 0);
+    line.assign(padded_pixels, 0);
     Acc<T>* const sums = line.data();
     const T* const channel = columns.row(sample) + at.outer * strides.channel;
     w.each_line_over<int64_t>(at, [&](int64_t tap, int pz, int py) {
@@ -78,9 +78,9 @@ void fold(const SlidingWindow& w, View<const T> columns, bool by_rows, View<T> i
         const Stretch on = stretches[dx];
         const T* const from = channel + (tap + dx) * strides.tap + strides.to({pz, py, on.first});
         Acc<T>* const to = sums + w.x.pixel(on.first, dx);
-        if (w.x.stride == 1 && !by_rows) {  // in whole vectors that keep their place, or loads would stall on stores
+        if (w.x.stride == 1 && !by_rows) {  // at fixed offsets in `sums`, or store forwarding would stall
           const unsigned low = to - sums, count = on.count;
-          step_along(room, 1, 1, [=](int64_t i, int64_t) {
+          step_along(padded_pixels, 1, 1, [=](int64_t i, int64_t) {
             sums[i] += static_cast<unsigned>(i) - low < count ? value_of(from[i - low]) : 0;
           });
           continue;

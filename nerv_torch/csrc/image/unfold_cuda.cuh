@@ -1,17 +1,17 @@
-// The GPU side of im2col. It is nearly all stores, which must be aligned, and leaves few instructions for an element:
-// about 30 in float32 and 15 in 16 bits.
+// The GPU side of im2col. Its traffic is nearly all stores, which must be aligned. To stay bound by memory, a kernel
+// may spend about 30 instructions on a float32 element and 15 on a 16-bit one.
 #pragma once
 
 #include "image/window.h"
 #include "loops/access.cuh"
-#include "loops/staging.cuh"
+#include "loops/shared_copy.cuh"
 #include "loops/tiles.h"
 
 namespace nerv {
 namespace loops {
 
-// The layout "cfo", with lines of whole vectors. The taps of one column of the window all see the same vectors, so a
-// thread assembles each once, from a line of the padded image, and stores it for all of them.
+// For the layout "cfo", where a line of positions is whole vectors. All taps in one column of the window read the same
+// vectors, so a thread assembles each once, from a line of the padded image, and stores it for all those taps.
 template <class T>
 struct UnfoldLines {
   static constexpr int N = kVectorWidth<T>, kTapsAtOnce = 3;
@@ -37,7 +37,7 @@ struct UnfoldLines {
     const Voxel line{at.z - w.z.pad, at.y - w.y.pad, 0};
     const unsigned pixels = w.z.holds(line.z) & w.y.holds(line.y) ? w.x.pixels : 0;
     const T* const from = image.row(sample) + at.outer * w.pixels() + w.offset<int64_t>(line);
-    T* const to = ahead(columns.row(sample), at.outer, strides.channel) + at.x * N;
+    T* const to = global_offset(columns.row(sample), at.outer, strides.channel) + at.x * N;
     NERV_ROLLED
     for (int dx = 0; dx < w.x.taps; dx += kTapsAtOnce) {
       Vector<T, N> vectors[kTapsAtOnce];
@@ -52,32 +52,32 @@ struct UnfoldLines {
       w.each_line_over<int>(line, [&](int tap, int pz, int py) {
         T* const first = to + strides.to({pz, py, 0});
         each_lane<kTapsAtOnce>([&](int n) {
-          if (dx + n < w.x.taps) vectors[n].store(ahead(first, tap + dx + n, strides.tap));
+          if (dx + n < w.x.taps) vectors[n].store(global_offset(first, tap + dx + n, strides.tap));
         });
       });
     }
   }
 };
 
-// A band of channels by neighbouring positions of one plane: whole lines, or a span of one line.
+// A band of channels at adjacent positions of one plane: either whole lines, or a span of one line.
 struct Section {
   int band, lines, span;
 };
 
-// A tile is one Section of the columns. The pixels under it, with their padding, go to a patch in shared memory. An
-// element's place there is the sum of one number for its tap and one for its position, so either layout is filled from
-// two tables.
+// A tile is one Section of the output. The pixels that it reads, with their padding, are copied to a patch in shared
+// memory. An element's offset in the patch is the sum of its tap's offset and its position's, so two lookup tables
+// serve either layout.
 template <class T>
 struct UnfoldPatch : Section {
   static constexpr int N = 8 / sizeof(T), kSector = 32 / sizeof(T), kChannelsAtOnce = 4;
-  using Place = uint16_t;  // in bytes
+  using PatchOffset = uint16_t;  // in bytes
   SlidingWindow w;
   View<const T> image;
   View<T> columns;
   bool by_rows;
   int taps = w.taps(), pitch = by_rows ? w.channels * taps : w.positions(),
       widest = by_rows ? band * taps : lines * span;
-  // Whether each row of each tile starts a sector. Stores that share one with another warp's take 70% longer.
+  // Whether every row of every tile starts on a sector. Stores to a sector that two warps share take 70% longer.
   bool aligned = has_aligned_rows<kSector>(columns) && widest % kSector == 0 &&
                  (by_rows ? pitch : (span < w.x.positions ? 1 : w.y.positions) * w.x.positions) % kSector == 0;
   Divisor height{w.y.under(lines)}, width{w.x.under(span)}, per_row{ceil_div(widest + !aligned * (kSector - 1), N)};
@@ -86,7 +86,7 @@ struct UnfoldPatch : Section {
 
   static double bytes(const SlidingWindow& w, Section b) {
     const double patch = double(sizeof(T)) * b.band * w.z.taps * w.y.under(b.lines) * w.x.under(b.span);
-    return patch + sizeof(Place) * (b.band * w.taps() + b.lines * b.span + 4);
+    return patch + sizeof(PatchOffset) * (b.band * w.taps() + b.lines * b.span + 4);
   }
 
   void launch() const {
@@ -98,7 +98,7 @@ struct UnfoldPatch : Section {
     const Voxel corner{at.z, at.y * lines, at.x * span};
     const int first = tile * band, channels = std::min<int>(w.channels - first, band), all_taps = channels * taps;
     const int positions = std::min(w.y.positions - corner.y, lines) * std::min(w.x.positions - corner.x, span);
-    Place *const of_tap = static_cast<Place*>(scratch), *const of_position = of_tap + all_taps;
+    PatchOffset *const of_tap = static_cast<PatchOffset*>(scratch), *const of_position = of_tap + all_taps;
     T* const patch = reinterpret_cast<T*>(of_tap + round_up(all_taps + positions, 4));
 
     start_patch(image.row(at.outer) + first * w.pixels(), channels, corner, patch);
@@ -114,7 +114,7 @@ struct UnfoldPatch : Section {
       int x = i, y = take_quotient(x, w.x.by_positions);
       of_position[i] = place(0, y * w.y.stride, x * w.x.stride);
     }
-    finish_staging();
+    wait_for_shared_copies();
 
     const int64_t position = (corner.z * w.y.positions + corner.y) * w.x.positions + corner.x,
                   tap = int64_t{first} * taps;
@@ -130,9 +130,9 @@ struct UnfoldPatch : Section {
       const auto at = split(i, w.z.by_taps, height, width);
       const Voxel pixel{w.z.pixel(corner.z, at.z), w.y.pixel(corner.y, 0) + at.y, w.x.pixel(corner.x, 0) + at.x};
       const int first = at.outer * kChannelsAtOnce, count = channels - first, readable = w.holds(pixel) ? count : 0;
-      const T* const source = ahead(from, first, pixels) + (readable ? w.offset<int>(pixel) : 0);
+      const T* const source = global_offset(from, first, pixels) + (readable ? w.offset<int>(pixel) : 0);
       T* const to = patch + i + (first - at.outer) * area;
-      if constexpr (sizeof(T) == 2) {  // too short for a copy that does not wait
+      if constexpr (sizeof(T) == 2) {  // cp.async needs at least 4 bytes
         const auto values = lanes<kChannelsAtOnce>([&](int k) { return k < readable ? source[k * pixels] : T{}; });
         each_lane<kChannelsAtOnce>([&](int k) {
           if (k < count) to[k * area] = values[k];
@@ -146,8 +146,8 @@ struct UnfoldPatch : Section {
     }
   }
 
-  __device__ __forceinline__ void fill(T* corner, const T* patch, const Place* of_row, int rows, const Place* of_col,
-                                       int cols) const {
+  __device__ __forceinline__ void fill(T* corner, const T* patch, const PatchOffset* of_row, int rows,
+                                       const PatchOffset* of_col, int cols) const {
     const auto element = [&](int place) {
       return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(patch) + place);
     };
@@ -158,11 +158,11 @@ struct UnfoldPatch : Section {
       const auto places = lanes<N>([&](int k) { return int{of_col[col * N + k]}; });
 #pragma unroll 4
       for (; row < rows; row += apart)
-        store<N>(ahead(corner + col * N, row, pitch), [&](int k) { return element(of_row[row] + places[k]); });
+        store<N>(global_offset(corner + col * N, row, pitch), [&](int k) { return element(of_row[row] + places[k]); });
       return;
     }
     const int lead = reinterpret_cast<uintptr_t>(corner) / sizeof(T) % kSector;
-    if (cols == pitch && cols >= N) {  // the rows touch, and only the tile's two ends split a sector
+    if (cols == pitch && cols >= N) {  // contiguous rows: only the tile's two ends are partial sectors
       const int count = rows * cols;
 #pragma unroll 4
       for (int i = threadIdx.x * N - lead; i < count; i += kBlock * N) {
@@ -195,7 +195,8 @@ struct UnfoldPatch : Section {
   }
 };
 
-// Shrinks a Section, last along its rows in memory, until its patch fits and there are tiles enough to end evenly.
+// Shrinks a Section until its patch fits and the tiles are small enough to balance the SMs. The axis that is contiguous
+// in the output shrinks last.
 template <class T>
 bool unfold_patches(const SlidingWindow& w, View<const T> image, bool by_rows, View<T> columns) {
   constexpr int kRowBytes = 1 << 10, kPatchBytes = 28 << 10, kColumnBytes = 48 << 10;
@@ -251,9 +252,9 @@ struct UnfoldWindows {
 template <class T>
 void unfold(const SlidingWindow& w, View<const T> image, bool by_rows, View<T> columns) {
   using namespace loops;
-  const bool small = w.counts_in_ints(image.rows);
-  if (small && !by_rows && UnfoldLines<T>{w, image, columns}.launch()) return;
-  if (small && unfold_patches(w, image, by_rows, columns)) return;
+  const bool fits_32_bits = w.offsets_fit_32_bits(image.rows);
+  if (fits_32_bits && !by_rows && UnfoldLines<T>{w, image, columns}.launch()) return;
+  if (fits_32_bits && unfold_patches(w, image, by_rows, columns)) return;
   UnfoldWindows<T>{w, image, columns, Strides<int64_t>::of(w, by_rows)}.launch();
 }
 

@@ -48,7 +48,7 @@ struct Split : Voxel {
   Index outer;
 };
 
-// Divides in the width of `n`, and leaves the remainder there.
+// Returns n / by, computed in the integer type of `n`, and leaves the remainder in `n`.
 template <class Index>
 NERV_HD Index take_quotient(Index& n, const Divisor& by) {
   const Index quotient = sizeof(Index) == 4 ? by.small_quotient(n) : by.divide(n).quotient;
@@ -62,7 +62,7 @@ NERV_HD Split<Index> split(Index x, const Divisor& depth, const Divisor& height,
   return {{static_cast<int>(z), static_cast<int>(y), static_cast<int>(x)}, outer};
 }
 
-// A length somewhat under `part`, that cuts `whole` evenly.
+// A length at least an eighth below `part`, that cuts `whole` into nearly equal parts.
 inline int shorter_part(int whole, int part) { return ceil_div(whole, ceil_div(whole, part - ceil_div(part, 8))); }
 
 struct SlidingWindow {
@@ -75,8 +75,9 @@ struct SlidingWindow {
 
   NERV_HD bool holds(Voxel pixel) const { return z.holds(pixel.z) & y.holds(pixel.y) & x.holds(pixel.x); }
 
-  // Whether an int holds the bytes of one channel and of one row of columns, and counts a batch's pixels and positions.
-  bool counts_in_ints(int64_t samples) const {
+  // Whether an int can hold the byte offsets within a channel and a row of columns, and a batch's pixel and position
+  // counts.
+  bool offsets_fit_32_bits(int64_t samples) const {
     return std::max({pixels(), taps() * positions(), channels * taps()}) < 1 << 28 &&
            samples * channels * std::max(pixels(), positions()) < 1 << 30;
   }
@@ -86,8 +87,8 @@ struct SlidingWindow {
     return (Index{pixel.z} * y.pixels + pixel.y) * x.pixels + pixel.x;
   }
 
-  // Calls `use(tap, line, inside)` for each line of taps of the window at a position: with the number of its first
-  // tap, and the offset in a channel of the line of pixels that it lies on, unless that is padding.
+  // Calls `use(tap, line, inside)` for each line of taps of the window at a position. `tap` is the line's first tap,
+  // `line` the offset within a channel of the pixels under it, and `inside` is false if those are padding.
   template <class Use>
   NERV_HD void each_line_under(Voxel position, const Use& use) const {
     int64_t tap = 0;
@@ -101,7 +102,8 @@ struct SlidingWindow {
     }
   }
 
-  // The adjoint: calls `use(tap, pz, py)` for each line of taps that lay on a pixel's line, from those positions.
+  // The adjoint: calls `use(tap, pz, py)` for each line of taps that covers the pixel's line, with that window's
+  // position.
   template <class Index, class Use>
   NERV_HD void each_line_over(Voxel pixel, const Use& use) const {
     NERV_ROLLED

@@ -1,4 +1,4 @@
-// For each row of a table, the positions of an index that name it, in rising order. It is a counting sort.
+// Inverts an index: for each row of a table, the positions that refer to it, in rising order. It is a counting sort.
 #pragma once
 
 #include "common/offsets.h"

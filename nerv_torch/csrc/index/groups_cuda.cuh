@@ -1,16 +1,17 @@
-// The GPU side of groups.h, in one cooperative launch. Integer atomics count each row's positions and rank them as they
-// arrive. A row that is named once at most is then done. Longer groups get their room, and are merge-sorted in as many
-// rounds as the longest needs, so that the order of arrival leaves no trace.
+// The GPU side of groups.h, in one cooperative launch. Integer atomics count each row's positions and rank them in
+// order of arrival. A row with at most one position is then done. Larger groups are given a range of `order` and are
+// merge-sorted, in as many rounds as the largest needs, so that the result is deterministic.
 #pragma once
 
 #include <cooperative_groups.h>
 #include <cooperative_groups/scan.h>
 
+#include "arch/warps.cuh"
 #include "loops/launch.cuh"
 
 namespace nerv {
 
-// `order` has a place for each row, then room for the longer groups, and as much again for merging them.
+// `order` has one entry for each row, and then a double buffer for sorting the groups of more than one position.
 inline int64_t order_size(const RowIndex& index) { return index.height + 2 * index.count; }
 
 constexpr int kGroupingThreads = 1024;
@@ -32,7 +33,7 @@ static __global__ void __launch_bounds__(kGroupingThreads)
   };
 
   each(index.height, [&](int64_t row) { out.groups[row] = {row, row}; });
-  __shared__ GroupingTotals own;  // the block's part, which spares the totals an atomic from every thread
+  __shared__ GroupingTotals own;  // the block's subtotal, so that only one thread needs a global atomic
   if (threadIdx.x == 0) own = {0, 0};
   if (grid.thread_rank() == 0) *totals = {index.height, 0};
   grid.sync();
@@ -60,15 +61,15 @@ static __global__ void __launch_bounds__(kGroupingThreads)
   int64_t needed = 0;
   each_longer_group([&](int64_t, int64_t size) { needed += size; });
   int64_t begin = cooperative_groups::exclusive_scan(
-      cooperative_groups::tiled_partition<32>(cooperative_groups::this_thread_block()), needed);
-  const int64_t of_warp = threadIdx.x % 32 == 31 ? fetch_add(own.used, begin + needed) : 0;
+      cooperative_groups::tiled_partition<kWarp>(cooperative_groups::this_thread_block()), needed);
+  const int64_t of_warp = threadIdx.x % kWarp == kWarp - 1 ? fetch_add(own.used, begin + needed) : 0;
   __syncthreads();
   if (threadIdx.x == 0) own.used = fetch_add(totals->used, own.used);
   __syncthreads();
-  begin += own.used + __shfl_sync(0xffffffff, of_warp, 31);
+  begin += own.used + __shfl_sync(kAllLanes, of_warp, kWarp - 1);
   each_longer_group([&](int64_t row, int64_t size) { out.groups[row] = {begin, begin + size}, begin += size; });
 
-  // After round n, each stretch of 2^n ranks is sorted. The halves of the room take turns, and end on the first.
+  // After round n, each run of 2^n ranks is sorted. The two buffers alternate, and the last round writes the first.
   for (int round = 0; round <= rounds; ++round) {
     grid.sync();
     const auto half = [&](int after) { return out.order + (rounds - after) % 2 * index.count; };

@@ -23,7 +23,7 @@ struct SortKey {
   int64_t height;
   Fault fault;
 
-  // Inlined for each element of a stack of vectors, its branches would take the assembler a minute.
+  // If this were inlined for every element that a thread handles, ptxas would take a minute over its branches.
   NERV_CALLED int64_t operator()(FlatIndex at) const {
     if (mask && !mask.get<int>(at.value)) return height;
     const int64_t index = idx.index(at.value);
@@ -87,7 +87,7 @@ struct SumRows : SortedSum<A> {
   NERV_HD void finish(int64_t row, Range, int64_t col, A sum) const { out.set(row, col, sum); }
 };
 
-// The same where most rows of the output have one term or none, which is nearly a copy.
+// The same sums, for an output whose rows mostly have one term or none. That is nearly a copy, so it is a gather.
 template <class T>
 struct SumFewRows : LaneGatherOp {
   View<const T> x;
@@ -180,27 +180,28 @@ void sum_rows_by_idx(const Tensor& x, const Tensor& idx, const Tensor& out) {
 
 // With a bad index, no row changes.
 template <class Update>
-void update_listed_rows(const Tensor& err, const Tensor& idx, const Tensor& mask, const Tensor& weight, Update update) {
-  const Shape shape = matrix_shape("err", err);
+void update_listed_rows(const Tensor& grad_out, const Tensor& idx, const Tensor& mask, const Tensor& weight,
+                        Update update) {
+  const Shape shape = matrix_shape("err", grad_out);
   const int64_t height = matrix_shape("weight", weight).rows;
-  const Cells weights = result_cells("weight", weight, {height, shape.cols}, err);
-  check_apart(weight, {&err, &idx});
+  const Cells weights = result_cells("weight", weight, {height, shape.cols}, grad_out);
+  check_apart(weight, {&grad_out, &idx});
   const SortedIndex index(idx, mask, shape.rows, height);
-  dispatch_floating(err, [&](auto type) {
+  dispatch_floating(grad_out, [&](auto type) {
     using T = typename decltype(type)::type;
     const Sorted sorted = index.view();
     reduce_columns(UpdateRows<Acc<T>, Update>{{{}, sorted.order}, sorted, update, weights, height}, shape.rows,
-                   err.view<const T>());
+                   grad_out.view<const T>());
   });
 }
 
-void update_rows(const Tensor& err, const Tensor& ids, const OptionalTensor& mask, const Tensor& weight,
+void update_rows(const Tensor& grad_out, const Tensor& ids, const OptionalTensor& mask, const Tensor& weight,
                  const Tensor& rule, const OptionalTensor& guard) {
-  update_listed_rows(err, ids, mask, weight, ByRule{StoredRule(rule, guard)});
+  update_listed_rows(grad_out, ids, mask, weight, ByRule{StoredRule(rule, guard)});
 }
 
-void update_select_rows(const Tensor& err, const Tensor& idx, double alpha, double beta, const Tensor& weight) {
-  update_listed_rows(err, idx, Tensor(), weight, ByFactors{1 - alpha * beta, alpha});
+void update_select_rows(const Tensor& grad_out, const Tensor& idx, double alpha, double beta, const Tensor& weight) {
+  update_listed_rows(grad_out, idx, Tensor(), weight, ByFactors{1 - alpha * beta, alpha});
 }
 
 }  // namespace

@@ -1,16 +1,16 @@
-// reduce_columns(op, groups, in...) sums up each column over each of `groups` groups of rows.
+// reduce_columns(op, groups, in...) reduces each column over each of `groups` groups of rows.
 //
 //   struct Op : ColumnOp {
-//     using State = ...;                             what is known of some rows of one column; trivially copyable
+//     using State = ...;                             the partial result for one column; trivially copyable
 //     Range group(int64_t g) const;                  the group's positions; a negative size counts as empty
 //     int64_t row(int64_t position) const;           optional: the row at a position, by default the position
-//     State none() const;
+//     State none() const;                            the identity of `merge`
 //     State add(State, int64_t row, Value... in) const;   in rising order of position
 //     static State merge(State a, State b);          in any order
 //     void finish(int64_t g, Range, int64_t col, State) const;   stores the result
 //   };
 //
-// The work is laid out for groups of average length. Sums are taken in a fixed order, so they repeat to the bit.
+// The launch is tuned to groups of average length. Sums are taken in a fixed order, so results are deterministic.
 #pragma once
 
 #include "common/offsets.h"
@@ -35,16 +35,16 @@ struct ColumnSum : ColumnOp {
 
 namespace loops {
 
-// A dense matrix with `fold` rows side by side in each row. The rows that do not fill one are left out.
+// A dense matrix reshaped so that `fold` consecutive rows become one. Leftover rows at the end are left out.
 template <class T>
 View<T> folded(const View<T>& m, int fold) {
   return {m.data, m.rows / fold, m.cols * fold, m.row_stride * fold, m.col_stride};
 }
 
-// The positions that share number `share` of `shares` takes.
-NERV_HD Range share_of(Range all, int64_t share, int64_t shares) {
-  if (shares == 1 || all.size() <= 0) return all;
-  const int64_t length = ceil_div(all.size(), shares), begin = all.begin + share * length;
+// Part number `split` of a range that is cut into `splits` equal parts.
+NERV_HD Range split_range(Range all, int64_t split, int64_t splits) {
+  if (splits == 1 || all.size() <= 0) return all;
+  const int64_t length = ceil_div(all.size(), splits), begin = all.begin + split * length;
   return {begin, std::min(begin + length, all.end)};
 }
 

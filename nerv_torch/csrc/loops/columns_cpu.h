@@ -1,6 +1,7 @@
-// The CPU side of columns.h. A task streams a share of one group's rows past one band of columns' states.
-// The shares depend on the shape alone, so the result does not depend on the number of threads.
-// A whole narrow matrix is folded into long rows, whose blocks of columns are merged as if they were more shares.
+// The CPU side of columns.h. A group's rows are cut into splits, as in split-K, and a task reduces one split for one
+// band of columns. The splits depend on the shape alone, so the result does not depend on the number of threads. A
+// dense narrow matrix is first folded into long rows, and the column blocks of a folded row are merged like further
+// splits.
 #pragma once
 
 #include <vector>
@@ -46,9 +47,9 @@ void run_columns(const Op& op, int64_t groups, int64_t rows, int64_t cols, int f
                  const Stream<In>&... in) {
   using State = typename Op::State;
   const int64_t bands = ceil_div(cols, kColumnBand), width = ceil_div(cols, bands), length = rows / groups;
-  const int64_t shares =
+  const int64_t splits =
       std::max<int64_t>(1, std::min({kColumnTasks / (groups * bands), length / 32, length * width / kGrain}));
-  std::vector<State> partial(shares * fold > 1 ? groups * shares * cols : 0);
+  std::vector<State> partial(splits * fold > 1 ? groups * splits * cols : 0);
   const auto merge = [](State* states, const State* more, int64_t count) {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) states[i] = Op::merge(states[i], more[i]);
@@ -58,14 +59,14 @@ void run_columns(const Op& op, int64_t groups, int64_t rows, int64_t cols, int f
     for (int64_t i = 0; i < count; ++i) local.finish(group, all, first + i, states[i]);
   };
 
-  parallel_for(groups * shares * bands, grain_for((length / shares + 1) * width), [&](int64_t begin, int64_t end) {
+  parallel_for(groups * splits * bands, grain_for((length / splits + 1) * width), [&](int64_t begin, int64_t end) {
     std::vector<State> scratch(2 * width);
     [&](Window<In, kColumnBand>&&... windows) {
       for (int64_t task = begin; task < end; ++task) {
-        const int64_t share = task / bands, group = share / shares, first = task % bands * width;
+        const int64_t split = task / bands, group = split / splits, first = task % bands * width;
         const Piece band{0, first, static_cast<int>(std::min(width, cols - first))};
-        const Range all = fold > 1 ? Range{0, rows} : op.group(group), own = share_of(all, share % shares, shares);
-        State *const total = partial.empty() ? &scratch[0] : &partial[share * cols + first], *const batch =
+        const Range all = fold > 1 ? Range{0, rows} : op.group(group), own = split_range(all, split % splits, splits);
+        State *const total = partial.empty() ? &scratch[0] : &partial[split * cols + first], *const batch =
                                                                                                  &scratch[width];
         const auto add_batch = [&](Range positions, Piece piece) {
           add_rows<Op, In...>(op, positions, piece, batch, windows...);
@@ -82,8 +83,8 @@ void run_columns(const Op& op, int64_t groups, int64_t rows, int64_t cols, int f
   });
 
   for (int64_t group = 0; !partial.empty() && group < groups; ++group) {
-    State* const total = &partial[group * shares * cols];
-    for (int64_t share = 1; share < shares; ++share) merge(total, total + share * cols, cols);
+    State* const total = &partial[group * splits * cols];
+    for (int64_t split = 1; split < splits; ++split) merge(total, total + split * cols, cols);
     for (int block = 1; block < fold; ++block) merge(total, total + block * (cols / fold), cols / fold);
     finish(group, op.group(group), 0, cols / fold, total);
   }

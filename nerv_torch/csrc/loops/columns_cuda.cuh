@@ -1,10 +1,10 @@
-// The GPU side of columns.h. A thread owns 16 bytes' worth of columns: one vector if the rows are aligned, and columns
-// a block's width apart if not, which coalesces as well. `depth` threads take a group's rows in turn, four rows in
-// flight each, and merge through shared memory. Short groups share a block. Long ones are cut into shares, which a
-// second launch merges.
+// The GPU side of columns.h. A thread owns 16 bytes of each row: one vector if the rows are aligned, and otherwise
+// single columns blockDim.x apart, which also coalesces. `threads_per_col` threads stride over a group's rows, each
+// with four loads in flight, and reduce through shared memory. Short groups share a block. Long ones are split over
+// several blocks, as in split-K, and a second launch merges the partial results.
 //
-// A whole dense matrix of odd width is folded: `fold` rows side by side make one aligned row, whose blocks of columns
-// the second launch merges as if they were more shares. It also adds the few rows that are left over.
+// A dense matrix of odd width is folded: `fold` consecutive rows make one aligned row. The second launch merges its
+// column blocks like further splits, and adds the few leftover rows.
 #pragma once
 
 #include <numeric>
@@ -14,31 +14,32 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kRowsInFlight = 4, kRowsPerThread = 32, kMostShares = 2048;
+constexpr int kRowsInFlight = 4, kRowsPerThread = 32, kMaxSplits = 2048;
 
 template <class State>
 struct ColumnPlan {
   int64_t groups, cols;  // the columns of a folded row
-  Divisor bands, shares;
-  int depth, fold;  // powers of two
-  State* partial;   // [shares, groups, cols]
+  Divisor bands, splits;
+  int threads_per_col, fold;  // powers of two
+  State* partial;             // [splits, groups, cols]
 };
 
-// Merges each of N states over `depth` threads that are neighbours in y, into the first of them.
+// A tree reduction of each of N states over `threads_per_col` threads that are adjacent in y. The first gets the
+// result.
 template <class Op, class State, int N>
-__device__ __forceinline__ void merge_down(State (&states)[N], int depth) {
-  __shared__ __align__(16) unsigned char board[N * kBlock * sizeof(State)];
-  State* const own = reinterpret_cast<State*>(board) + threadIdx.y * blockDim.x + threadIdx.x;
-  const int level = threadIdx.y & (depth - 1);
-  for (int step = depth / 2; step > 0; step /= 2) {
+__device__ __forceinline__ void reduce_along_y(State (&states)[N], int threads_per_col) {
+  __shared__ __align__(16) unsigned char shared[N * kBlock * sizeof(State)];
+  State* const own = reinterpret_cast<State*>(shared) + threadIdx.y * blockDim.x + threadIdx.x;
+  const int thread_row = threadIdx.y & (threads_per_col - 1);
+  for (int step = threads_per_col / 2; step > 0; step /= 2) {
     NERV_UNROLL
     for (int k = 0; k < N; ++k) {
-      if (step <= level && level < 2 * step) own[k * kBlock] = states[k];
+      if (step <= thread_row && thread_row < 2 * step) own[k * kBlock] = states[k];
     }
     __syncthreads();
     NERV_UNROLL
     for (int k = 0; k < N; ++k) {
-      if (level < step) states[k] = Op::merge(states[k], own[k * kBlock + step * blockDim.x]);
+      if (thread_row < step) states[k] = Op::merge(states[k], own[k * kBlock + step * blockDim.x]);
     }
   }
 }
@@ -67,22 +68,22 @@ __device__ __forceinline__ auto load_columns(const View<T>& m, int64_t row, OwnC
 }
 
 template <bool kAligned, class Op, class State, int N, class... In>
-__device__ __forceinline__ void add_rows(const Op& op, State (&states)[N], Range positions, int depth, OwnColumns own,
-                                         const View<In>&... in) {
-  for (int64_t first = positions.begin; first < positions.end; first += kRowsInFlight * depth) {
+__device__ __forceinline__ void add_rows(const Op& op, State (&states)[N], Range positions, int threads_per_col,
+                                         OwnColumns own, const View<In>&... in) {
+  for (int64_t first = positions.begin; first < positions.end; first += kRowsInFlight * threads_per_col) {
     int64_t rows[kRowsInFlight];
     decltype(list(load_columns<kAligned, N>(in, 0, own)...)) loaded[kRowsInFlight];
     NERV_UNROLL
     for (int r = 0; r < kRowsInFlight; ++r) {
-      if (first + r * depth < positions.end) rows[r] = op.row(first + r * depth);
+      if (first + r * threads_per_col < positions.end) rows[r] = op.row(first + r * threads_per_col);
     }
     NERV_UNROLL
     for (int r = 0; r < kRowsInFlight; ++r) {
-      if (first + r * depth < positions.end) loaded[r] = list(load_columns<kAligned, N>(in, rows[r], own)...);
+      if (first + r * threads_per_col < positions.end) loaded[r] = list(load_columns<kAligned, N>(in, rows[r], own)...);
     }
     NERV_UNROLL
     for (int r = 0; r < kRowsInFlight; ++r) {
-      if (first + r * depth >= positions.end) break;
+      if (first + r * threads_per_col >= positions.end) break;
       NERV_UNROLL
       for (int k = 0; k < N; ++k) {
         states[k] = loaded[r].apply(
@@ -96,9 +97,9 @@ template <bool kAligned, int N, class Op, class Ins>
 __global__ void __launch_bounds__(kBlock)
     columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan, const Ins ins) {
   const int above = plan.bands.small_quotient(blockIdx.x), band = blockIdx.x - above * plan.bands.value();
-  const int tile = plan.shares.small_quotient(above), share = above - tile * plan.shares.value();
-  const int level = threadIdx.y & (plan.depth - 1);
-  const int64_t group = (int64_t{tile} * blockDim.y + threadIdx.y) >> (31 - __clz(plan.depth));
+  const int tile = plan.splits.small_quotient(above), split = above - tile * plan.splits.value();
+  const int thread_row = threadIdx.y & (plan.threads_per_col - 1);
+  const int64_t group = (int64_t{tile} * blockDim.y + threadIdx.y) >> (31 - __clz(plan.threads_per_col));
 
   OwnColumns own{int64_t{band} * blockDim.x * N + threadIdx.x * (kAligned ? N : 1),
                  kAligned ? 1 : static_cast<int>(blockDim.x), 0};
@@ -111,23 +112,24 @@ __global__ void __launch_bounds__(kBlock)
   Range all{};
   if (own.count > 0) {
     all = plan.fold > 1 ? Range{0, ins.first().rows} : op.group(group);
-    Range positions = share_of(all, share, plan.shares.value());
-    positions.begin += level;
-    ins.apply([&](const auto&... in) { add_rows<kAligned>(op, states, positions, plan.depth, own, in...); });
+    Range positions = split_range(all, split, plan.splits.value());
+    positions.begin += thread_row;
+    ins.apply([&](const auto&... in) { add_rows<kAligned>(op, states, positions, plan.threads_per_col, own, in...); });
   }
-  merge_down<Op>(states, plan.depth);
+  reduce_along_y<Op>(states, plan.threads_per_col);
 
-  // The states shift through slot 0, which keeps them in registers with one copy of `finish`.
+  // Shifting the states down to states[0] avoids both dynamic indexing, which would spill them, and N copies of
+  // `finish`.
 #pragma unroll 1
-  for (int k = 0; k < (level == 0 ? own.count : 0); ++k) {
+  for (int k = 0; k < (thread_row == 0 ? own.count : 0); ++k) {
     const int64_t col = own.first + k * own.step;
     if (plan.partial) {
-      plan.partial[(share * plan.groups + group) * plan.cols + col] = states[0];
+      plan.partial[(split * plan.groups + group) * plan.cols + col] = states[0];
     } else {
       op.finish(group, all, col, states[0]);
     }
     NERV_UNROLL
-    for (int slot = 1; slot < N; ++slot) states[slot - 1] = states[slot];
+    for (int i = 1; i < N; ++i) states[i - 1] = states[i];
   }
 }
 
@@ -136,7 +138,7 @@ __global__ void __launch_bounds__(kBlock)
     finish_columns_kernel(const Op op, const ColumnPlan<typename Op::State> plan, const Ins ins) {
   const int64_t rows = ins.first().rows, cols = ins.first().cols;
   const int64_t results = plan.groups * cols, result = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const int shares = result < results ? plan.shares.value() * plan.fold : 0;
+  const int splits = result < results ? plan.splits.value() * plan.fold : 0;
   typename Op::State state[1] = {op.none()};
   wait_for_prior_grid();
   if constexpr (Op::kWholeColumns) {
@@ -145,10 +147,10 @@ __global__ void __launch_bounds__(kBlock)
     if (result < results && row < rows) state[0] = ins.apply(add);
   }
 #pragma unroll 8
-  for (int share = threadIdx.y; share < shares; share += blockDim.y) {
-    state[0] = Op::merge(state[0], plan.partial[share * results + result]);
+  for (int split = threadIdx.y; split < splits; split += blockDim.y) {
+    state[0] = Op::merge(state[0], plan.partial[split * results + result]);
   }
-  merge_down<Op>(state, blockDim.y);
+  reduce_along_y<Op>(state, blockDim.y);
   if (threadIdx.y != 0 || result >= results) return;
   const int64_t group = result / cols;
   op.finish(group, op.group(group), result - group * cols, state[0]);
@@ -171,22 +173,23 @@ void reduce_columns(const Op& op, int64_t groups, const View<First>& first, cons
 
   const int64_t bands = ceil_div(vectors, kWarp);
   const int width = static_cast<int>(ceil_div(vectors, bands));
-  int depth = 1;
-  while (2 * depth * width <= kBlock && depth * kRowsInFlight < length) depth *= 2;
-  const int groups_per_block = static_cast<int>(std::min<int64_t>(kBlock / (width * depth), groups));
+  int threads_per_col = 1;
+  while (2 * threads_per_col * width <= kBlock && threads_per_col * kRowsInFlight < length) threads_per_col *= 2;
+  const int groups_per_block = static_cast<int>(std::min<int64_t>(kBlock / (width * threads_per_col), groups));
   const int64_t tiles = bands * ceil_div(groups, groups_per_block);
-  // One wave of blocks is best, if shares can nearly fill it.
+  // Choose the splits so that the blocks nearly fill one wave, or else two.
   const int64_t resident = 4 * current_gpu().sm_count;
   const int64_t wanted = tiles < resident ? (4 * tiles <= resident ? 1 : 2) * resident / tiles : 1;
-  const int64_t shares =
-      std::clamp<int64_t>(std::min(wanted, ceil_div(length, depth * kRowsPerThread)), 1, kMostShares / fold);
+  const int64_t splits =
+      std::clamp<int64_t>(std::min(wanted, ceil_div(length, threads_per_col * kRowsPerThread)), 1, kMaxSplits / fold);
 
-  const Workspace<typename Op::State> partial(shares * fold > 1 ? shares * groups * cols : 0);
-  const ColumnPlan<typename Op::State> plan{groups, cols, Divisor(bands), Divisor(shares), depth, fold, partial.data()};
-  launch(aligned ? columns_kernel<true, N, Op, Ins> : columns_kernel<false, N, Op, Ins>, tiles * shares,
-         dim3(width, depth * groups_per_block), 0, op, plan, ins);
+  const Workspace<typename Op::State> partial(splits * fold > 1 ? splits * groups * cols : 0);
+  const ColumnPlan<typename Op::State> plan{groups,          cols, Divisor(bands), Divisor(splits),
+                                            threads_per_col, fold, partial.data()};
+  launch(aligned ? columns_kernel<true, N, Op, Ins> : columns_kernel<false, N, Op, Ins>, tiles * splits,
+         dim3(width, threads_per_col * groups_per_block), 0, op, plan, ins);
   if (!partial.data()) return;
-  const int merging = std::clamp(next_power_of_two(shares * fold / 8), 8, kBlock / 2);
+  const int merging = std::clamp(next_power_of_two(splits * fold / 8), 8, kBlock / 2);
   launch_dependent(finish_columns_kernel<Op, Ins>, ceil_div(groups * first.cols, kBlock / merging),
                    dim3(kBlock / merging, merging), 0, op, plan, list(first, in...));
 }

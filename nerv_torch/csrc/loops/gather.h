@@ -1,6 +1,7 @@
 // gather(op, out, width) fills `out` from an index map. Each row of `out` is a number of runs of `width` elements.
 //
-// The costly part of the map (divisions, searches, index checks) is done once a run, and gives a small description:
+// The costly part of the map (divisions, searches, index checks) is done once for each run, and gives a small
+// descriptor:
 //
 //   struct Op : GatherOp {
 //     Row row(int64_t r) const;                       optional: what the runs of a row share, by default r
@@ -30,13 +31,13 @@ struct Span {
 };
 
 struct GatherOp {
-  // Whether an element is a sum of so many that, at odd widths, a GPU thread should make just one at a time.
+  // Set this if each element is a long sum. At odd widths, a GPU thread then computes one element at a time.
   static constexpr bool kLongSums = false;
 
   NERV_HD int64_t row(int64_t r) const { return r; }
 
-  // Elements that a run is about to read one for one, or null. A GPU starts fetching them as soon as it knows the run.
-  // An op that never has any leaves this one, which the loops know by its type.
+  // The contiguous input that a run will read, or null. A GPU prefetches it into L2 as soon as it has the run's
+  // descriptor. The loops detect this default by its return type, and then leave the prefetch out.
   template <class Run>
   NERV_HD const char* origin(const Run&) const {
     return nullptr;

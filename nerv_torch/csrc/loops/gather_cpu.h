@@ -1,4 +1,4 @@
-// The CPU side of gather.h. Threads share out the elements, so a few long rows are split as well.
+// The CPU side of gather.h. Threads divide the elements, not the rows, so a few long rows are parallel too.
 #pragma once
 
 #include "loops/stream.h"
@@ -6,7 +6,7 @@
 namespace nerv {
 namespace loops {
 
-// A run that is `cold` but for `hot` in column `col` needs no comparison for each element.
+// A one-hot run has the value `hot` in column `col` and `cold` elsewhere. It is written as a fill and one store.
 template <class Run, class = void>
 constexpr bool kIsOneHot = false;
 template <class Run>
@@ -46,12 +46,12 @@ NERV_HD void write_run(const Op& op, const Run run, int64_t begin, int64_t end, 
   }
 }
 
-// Whether an op has an `origin` of its own. Spans need no help, since memcpy has all their loads in flight at once.
+// Whether an op overrides `origin`. Spans need no prefetch, since memcpy has all their loads in flight at once.
 template <class Op>
 constexpr bool kPrefetches =
     kInLanes<Op> && !std::is_same_v<decltype(std::declval<Op>().origin(std::declval<RunOf<Op>>())), const char*>;
 
-// Starts fetching what row `r` reads first. Rows in a random order end before the processor has seen their pattern.
+// Prefetches the start of row `r`'s input. Rows in random order are too short for the hardware prefetcher to learn.
 template <class Op>
 NERV_HD void prefetch_row(const Op& op, int64_t r, int64_t width) {
   if (const auto* origin = op.origin(op.run(op.row(r), 0))) {

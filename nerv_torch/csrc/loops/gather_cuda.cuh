@@ -1,23 +1,23 @@
-// The GPU side of gather.h. A block writes one tile of the output, taken as a flat array. First its threads describe
-// one run each, in shared memory, so the index map costs little even when it is a search.
+// The GPU side of gather.h. A block writes one tile of the flattened output. First each thread computes the descriptor
+// of one run into shared memory, so the index map costs little even when it is a search.
 //
-// Then a thread makes 16-byte vectors and stores them aligned. At an odd width a vector may span two runs. Such a seam
-// is made beforehand, element by element and in shared memory: storing it apart would split sectors, which is slow.
-// Runs so short that seams would abound go by elements altogether, with neighbours in neighbouring threads.
+// Then each thread builds 16-byte vectors and stores them aligned. At an odd width a vector may straddle two runs. Such
+// a vector, a seam, is assembled beforehand in shared memory, because storing its halves separately would write partial
+// sectors, which is slow. Very short runs would be mostly seams, so they are written as coalesced single elements.
 #pragma once
 
-#include "loops/staging.cuh"
-#include "loops/sweep.cuh"
+#include "loops/operand.cuh"
+#include "loops/shared_copy.cuh"
 
 namespace nerv {
 namespace loops {
 
 constexpr int kGatherSharedBytes = 24 << 10;
-constexpr int kPrefetchedBytes = 512;  // shorter runs would be more requests than the copy engine keeps up with
+constexpr int kPrefetchedBytes = 512;  // shorter runs would issue more bulk prefetches than TMA can serve
 
 template <class T, int N>
 struct GatherPlan {
-  Sweep<N> sweep;
+  VectorGrid<N> grid;
   Operand<T, N> out;
   View<T> elements;
   Divisor width, runs_per_row;
@@ -28,7 +28,7 @@ struct GatherPlan {
 template <class Op, class T>
 constexpr bool kCopies = std::is_same_v<RunOf<Op>, Span<T>>;
 
-// Starts on elements i to i + N - 1 of a run.
+// Issues the loads for elements i to i + N - 1 of a run.
 template <class T, int N, class Op, class Run>
 __device__ __forceinline__ Unaligned<T, N> start_vector(const Op& op, const Run run, int i) {
   Unaligned<T, N> vector;
@@ -47,10 +47,10 @@ template <class Op, class T, int N>
 __global__ void __launch_bounds__(kBlock, kCopies<Op, T> ? kResidentBlocks * 3 / 4 : 0)
     gather_kernel(const Op op, const GatherPlan<T, N> plan) {
   launch_dependents();
-  RunOf<Op>* const runs = reinterpret_cast<RunOf<Op>*>(staging_area());
+  RunOf<Op>* const runs = reinterpret_cast<RunOf<Op>*>(dynamic_shared());
 
   const int64_t begin = int64_t{blockIdx.x} * plan.tile;
-  const int count = static_cast<int>(std::min<int64_t>(plan.tile, plan.sweep.elements - begin));
+  const int count = static_cast<int>(std::min<int64_t>(plan.tile, plan.grid.elements - begin));
   const auto start = plan.width.divide(begin);
   const int run_count = static_cast<int>(plan.width.divide(start.remainder + count - 1).quotient) + 1;
 #pragma unroll 1
@@ -59,14 +59,14 @@ __global__ void __launch_bounds__(kBlock, kCopies<Op, T> ? kResidentBlocks * 3 /
     const auto* const origin = op.origin(runs[r] = op.run(op.row(at.quotient), at.remainder));
     if (origin && plan.prefetches) {
       const int64_t first = r == 0 ? start.remainder : 0, left = start.remainder + count - r * plan.width.value();
-      prefetch(origin + first, static_cast<int>(std::min(plan.width.value(), left) - first));
+      prefetch_to_l2(origin + first, static_cast<int>(std::min(plan.width.value(), left) - first));
     }
   }
   __syncthreads();
 
   const auto put = [&](int position, T element) {
-    if (!plan.out.needs_place()) return void(plan.elements.data[begin + position] = element);
-    const auto to = plan.sweep.per_row.divide(begin + position);
+    if (!plan.out.needs_row_col()) return void(plan.elements.data[begin + position] = element);
+    const auto to = plan.grid.per_row.divide(begin + position);
     plan.elements(to.quotient, to.remainder) = element;
   };
   if (plan.width.value() >= 1 << 30) {  // too long for the 32-bit arithmetic below
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kBlock, kCopies<Op, T> ? kResidentBlocks * 3 /
 
   int done = 0;
   if (plan.in_vectors) {
-    T* const seams = reinterpret_cast<T*>(staging_area() + round_up(run_count * sizeof *runs, 16));
+    T* const seams = reinterpret_cast<T*>(dynamic_shared() + round_up(run_count * sizeof *runs, 16));
     if (width % N != 0) {
 #pragma unroll 1
       for (int item = threadIdx.x; item < (run_count - 1) * N; item += kBlock) {
@@ -105,8 +105,8 @@ __global__ void __launch_bounds__(kBlock, kCopies<Op, T> ? kResidentBlocks * 3 /
     };
     const auto store = [&](int vector, const Unaligned<T, N>& made) {
       const int64_t number = int64_t{blockIdx.x} * (plan.tile / N) + vector;
-      if (!plan.out.needs_place()) return made.vector().store(plan.elements.data + number * N);
-      plan.out.store(plan.sweep.at(number, true), made.vector());
+      if (!plan.out.needs_row_col()) return made.vector().store(plan.elements.data + number * N);
+      plan.out.store(plan.grid.at(number, true), made.vector());
     };
     const int vectors = count / N;
 #pragma unroll 1
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kBlock, kCopies<Op, T> ? kResidentBlocks * 3 /
       store(vector, first);
     }
     done = vectors * N;
-  } else if (!Op::kLongSums && !plan.out.needs_place()) {
+  } else if (!Op::kLongSums && !plan.out.needs_row_col()) {
     constexpr int kInFlight = kCopies<Op, T> ? 8 : 4;
     T* const to = plan.elements.data + begin + threadIdx.x;
 #pragma unroll 1
@@ -145,16 +145,15 @@ void gather(const Op& op, const View<T>& out, int64_t width) {
   const bool prefetches = kHasOrigin && width * sizeof(T) >= kPrefetchedBytes;
   const int64_t run_bytes = sizeof(RunOf<Op>) + (has_seams ? 16 : 0);
 
-  // Large tiles hide the first phase. Small ones keep what is prefetched, or read for neighbouring sums, in the caches.
-  const Sweep<N> sweep(out.rows, out.cols, true);
-  const int64_t spread = round_up(ceil_div(sweep.vectors, 8 * current_gpu().sm_count), kBlock);
+  // Large tiles amortise the computing of descriptors. Small ones keep prefetched or reread input in the caches.
+  const VectorGrid<N> grid(out.rows, out.cols, true);
+  const int64_t spread = round_up(ceil_div(grid.vectors, 8 * current_gpu().sm_count), kBlock);
   const int most = (prefetches ? 4 : Op::kLongSums && !in_vectors ? 1 : 8) * kBlock;
   int tile = N * static_cast<int>(std::min<int64_t>({most, spread, (kGatherSharedBytes / run_bytes - 2) * width / N}));
   if (tile > 8 * kBlock) tile -= tile % (8 * kBlock);
-  const GatherPlan<T, N> plan{sweep, {out, sweep}, out,       Divisor(width), Divisor(out.cols / width),
-                              tile,  in_vectors,   prefetches};
-  launch(gather_kernel<Op, T, N>, ceil_div(sweep.elements, tile), kBlock, (tile / width + 2) * run_bytes + 16, op,
-         plan);
+  const GatherPlan<T, N> plan{grid, {out, grid}, out,       Divisor(width), Divisor(out.cols / width),
+                              tile, in_vectors,  prefetches};
+  launch(gather_kernel<Op, T, N>, ceil_div(grid.elements, tile), kBlock, (tile / width + 2) * run_bytes + 16, op, plan);
 }
 
 }  // namespace nerv

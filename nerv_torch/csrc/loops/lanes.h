@@ -1,4 +1,5 @@
-// N neighbouring elements at once: one wide access on the GPU, one SIMD register on the CPU.
+// N adjacent elements at once: one vectorised access by one GPU thread, or one SIMD register on the CPU. A lane here is
+// one of those N elements, and not a thread of a warp.
 //
 //   const auto x = read<N>(from);
 //   write(to, lanes<N>([&](int k) { return 2 * x[k]; }));
@@ -77,10 +78,10 @@ NERV_HD auto read(const T* from, int count = N) {
 
 // Calls `use(j, k, first[j * step + k])` for j below `count` in rising order, and each lane k.
 template <int N, class T, class Use>
-NERV_HD void fold(const T* first, int64_t step, int count, const Use& use, int lane_count = N) {
+NERV_HD void read_strided(const T* first, int64_t step, int count, const Use& use, int lane_count = N) {
 #ifdef __CUDACC__
   constexpr int kInFlight = N == 1 ? 12 : 4;
-  // A lone element is kept as it is stored: converting it at once would wait for its load.
+  // A single element is not converted yet: that would stall until its load returns.
   const auto fetch = [lane_count](const T* from) {
     if constexpr (N == 1) {
       return std::array<T, 1>{lane_count > 0 ? *from : T{}};

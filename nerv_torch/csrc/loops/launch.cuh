@@ -8,7 +8,7 @@
 namespace nerv {
 namespace loops {
 
-// Room for `count` values on the current GPU, from torch's allocator.
+// Temporary memory for `count` values on the current GPU, from torch's caching allocator.
 template <class S>
 class Workspace {
  public:
@@ -28,12 +28,12 @@ class Workspace {
   Tensor tensor_;
 };
 
-// What a kernel may declare itself, beside its dynamic shared memory.
+// The static shared memory that a kernel may declare beside its dynamic shared memory.
 constexpr int kStaticSharedBytes = 4 << 10;
 
 inline int most_shared_bytes() { return current_gpu().shared_bytes_per_block - kStaticSharedBytes; }
 
-// A grid, and the ways in which it starts: `Launch(grid, threads).cooperative().run(kernel, args...)`.
+// A launch configuration with its attributes: `Launch(grid, threads).cooperative().run(kernel, args...)`.
 class Launch {
  public:
   Launch(dim3 grid, dim3 threads, size_t shared_bytes = 0) : grid_(grid), threads_(threads), bytes_(shared_bytes) {}
@@ -60,7 +60,9 @@ class Launch {
   template <class... Parameters, class... Arguments>
   void run(void (*kernel)(Parameters...), const Arguments&... args) {
     const cudaLaunchConfig_t config = configure(kernel);
-    if (grid_.x > 0) check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+    const cudaError_t status = grid_.x > 0 ? cudaLaunchKernelEx(&config, kernel, args...) : cudaSuccess;
+    if (status == cudaErrorNoKernelImageForDevice) current_gpu();  // raises an error that names the unsupported GPU
+    check_cuda(status);
   }
 
   template <class Kernel>
@@ -77,7 +79,7 @@ class Launch {
     return attributes_[count_++].val;
   }
 
-  // A kernel must ask for more than 48 KB. It asks for all there is, so that no other thread's launch lowers its limit.
+  // More than 48 KB needs an opt-in. We opt in to the maximum, so that another host thread cannot lower the limit.
   template <class Kernel>
   cudaLaunchConfig_t configure(Kernel kernel) {
     if (cudaFuncAttributes has; bytes_ + kStaticSharedBytes > 48 << 10) {

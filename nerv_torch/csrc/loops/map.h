@@ -4,7 +4,7 @@
 // may be the output. There are three options:
 //   - With `list(out...)` for `out`, `f` returns an array of one value for each. An absent output is skipped.
 //   - If `f` takes a FlatIndex first, it gets the element's row-major position.
-//   - If `f` has a method `prepare()`, that runs once a thread on a copy of `f`, to fetch settings from the device.
+//   - If `f` has a method `prepare()`, each thread calls it once on its copy of `f`, to load settings.
 #pragma once
 
 #include <array>

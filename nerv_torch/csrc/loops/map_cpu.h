@@ -8,7 +8,7 @@ namespace loops {
 
 constexpr int kMapPiece = 1024, kNarrow = 128;
 
-// A short first step brings the stores to the start of a register's worth of memory, so none straddles a cache line.
+// A short first step aligns the stores to the SIMD width, so that none straddles a cache line.
 template <int kStep, class F, class Outs, class... In>
 __attribute__((noinline)) void map_arrays(const F& shared_f, int64_t origin, int count, const Outs outs,
                                           const Steps<In>... in) {
@@ -53,7 +53,7 @@ struct MapInto {
 }  // namespace loops
 
 template <class F, class Indices, class... Out, class... In>
-void map(const F& f, const Slots<Indices, View<Out>...>& outs, const View<In>&... in) {
+void map(const F& f, const ListOf<Indices, View<Out>...>& outs, const View<In>&... in) {
   outs.apply([&](const auto&... out) {
     (expect_writes(out), ...);
     loops::MapInto<Streamed<Out>...>::run(f, outs.first().rows, outs.first().cols, stream(out)..., stream(in)...);

@@ -1,17 +1,17 @@
-// reduce_rows(op, in...) sums each row up. rewrite_rows(op, out, in...) then writes the row anew, as softmax does.
+// reduce_rows(op, in...) reduces each row. rewrite_rows(op, out, in...) also maps it by the result, as softmax does.
 //
 // A row is cut into parts that fit in shared memory (GPU) or the L1 cache (CPU). Most rows are one part, and are read
 // once.
 //
 //   struct Op : RowOp {
-//     using State = ...;                             what is known of some columns; trivially copyable
+//     using State = ...;                             the partial result of some columns; trivially copyable
 //     static constexpr A kPadding = ...;             a value of the first input that changes nothing; others pad with 0
 //     State summarize(Part& part) const;             a template; see below
 //     static State merge(State a, State b);          in any order
 //     Row at(int64_t row) const;                     optional: reads what `finish` needs, before the row is rewritten
 //     Writer finish(Row, State, bool record) const;  stores the row's results if `record`; void for reduce_rows
 //   };
-//   out(row, col) = writer(in(row, col)...), except in the one column that a writer's optional member `exception` names
+//   out(row, col) = writer(in(row, col)...), except in the writer's optional `special_column`
 //
 // A part has two reductions: sum(f), of a function of the inputs' Values, and maximum(locate), of the first input.
 // `out` may be an input, or absent.
@@ -39,9 +39,9 @@ struct Maximum {
   }
 };
 
-// One element of a row that is written apart, which spares the others a comparison. A column of -1 means none.
+// One element that is written separately, such as the label's, so that the others need no test. Column -1 means none.
 template <class A>
-struct Exception {
+struct SpecialColumn {
   int64_t col;
   A value;
 };
@@ -49,17 +49,17 @@ struct Exception {
 namespace loops {
 
 template <class Writer, class = void>
-constexpr bool kHasException = false;
+constexpr bool kHasSpecialColumn = false;
 template <class Writer>
-constexpr bool kHasException<Writer, std::void_t<decltype(Writer::exception)>> = true;
+constexpr bool kHasSpecialColumn<Writer, std::void_t<decltype(Writer::special_column)>> = true;
 
-// Calls `write(offset, value)` if the writer's exception is one of `count` columns from `origin`.
+// Calls `write(offset, value)` if the writer's special column is one of `count` columns from `origin`.
 template <class Writer, class Write>
-NERV_HD void with_exception(const Writer& writer, int64_t origin, int count, const Write& write) {
-  if constexpr (kHasException<Writer>) {
-    const int64_t col = writer.exception.col;
+NERV_HD void with_special_column(const Writer& writer, int64_t origin, int count, const Write& write) {
+  if constexpr (kHasSpecialColumn<Writer>) {
+    const int64_t col = writer.special_column.col;
     if (col >= 0 && col >= origin && col < origin + count)
-      write(static_cast<int>(col - origin), writer.exception.value);
+      write(static_cast<int>(col - origin), writer.special_column.value);
   }
 }
 

@@ -1,4 +1,4 @@
-// The CPU side of rows.h. Threads share out the rows, or the stretches of rows that are very long.
+// The CPU side of rows.h. Threads divide the rows among them, and cut very long rows into stretches.
 // Where a row is cut depends on its length alone, so the result does not depend on the number of threads.
 #pragma once
 
@@ -9,7 +9,7 @@
 namespace nerv {
 namespace loops {
 
-constexpr int kRowPart = 4096, kRowBlock = 1024, kMostRows = 32;  // a block's limits, in elements and in rows
+constexpr int kRowPart = 4096, kRowBlock = 1024, kMaxRows = 32;  // a block's limits, in elements and in rows
 constexpr int64_t kRowStretch = 32 * kRowPart;
 
 template <class... V>
@@ -23,17 +23,17 @@ struct RowPart {
   NERV_HD R sum(const F& f) const {
     return arrays.apply([&](const V*... in) {
       const auto term = [=](auto i) { return f(value_of(in[i])...); };
-      return simd_fold<kStep>(count, R{0}, term, [](auto a, auto b) { return a + b; });
+      return simd_reduce<kStep>(count, R{0}, term, [](auto a, auto b) { return a + b; });
     });
   }
 
   NERV_HD auto maximum(bool locate) const {
     const auto x = [in = arrays.first()](auto i) { return value_of(in[i]); };
     using A = decltype(x(0));
-    Maximum<A> top{simd_fold<kStep>(count, -kInfinity<A>, x, [](auto a, auto b) { return max_or_nan(a, b); }), 0};
+    Maximum<A> top{simd_reduce<kStep>(count, -kInfinity<A>, x, [](auto a, auto b) { return max_or_nan(a, b); }), 0};
     const auto where = [x, top](auto i) { return top.is(x(i)) ? static_cast<int>(i) : kRowPart; };
     if (locate)
-      top.col = origin + simd_fold<kStep>(count, kRowPart, where, [](auto a, auto b) { return a < b ? a : b; });
+      top.col = origin + simd_reduce<kStep>(count, kRowPart, where, [](auto a, auto b) { return a < b ? a : b; });
     return top;
   }
 };
@@ -79,13 +79,13 @@ class RowPasses {
       for (int r = 0; r < block.rows; ++r) {
         const Writer writer = writers[r];
         simd_for<kSimdStep<Out, In...>>(block.cols, [&](auto i) { assign(out[r][i], writer(value_of(in[r][i])...)); });
-        with_exception(writer, block.col, block.cols, [&](int i, auto value) { assign(out[r][i], value); });
+        with_special_column(writer, block.col, block.cols, [&](int i, auto value) { assign(out[r][i], value); });
       }
     });
     out_.flush(out_.piece_of(block_));
   }
 
-  // The same two for columns [begin, end) of one row, part by part.
+  // `summarize` and `write` for columns [begin, end) of one row, part by part.
   State summarize(int64_t row, int64_t begin, int64_t end) {
     State state{}, more;
     for (int64_t col = begin; col < end; col += kRowPart) {
@@ -122,17 +122,17 @@ void run_rows(const Op& op, int64_t rows, int64_t cols, bool rewrites, const Str
   };
 
   if (cols <= kRowPart) {
-    const int height = std::clamp<int>(kRowBlock / (cols + 1), 1, kMostRows);
+    const int height = std::clamp<int>(kRowBlock / (cols + 1), 1, kMaxRows);
     return in_parallel(ceil_div(rows, height), height * cols, [&](Passes& passes, int64_t block) {
       const int64_t top = block * height;
       const int count = std::min<int64_t>(height, rows - top);
-      typename Op::State states[kMostRows];
+      typename Op::State states[kMaxRows];
       passes.load(top, 0, count, cols), passes.summarize(states);
       const Op local = op;  // known not to change as the results are stored
       if constexpr (std::is_void_v<Writer>) {
         for (int r = 0; r < count; ++r) local.finish(local.at(top + r), states[r], true);
       } else {
-        Writer writers[kMostRows];
+        Writer writers[kMaxRows];
         for (int r = 0; r < count; ++r) writers[r] = local.finish(local.at(top + r), states[r], true);
         if (rewrites) passes.write(writers);
       }

@@ -1,8 +1,8 @@
 // reduce_sequences(op, offsets, x, done) is reduce_columns, with a group for each sequence of a ragged batch, however
 // uneven their lengths. The op has no `group` or `row`, and `x` has packed rows.
 //
-// If `done` is positive, the caller has finished the sequences of up to that many rows, the empty and the bad ones too,
-// with a gather just before this call.
+// If `done` is positive, a gather just before this call has already written the results of all sequences of up to
+// `done` rows, including the empty ones and those with bad offsets. Only longer sequences are reduced here.
 #pragma once
 
 #include "loops/columns.h"

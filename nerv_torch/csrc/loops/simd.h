@@ -13,7 +13,7 @@ constexpr int kSimdBytes = 32;
 constexpr int kSimdBytes = 16;
 #endif
 
-// The elements that a loop over arrays of these types takes at once: a register of the shortest.
+// The elements in one step of a loop over arrays of these types: as many of the smallest type as fill a register.
 template <class... T>
 constexpr int kSimdStep = kSimdBytes / std::min({sizeof(float), sizeof(T)...});
 
@@ -22,7 +22,7 @@ NERV_HD void assign(T& element, V value) {
   element = static_cast<T>(value);
 }
 
-// To nearest, and a tie to even, with no branch.
+// Rounds to nearest even, with no branch.
 NERV_HD void assign(BFloat16& element, float value) {
   const uint32_t bits = bit_cast<uint32_t>(value);
   element.x = (value == value ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
@@ -51,7 +51,7 @@ NERV_HD void simd_for(int count, const Body& body) {
   }
 }
 
-// The same as `body(first, lane)` for element `first + lane`, where the first step takes only `head` elements, if any.
+// Like simd_for, but calls `body(first, lane)` for element `first + lane`. A masked first step takes `head` elements.
 template <int kStep, class Body>
 NERV_HD void simd_steps(int head, int count, const Body& body) {
   for (int64_t first = 0;;) {
@@ -106,9 +106,9 @@ struct Simd {
   }
 };
 
-// Merges `term(i)` for i in [0, count). `merge` takes two values of type R, or two registers of them.
+// Reduces `term(i)` for i in [0, count). `merge` takes two values of type R, or two registers of them.
 template <int kStep, class R, class Term, class Merge>
-NERV_HD R simd_fold(int count, R identity, const Term& term, const Merge& merge) {
+NERV_HD R simd_reduce(int count, R identity, const Term& term, const Merge& merge) {
   using Wide = Simd<R, kSimdBytes>;
   const auto step = [&](const auto& f) {
     R lanes[kStep];

@@ -1,5 +1,5 @@
-// stencil(op, out, width) is gather(op, out, width), for an op that makes most rows of `out` in one and the same way
-// from the input's rows near them. A GPU then has those in shared memory, and works out each column's source only once.
+// stencil(op, out, width) gives the result of gather(op, out, width), for an op that computes most rows of `out` by one
+// pattern from nearby input rows. A GPU keeps those in shared memory, and computes each column's source only once.
 //
 //   struct Op : GatherOp {                           or LaneGatherOp; as in gather.h, and
 //     View<const T> x;                               the input

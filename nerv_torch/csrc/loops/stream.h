@@ -1,7 +1,8 @@
 // How the CPU loops reach memory: in short pieces, each a plain array.
 //
-// A piece that already is one is used where it lies. Any other (strides, broadcasts, float16) goes through a buffer
-// that stays in the L1 cache. So a functor's loop always has unit stride, and one loop serves every layout.
+// A piece that is contiguous and of the computing type is used in place. Any other (strides, broadcasts, float16) goes
+// through a buffer that stays in the L1 cache. So a functor's loop always has unit stride, and one loop serves every
+// layout.
 #pragma once
 
 #include "common/device.h"
@@ -82,7 +83,7 @@ class Stream {
    public:
     explicit Window(const Stream& stream) : stream_(stream) {}
 
-    bool native() const { return stream_.native_; }  // whether each row is used where it lies
+    bool native() const { return stream_.native_; }  // whether rows are used in place, with no buffer
 
     // An absent operand reads as zeros.
     NERV_HD const V* read(Piece piece) {
@@ -101,7 +102,7 @@ class Stream {
       return {read(piece), constant ? 0 : -1};
     }
 
-    // For a block of whole rows, or part of one: the piece to ask for, and the distance between the rows that come.
+    // For a block of whole rows, or part of one row: the piece to read, and the pitch of the rows that `read` returns.
     NERV_HD Piece piece_of(RowBlock block) const {
       return {block.row, block.col, native() ? block.cols : block.rows * block.cols};
     }

@@ -1,7 +1,7 @@
 // for_tiles(op, count, scratch_bytes) calls `op(tile, scratch)` for each of `count` independent tiles.
 //
 // A tile belongs to one block of a GPU, with its scratch in shared memory, or to one thread of a CPU. The op is a
-// series of phases, each one call of `share`, which divides items among the tile's threads and waits for all of them.
+// series of phases. Each is one call of `block_for`: a block-stride loop over some items, and then a barrier.
 #pragma once
 
 #include "common/divisor.h"
@@ -17,7 +17,7 @@ namespace nerv {
 
 #ifdef __CUDACC__
 
-constexpr int kTileBytes = 24 << 10;       // scratch that leaves room for a full SM; twice this is the limit
+constexpr int kTileBytes = 24 << 10;       // scratch for full occupancy; twice this is the limit
 constexpr int kTileItems = loops::kBlock;  // the items that keep a tile's threads busy
 
 // The lanes of type T that one item should hold.
@@ -60,7 +60,7 @@ void for_tiles(const Op& shared_op, int64_t count, size_t scratch_bytes = 0) {
 #endif
 
 template <class Use>
-NERV_HD void share(int items, const Use& use) {
+NERV_HD void block_for(int items, const Use& use) {
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
   for (int item = threadIdx.x; item < items; item += loops::kBlock) use(item);
@@ -70,17 +70,17 @@ NERV_HD void share(int items, const Use& use) {
 #endif
 }
 
-// `use(item, load(item))`, with kDepth loads in flight in each thread of a GPU.
-template <int kDepth, class Load, class Use>
-NERV_HD void share(int items, const Load& load, const Use& use) {
+// `use(item, load(item))`, with kItemsPerThread loads in flight in each thread of a GPU.
+template <int kItemsPerThread, class Load, class Use>
+NERV_HD void block_for(int items, const Load& load, const Use& use) {
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
-  for (int first = threadIdx.x; first < items; first += kDepth * loops::kBlock) {
-    decltype(load(0)) loaded[kDepth];
-    each_lane<kDepth>([&](int k) {
+  for (int first = threadIdx.x; first < items; first += kItemsPerThread * loops::kBlock) {
+    decltype(load(0)) loaded[kItemsPerThread];
+    each_lane<kItemsPerThread>([&](int k) {
       if (first + k * loops::kBlock < items) loaded[k] = load(first + k * loops::kBlock);
     });
-    each_lane<kDepth>([&](int k) {
+    each_lane<kItemsPerThread>([&](int k) {
       if (first + k * loops::kBlock < items) use(first + k * loops::kBlock, loaded[k]);
     });
   }
@@ -90,15 +90,15 @@ NERV_HD void share(int items, const Load& load, const Use& use) {
 #endif
 }
 
-// The bits of an item's number that can count to `count`.
+// ceil(log2(count))
 inline int bits_for(int64_t count) {
   int bits = 0;
   while (int64_t{1} << bits < count) ++bits;
   return bits;
 }
 
-// Cuts a matrix into items of N lanes, and those into tiles of kDepth items a thread.
-template <int N, int kDepth>
+// Cuts a matrix into items of N lanes, and groups those into tiles of kItemsPerThread items for each thread.
+template <int N, int kItemsPerThread>
 class ItemGrid {
  public:
   struct Item {
@@ -117,7 +117,7 @@ class ItemGrid {
   }
 
  private:
-  static constexpr int64_t kPerTile = kDepth * kTileItems;
+  static constexpr int64_t kPerTile = kItemsPerThread * kTileItems;
   Divisor per_row_;
   int64_t cols_, items_;
 };

@@ -1,4 +1,4 @@
-// A vector's load from any address. It is apart from the vector's first use, so that several can be in flight.
+// Loads a vector from any address. `load` only issues the loads and `vector` uses them, so several can be in flight.
 #pragma once
 
 #include "loops/vector.cuh"
@@ -6,8 +6,8 @@
 namespace nerv {
 namespace loops {
 
-// Elements of 16 bits come as the aligned words that hold them, in half as many loads, and are then shifted into place.
-// A word that is only half the vector's is read by halves, because its other half may lie outside the tensor.
+// 16-bit elements are loaded as aligned 32-bit words, which halves the loads, and are then funnel-shifted into place.
+// Of a word at either end, only the half that belongs to the vector is read: the other may lie outside the tensor.
 template <class T, int N>
 class Unaligned {
  public:

@@ -6,7 +6,11 @@
 
 #include "common/view.h"
 
-// Before a loop that is seldom long, and whose copies would only slow the compiler down.
+#ifdef __CUDACC__
+#include "arch/fast_math.cuh"
+#endif
+
+// Forbids unrolling, for a loop that is seldom long and whose unrolling would only slow the compiler down.
 #ifdef __CUDACC__
 #define NERV_ROLLED _Pragma("unroll 1")
 #else
@@ -37,11 +41,8 @@ NERV_HD T not_a_number() {
 // The larger of two values, or NaN if either is.
 template <class A>
 NERV_HD A max_or_nan(A a, A b) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  if constexpr (std::is_same_v<A, float>) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-  }
+#ifdef __CUDA_ARCH__
+  if constexpr (kCompiled.has_mma && std::is_same_v<A, float>) return max_nan(a, b);
 #endif
   return (a > b) | (a != a) ? a : b;
 }
@@ -53,34 +54,34 @@ NERV_HD bool beats(A a, A b) {
 }
 
 template <size_t kIndex, class T>
-struct Slot {
+struct ListElement {
   T value;
 };
 
 template <class Indices, class... T>
-struct Slots;
+struct ListOf;
 
 template <size_t... kIndex, class... T>
-struct Slots<std::index_sequence<kIndex...>, T...> : Slot<kIndex, T>... {
+struct ListOf<std::index_sequence<kIndex...>, T...> : ListElement<kIndex, T>... {
 #ifdef __NVCC__
 #pragma nv_exec_check_disable  // `f` may be for the host alone
 #endif
   template <class F>
   NERV_HD decltype(auto) apply(const F& f) const {
-    return f(Slot<kIndex, T>::value...);
+    return f(ListElement<kIndex, T>::value...);
   }
   NERV_HD const auto& first() const { return head(*this); }
 
  private:
   template <class Head>
-  static NERV_HD const Head& head(const Slot<0, Head>& slot) {
-    return slot.value;
+  static NERV_HD const Head& head(const ListElement<0, Head>& element) {
+    return element.value;
   }
 };
 
 // A tuple that is trivially copyable, as a kernel's argument must be.
 template <class... T>
-using List = Slots<std::index_sequence_for<T...>, T...>;
+using List = ListOf<std::index_sequence_for<T...>, T...>;
 
 template <class... T>
 NERV_HD List<T...> list(const T&... values) {

@@ -16,8 +16,8 @@ namespace loops {
 
 constexpr int kBlock = 256;
 
-// N elements in registers. Those of 16 bits stay paired in words until they are used: unpacking them at once would
-// make the thread wait for one load before it has issued the next.
+// N elements in registers. 16-bit ones stay packed in pairs until they are used: unpacking them at once would stall the
+// thread on one load before it has issued the next.
 template <class T, int N>
 class Vector {
   static constexpr bool kPaired = sizeof(T) == 2;
@@ -28,7 +28,7 @@ class Vector {
 
   __device__ __forceinline__ void load(const T* from) { words_ = *reinterpret_cast<const Words*>(from); }
 
-  // The compiler would split a plain assignment, to share its last store with a neighbouring branch.
+  // With a plain assignment, the compiler may split the vector store in order to share part of it with another branch.
   __device__ __forceinline__ void store(T* to) const {
     if constexpr (sizeof(Words) == sizeof(uint4)) {
       __stwb(reinterpret_cast<uint4*>(to), bit_cast<uint4>(words_));
@@ -55,15 +55,13 @@ class Vector {
 
   // NaN if any element is. Paired elements are compared two at a time.
   __device__ __forceinline__ Value<T> largest() const {
-#if __CUDA_ARCH__ >= 800
-    if constexpr (kPaired) {
+    if constexpr (kCompiled.has_mma && kPaired) {
       using Two = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
       Two two = bit_cast<Two>(words_.at[0]);
       NERV_UNROLL
       for (int i = 1; i < N / 2; ++i) two = __hmax2_nan(two, bit_cast<Two>(words_.at[i]));
       return max_or_nan(__low2float(two), __high2float(two));
     }
-#endif
     Value<T> top = (*this)[0];
     NERV_UNROLL
     for (int k = 1; k < N; ++k) top = max_or_nan(top, (*this)[k]);
@@ -108,9 +106,9 @@ bool has_aligned_rows(const View<T>& m) {
   return m.col_stride == 1 && VectorOf<T, N>::fits(m.data) && (m.rows == 1 || VectorOf<T, N>::fits(m.row(1)));
 }
 
-// The value that lane `own ^ step` holds.
+// __shfl_xor_sync for a value of any size.
 template <class S>
-__device__ __forceinline__ S exchange(const S& value, int step) {
+__device__ __forceinline__ S shuffle_xor(const S& value, int step) {
   static_assert(sizeof(S) % 4 == 0);
   auto words = bit_cast<std::array<uint32_t, sizeof(S) / 4>>(value);
   NERV_UNROLL

@@ -37,19 +37,19 @@ struct Cosine : RowOp {
 
 template <class A>
 struct Slope {
-  A err, cosine, inverse_x, inverse_y;
+  A grad_out, cosine, inverse_x, inverse_y;
 
-  NERV_HD A by_x(A x, A y) const { return err * inverse_x * (y * inverse_y - cosine * inverse_x * x); }
-  NERV_HD A by_y(A x, A y) const { return err * inverse_y * (x * inverse_x - cosine * inverse_y * y); }
+  NERV_HD A by_x(A x, A y) const { return grad_out * inverse_x * (y * inverse_y - cosine * inverse_x * x); }
+  NERV_HD A by_y(A x, A y) const { return grad_out * inverse_y * (x * inverse_x - cosine * inverse_y * y); }
 };
 
 template <class A>
 struct Slopes {
-  Cells err;
+  Cells grad_out;
   View<const A> saved;
 
   NERV_HD Slope<A> operator[](int64_t row) const {
-    return {err.get<A>(row), saved(row, kCosine), saved(row, kInverseX), saved(row, kInverseY)};
+    return {grad_out.get<A>(row), saved(row, kCosine), saved(row, kInverseX), saved(row, kInverseY)};
   }
 };
 
@@ -63,7 +63,7 @@ struct RowGrads {
   ItemGrid<N, 2> grid{xs.rows, xs.cols};
 
   NERV_HD void operator()(int64_t tile, void*) const {
-    share(grid.items(tile), [&](int number) {
+    block_for(grid.items(tile), [&](int number) {
       const auto at = grid.item(tile, number);
       const auto x = read<N>(xs.row(at.row) + at.col, at.count), y = read<N>(ys.row(at.row) + at.col, at.count);
       const auto slope = slopes[at.row];
@@ -109,19 +109,19 @@ void cos_sim(const Tensor& x, const Tensor& y, const Tensor& out, const Tensor& 
   });
 }
 
-void cos_sim_grad(const Tensor& err, const Tensor& x, const Tensor& y, const Tensor& saved, const OptionalTensor& dx,
-                  const OptionalTensor& dy) {
+void cos_sim_grad(const Tensor& grad_out, const Tensor& x, const Tensor& y, const Tensor& saved,
+                  const OptionalTensor& dx, const OptionalTensor& dy) {
   const Shape shape = paired_shape(x, y);
   const bool shared = y.size(0) != shape.rows;
   for (const Tensor* grad : {&dx, &dy}) {
     NERV_CHECK(grad->numel() == 0 || shape.cols == 1 || grad->stride(1) == 1, "a gradient's rows must be consecutive");
-    check_apart(*grad, {&err, &x, &y, &saved});
+    check_apart(*grad, {&grad_out, &x, &y, &saved});
   }
   check_apart(dx, {&dy});
   const PackedRows xs(x), ys(y);
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
-    const Slopes<Acc<T>> slopes{column_cells("err", err, shape.rows),
+    const Slopes<Acc<T>> slopes{column_cells("err", grad_out, shape.rows),
                                 matrix<const Acc<T>>("saved", saved, {shape.rows, kSavedColumns})};
     const View<const T> others = repeated(ys.view<T>(), shape.rows);
     const View<T> by_y = matrix<T>("dy", dy, {y.size(0), shape.cols});

@@ -1,5 +1,5 @@
-// A mini-batch's loss, hits and frames, added to totals that stay on the device.
-// The weight updates wait for this, so it is one short tile: every thread counts some rows, and two rounds add up.
+// Adds a mini-batch's loss, correct frames and frame count to totals that stay on the device. The weight updates wait
+// for this, so it is a single block: each thread sums some rows, and a two-level tree adds the threads' sums.
 #include "common/operands.h"
 #include "loops/tiles.h"
 
@@ -38,13 +38,13 @@ struct Tally {
       for (int k = 0; k < kFanIn; ++k) total += counters[first + k * step];
       return total;
     };
-    share(kCounters, [&](int counter) {
+    block_for(kCounters, [&](int counter) {
       Counts total{};
       for (int64_t row = counter; row < loss.rows; row += kCounters) total += of_row(row);
       counters[counter] = total;
     });
-    share(kFanIn, [&](int counter) { counters[counter] = sum(counter, kFanIn); });
-    share(3, [&](int which) {
+    block_for(kFanIn, [&](int counter) { counters[counter] = sum(counter, kFanIn); });
+    block_for(3, [&](int which) {
       const Counts total = sum(0, 1);
       if (which == 0) *step_loss = total.loss;
       if (total.bad_labels == 0) totals[which] += which == 0 ? total.loss : which == 1 ? total.correct : total.frames;

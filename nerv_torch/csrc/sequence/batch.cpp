@@ -9,9 +9,9 @@
 namespace nerv {
 namespace {
 
-// One of a sorted run of sequences. A bad sequence has a length that the batch cannot hold.
+// A sequence, as an element of the sort. One with bad offsets gets a length above the batch's number of rows.
 struct alignas(16) Ranked {
-  int64_t length, ahead;  // `ahead` counts the frames of those before it in the run
+  int64_t length, frames_before;  // the latter sums the lengths before it in its sorted run
   int64_t sequence, first_row;
 };
 
@@ -22,15 +22,15 @@ NERV_HD Ranked alone(const Offsets& offsets, int64_t b) {
 
 #ifdef __CUDACC__
 
-// A stable merge sort. ATen's takes a third as long as the copy that follows, and does not count the frames ahead.
-// A level merges blockDim.y runs. A block takes a warp's worth of sequences, and each of its warps finds their places
-// in one run: the first level by counting, since its runs are not sorted, and the others by bisection.
-constexpr int kMostWays = 16;
-using kWarp;
+// A stable multiway merge sort that also takes the prefix sum of the lengths. ATen's sort lacks that, and takes a third
+// as long as the copy that follows. Each launch merges blockDim.y runs. A block takes 32 sequences, and each of its
+// warps ranks them within one run: by counting in the first launch, whose runs are not sorted, and by binary search
+// after that.
+constexpr int kMaxWays = 16;
 
 template <bool kFirst>
 __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* from, Ranked* to) {
-  __shared__ int64_t found[2][kMostWays][kWarp];
+  __shared__ int64_t found[2][kMaxWays][kWarp];
   const int64_t count = offsets.count(), place = int64_t{blockIdx.x} * kWarp + threadIdx.x,
                 i = std::min(place, count - 1);
   const int64_t first = i & -(blockDim.y * run), begin = first + threadIdx.y * run, end = std::min(begin + run, count);
@@ -41,29 +41,29 @@ __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* f
     const int64_t offered = begin + threadIdx.x < end ? alone(offsets, begin + threadIdx.x).length : -1;
     const int earlier = clamp<int64_t>(i - begin, 0, kWarp);
     each_lane<kWarp>([&](int j) {
-      const int64_t length = __shfl_sync(0xffffffff, offered, j);
+      const int64_t length = __shfl_sync(kAllLanes, offered, j);
       if (length > own.length - (j < earlier)) ++passed, frames += length;
     });
   } else {
     const auto precedes = [&](int64_t j) { return from[j].length > own.length - (begin < i); };
     const int64_t next = begin <= i && i < end ? i : partition_point(begin, end, precedes);
-    if (next > begin) passed = next - begin, frames = from[next - 1].ahead + from[next - 1].length;
+    if (next > begin) passed = next - begin, frames = from[next - 1].frames_before + from[next - 1].length;
   }
   found[0][threadIdx.y][threadIdx.x] = passed, found[1][threadIdx.y][threadIdx.x] = frames;
   __syncthreads();
   if (threadIdx.y > 0 || place >= count) return;
   for (int way = 1; way < blockDim.y; ++way) passed += found[0][way][threadIdx.x], frames += found[1][way][threadIdx.x];
-  own.ahead = frames;
+  own.frames_before = frames;
   to[first + passed] = own;
 }
 
-// `room` holds twice the sequences. Returns the half in which they end.
-const Ranked* sort_sequences(const Offsets& offsets, Ranked* room) {
-  const int64_t count = offsets.count(), one_wave = 2048 * current_gpu().sm_count;
-  Ranked *sorted = room, *spare = room + count;
+// `buffers` is a double buffer for the sequences. Returns the half that holds the result.
+const Ranked* sort_sequences(const Offsets& offsets, Ranked* buffers) {
+  const int64_t count = offsets.count(), one_wave = current_gpu().threads_per_sm * current_gpu().sm_count;
+  Ranked *sorted = buffers, *spare = buffers + count;
   for (int64_t run = kWarp, ways; run == kWarp || run < count; run *= ways, std::swap(sorted, spare)) {
     const int64_t wanted = std::min(ceil_div(count, run), std::max<int64_t>(one_wave / count / 2, 4));
-    ways = loops::next_power_of_two(std::clamp<int64_t>(wanted, 2, kMostWays));
+    ways = loops::next_power_of_two(std::clamp<int64_t>(wanted, 2, kMaxWays));
     loops::launch_dependent(run == kWarp ? merge_kernel<true> : merge_kernel<false>, ceil_div(count, kWarp),
                             dim3(kWarp, ways), 0, offsets, run, sorted, spare);
   }
@@ -76,7 +76,8 @@ const Ranked* sort_sequences(const Offsets& offsets, Ranked* sorted) {
   const int64_t count = offsets.count();
   for (int64_t b = 0; b < count; ++b) sorted[b] = alone(offsets, b);
   std::stable_sort(sorted, sorted + count, [](const Ranked& a, const Ranked& b) { return a.length > b.length; });
-  for (int64_t rank = 1; rank < count; ++rank) sorted[rank].ahead = sorted[rank - 1].ahead + sorted[rank - 1].length;
+  for (int64_t rank = 1; rank < count; ++rank)
+    sorted[rank].frames_before = sorted[rank - 1].frames_before + sorted[rank - 1].length;
   return sorted;
 }
 
@@ -92,7 +93,7 @@ struct Order {
   NERV_HD bool good() const { return steps() <= offsets.rows(); }
   NERV_HD int64_t frame(int64_t t, int64_t length) const { return reverse ? length - 1 - t : t; }
 
-  // By Newton's method: steps only get narrower, so it never goes too far.
+  // The time step that holds a place, by Newton's method. Later steps have no more frames, so it never overshoots.
   NERV_HD int64_t step_at(int64_t place) const {
     for (int64_t t = 0;;) {
       const int64_t start = starts[t], end = starts[t + 1];
@@ -110,13 +111,13 @@ struct Tabulate : Order {
     if (!good()) return;
     const int64_t count = offsets.count();
     for (int64_t first = tile * kTileItems; first < std::max(count, steps() + 1); first += tiles * kTileItems) {
-      share(kTileItems, [&](int item) {
+      block_for(kTileItems, [&](int item) {
         const int64_t i = first + item;
         if (i < count) ranks[sorted[i].sequence] = i;
         if (i > steps()) return;
         // Before step i come i frames of each sequence that is longer than i, and all the frames of the others.
         const int64_t longer = partition_point(0, count, [&](int64_t rank) { return sorted[rank].length > i; });
-        starts[i] = i * longer + (longer < count ? offsets.rows() - sorted[longer].ahead : 0);
+        starts[i] = i * longer + (longer < count ? offsets.rows() - sorted[longer].frames_before : 0);
       });
     }
   }
@@ -159,9 +160,9 @@ void reorder(const Tensor& x, const Tensor& offsets, bool reverse, const Tensor&
   const Offsets sequences(offsets, shape.rows);
   const int64_t count = sequences.count();
   if (shape.rows == 0) return;
-  const Tensor room = x.new_empty({2 * count, int64_t{sizeof(Ranked)}}, Dtype::kUInt8);
+  const Tensor buffers = x.new_empty({2 * count, int64_t{sizeof(Ranked)}}, Dtype::kUInt8);
   const Tensor tables = x.new_empty({count + shape.rows + 1}, Dtype::kInt64);
-  const Order order{sequences, reverse, sort_sequences(sequences, static_cast<Ranked*>(room.address())),
+  const Order order{sequences, reverse, sort_sequences(sequences, static_cast<Ranked*>(buffers.address())),
                     tables.data<int64_t>() + count, tables.data<int64_t>()};
   const Tabulate tabulate{order};
   for_tiles(tabulate, tabulate.tiles);

@@ -11,9 +11,9 @@ Splicing splicing(const Tensor& offsets, Shape shape, int64_t start, int64_t len
 }
 
 // The table's rows stand for the frames just before a sequence, and then for those just after it.
-NERV_HD int64_t rows_before(const Splicing& near) { return near.start < 0 ? -near.start : 0; }
-int64_t table_rows(const Splicing& near) {
-  return rows_before(near) + std::max<int64_t>(0, near.start + near.length - 1);
+NERV_HD int64_t rows_before(const Splicing& window) { return window.start < 0 ? -window.start : 0; }
+int64_t table_rows(const Splicing& window) {
+  return rows_before(window) + std::max<int64_t>(0, window.start + window.length - 1);
 }
 
 template <class T>
@@ -47,40 +47,42 @@ struct TableGrad : SpliceGrad<T> {
 void context_project(const Tensor& x, const Tensor& offsets, int64_t start, int64_t length,
                      const OptionalTensor& padding, const Tensor& out) {
   const Shape shape = matrix_shape("x", x);
-  const Splicing near = splicing(offsets, shape, start, length);
-  check_shape("padding", padding, {table_rows(near), shape.cols});
+  const Splicing window = splicing(offsets, shape, start, length);
+  check_shape("padding", padding, {table_rows(window), shape.cols});
   check_shape("out", out, {shape.rows, length * shape.cols});
   check_apart(out, {&x, &offsets, &padding});
   const PackedRows frames(x), table(padding ? padding : x);
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
-    splice(Project<T>{{{}, near, frames.view<T>()}, padding ? table.view<T>() : View<const T>{}}, out.view<T>());
+    splice(Project<T>{{{}, window, frames.view<T>()}, padding ? table.view<T>() : View<const T>{}}, out.view<T>());
   });
 }
 
-void context_project_grad(const Tensor& err, const Tensor& offsets, int64_t start, int64_t length, const Tensor& out) {
+void context_project_grad(const Tensor& grad_out, const Tensor& offsets, int64_t start, int64_t length,
+                          const Tensor& out) {
   const Shape shape = matrix_shape("out", out);
-  const Splicing near = splicing(offsets, shape, start, length);
-  check_shape("err", err, {shape.rows, length * shape.cols});
-  check_apart(out, {&err, &offsets});
-  const PackedRows errors(err);
-  dispatch_floating(err, [&](auto type) {
+  const Splicing window = splicing(offsets, shape, start, length);
+  check_shape("err", grad_out, {shape.rows, length * shape.cols});
+  check_apart(out, {&grad_out, &offsets});
+  const PackedRows gradients(grad_out);
+  dispatch_floating(grad_out, [&](auto type) {
     using T = typename decltype(type)::type;
-    splice(FrameGrad<T>{{{}, near, errors.view<T>()}}, out.view<T>());
+    splice(FrameGrad<T>{{{}, window, gradients.view<T>()}}, out.view<T>());
   });
 }
 
 // `out` is [B, table rows * D], in float32 or float64. Its column sums are the table's gradient.
-void context_padding_grads(const Tensor& err, const Tensor& offsets, int64_t start, int64_t length, const Tensor& out) {
-  const Shape shape = matrix_shape("err", err);
-  const Splicing near = splicing(offsets, {shape.rows, shape.cols / std::max<int64_t>(length, 1)}, start, length);
-  check_shape("err", err, {shape.rows, length * near.width});
-  check_shape("out", out, {near.offsets.count(), table_rows(near) * near.width});
-  check_apart(out, {&err, &offsets});
-  const PackedRows errors(err);
-  dispatch_floating(err, [&](auto type) {
+void context_padding_grads(const Tensor& grad_out, const Tensor& offsets, int64_t start, int64_t length,
+                           const Tensor& out) {
+  const Shape shape = matrix_shape("err", grad_out);
+  const Splicing window = splicing(offsets, {shape.rows, shape.cols / std::max<int64_t>(length, 1)}, start, length);
+  check_shape("err", grad_out, {shape.rows, length * window.width});
+  check_shape("out", out, {window.offsets.count(), table_rows(window) * window.width});
+  check_apart(out, {&grad_out, &offsets});
+  const PackedRows gradients(grad_out);
+  dispatch_floating(grad_out, [&](auto type) {
     using T = typename decltype(type)::type;
-    gather(TableGrad<T>{{{}, near, errors.view<T>()}}, out.view<Acc<T>>(), near.width);
+    gather(TableGrad<T>{{{}, window, gradients.view<T>()}}, out.view<Acc<T>>(), window.width);
   });
 }
 

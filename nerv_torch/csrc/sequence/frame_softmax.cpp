@@ -1,4 +1,4 @@
-// The softmax down each column of each sequence. Both directions sum up each column, and map the frames by those sums.
+// The softmax down each column of each sequence. Both passes reduce each column, and then map the frames by the result.
 #include "loops/columns.h"
 #include "softmax/normalizer.h"
 
@@ -17,7 +17,7 @@ struct Softmax : ColumnOp {
     A top, sum;  // of exp(x - top); once settled, its reciprocal
   };
 
-  // A finite start keeps minus infinity from meeting itself.
+  // The maximum starts finite, so that an input of minus infinity never gives infinity minus infinity.
   NERV_HD State none() const { return {std::numeric_limits<A>::lowest(), 0}; }
   NERV_HD State add(State state, int64_t, A x) const { return merge(state, {x, 1}); }
   static NERV_HD State merge(State a, State b) {
@@ -31,9 +31,9 @@ struct Softmax : ColumnOp {
 
 template <class A>
 struct SoftmaxGrad : ColumnSum<A> {
-  NERV_HD A add(A mean, int64_t, A y, A err) const { return mean + y * err; }
+  NERV_HD A add(A mean, int64_t, A y, A grad_out) const { return mean + y * grad_out; }
   NERV_HD A settled(A mean) const { return mean; }
-  NERV_HD A result(A mean, A y, A err) const { return y * (err - mean); }
+  NERV_HD A result(A mean, A y, A grad_out) const { return y * (grad_out - mean); }
 };
 
 template <template <class> class Rule, class... In>
@@ -50,11 +50,11 @@ void sequence_softmax(const Tensor& x, const Tensor& offsets, const Tensor& out)
   normalize<Softmax>(offsets, out, shape, PackedRows(x));
 }
 
-void sequence_softmax_grad(const Tensor& err, const Tensor& y, const Tensor& offsets, const Tensor& out) {
+void sequence_softmax_grad(const Tensor& grad_out, const Tensor& y, const Tensor& offsets, const Tensor& out) {
   const Shape shape = matrix_shape("y", y);
-  check_shape("err", err, shape);
-  check_apart(out, {&err, &y, &offsets});
-  normalize<SoftmaxGrad>(offsets, out, shape, PackedRows(y), PackedRows(err));
+  check_shape("err", grad_out, shape);
+  check_apart(out, {&grad_out, &y, &offsets});
+  normalize<SoftmaxGrad>(offsets, out, shape, PackedRows(y), PackedRows(grad_out));
 }
 
 }  // namespace

@@ -1,20 +1,22 @@
-// What strips_cuda.cuh leaves: sequences so far above the mean length that their teams would hold everything up.
-// These are cut into pieces for all the blocks, and read twice. One launch sums each piece up, and a second writes it.
+// The sequences that strips_cuda.cuh skips: those so far above the mean length that one block would delay the whole
+// launch. Each is cut into pieces for many blocks, and read twice. One launch reduces the pieces, and a second writes
+// them.
 //
-// The host does not know where they are. So the matrix is marked every few rows, closely enough for each outlier to
-// hold a mark, and there is a task for each mark and band of columns. An outlier's first marks stand for its pieces.
+// The host does not know where they are. So every `spacing`-th row is a mark, and the spacing is small enough for each
+// outlier to contain one. There is a task for each mark and band of columns. An outlier's n-th mark takes its n-th
+// piece.
 #pragma once
 
 #include "loops/access.cuh"
 #include "loops/columns.h"
-#include "sequence/board.cuh"
+#include "sequence/state_reduce.cuh"
 
 namespace nerv {
 namespace loops {
 
 constexpr int kPieceThreads = 256, kPieceBlocks = 4;  // for each SM
 constexpr int kBandVectors = 16, kPieceBytes = 64 << 10;
-constexpr int kMostPieces = 256;  // each merges the states of all
+constexpr int kMaxPieces = 256;  // each merges the states of all
 
 template <class T, size_t kInputs, class State>
 struct Outliers {
@@ -41,9 +43,9 @@ __device__ __forceinline__ Piece piece_of(const Plan& plan, int64_t task) {
   if (own.size() <= plan.longest) return {};
   const auto marks_before = [&](int64_t row) { return plan.spacing.divide(row + plan.spacing.value() - 1).quotient; };
   const int64_t number = mark - marks_before(own.begin), marks = marks_before(own.end) - marks_before(own.begin);
-  const int count = std::min<int64_t>({ceil_div(own.size(), plan.piece_rows), marks, kMostPieces});
+  const int count = std::min<int64_t>({ceil_div(own.size(), plan.piece_rows), marks, kMaxPieces});
   if (number < 0 || number >= count) return {};
-  return {share_of(own, number, count), mark, band * plan.band, static_cast<int>(number), count};
+  return {split_range(own, number, count), mark, band * plan.band, static_cast<int>(number), count};
 }
 
 template <bool kWrites, int N, class Op, class Plan, size_t... kInput>
@@ -54,28 +56,29 @@ __device__ __forceinline__ void take_piece(const Op& op, const Plan& plan, Piece
   constexpr int kInFlight = (N == 1 ? 8 : 4) / sizeof...(kInput);
   __shared__ State shared[kPieceThreads * N];
   const int cols = std::min<int64_t>(plan.out.cols - piece.left, plan.band), width = cols / N;
-  const int depth = kPieceThreads / width, level = threadIdx.x / width, col = threadIdx.x % width * N;
+  const int threads_per_col = kPieceThreads / width, thread_row = threadIdx.x / width, col = threadIdx.x % width * N;
   const auto each_row = [&](const auto& use) {
     NERV_ROLLED
-    for (int64_t row = piece.rows.begin + level; level < depth && row < piece.rows.end; row += kInFlight * depth) {
+    for (int64_t row = piece.rows.begin + thread_row; thread_row < threads_per_col && row < piece.rows.end;
+         row += kInFlight * threads_per_col) {
       Stored<T, N> x[kInFlight][sizeof...(kInput)];
       each_lane<kInFlight>([&](int n) {
-        const int64_t at = std::min(row + n * depth, piece.rows.end - 1);
+        const int64_t at = std::min(row + n * threads_per_col, piece.rows.end - 1);
         ((x[n][kInput] = load<N>(plan.in[kInput].row(at) + piece.left + col)), ...);
       });
       each_lane<kInFlight>([&](int n) {
-        if (row + n * depth < piece.rows.end) use(row + n * depth, x[n]);
+        if (row + n * threads_per_col < piece.rows.end) use(row + n * threads_per_col, x[n]);
       });
     }
   };
 
   State states[N];
   each_lane<N>([&](int k) { states[k] = op.none(); });
-  State* const posted = plan.states + (piece.mark - piece.number) * plan.out.cols + piece.left;
+  State* const partials = plan.states + (piece.mark - piece.number) * plan.out.cols + piece.left;
   if constexpr (kWrites) {
     NERV_ROLLED
-    for (int i = level; i < piece.count; i += depth)
-      each_lane<N>([&](int k) { states[k] = Op::merge(states[k], posted[i * plan.out.cols + col + k]); });
+    for (int i = thread_row; i < piece.count; i += threads_per_col)
+      each_lane<N>([&](int k) { states[k] = Op::merge(states[k], partials[i * plan.out.cols + col + k]); });
   } else {
     each_row([&](int64_t, const auto& x) {
       each_lane<N>([&](int k) { states[k] = op.add(states[k], 0, value_of(x[kInput][k])...); });
@@ -83,7 +86,7 @@ __device__ __forceinline__ void take_piece(const Op& op, const Plan& plan, Piece
   }
   __syncthreads();
   each_lane<N>([&](int k) { shared[threadIdx.x * N + k] = states[k]; });
-  Board<Op>{shared, cols}.merge_rows(depth);
+  SharedStates<Op>{shared, cols}.merge_rows(threads_per_col);
   if constexpr (kWrites) {
     each_lane<N>([&](int k) { states[k] = op.settled(shared[col + k]); });
     each_row([&](int64_t row, const auto& x) {
@@ -91,11 +94,11 @@ __device__ __forceinline__ void take_piece(const Op& op, const Plan& plan, Piece
                [&](int k) { return op.result(states[k], value_of(x[kInput][k])...); });
     });
   } else if (threadIdx.x < cols) {
-    posted[piece.number * plan.out.cols + threadIdx.x] = shared[threadIdx.x];
+    partials[piece.number * plan.out.cols + threadIdx.x] = shared[threadIdx.x];
   }
 }
 
-// Both launches start early, and look for their work while the one before them ends.
+// Both passes are programmatic dependent launches, and search for their pieces while the kernel before them ends.
 template <bool kWrites, int N, class Op, class T, size_t kInputs>
 __global__ void __launch_bounds__(kPieceThreads, kPieceBlocks)
     outliers_kernel(const Op op, const Outliers<T, kInputs, typename Op::State> plan) {
@@ -120,14 +123,16 @@ __global__ void __launch_bounds__(kPieceThreads, kPieceBlocks)
     }
   }
 
-  // Bad offsets leave some rows to no block, so all are written as NaN. One block's wait keeps the launches in order.
+  // With bad offsets some rows belong to no block, so all become NaN. Block 0 always waits, so that this kernel cannot
+  // end before the one that it depends on.
   bad = __syncthreads_or(bad);
   if (bad || blockIdx.x == 0) wait_for_prior_grid();
   for (int64_t i = threadIdx.x; bad && i < plan.out.rows * plan.out.cols; i += kPieceThreads)
     plan.out(i / plan.out.cols, i % plan.out.cols) = not_a_number<T>();
 }
 
-// The kernel before these must not have started early. If it left any outliers, it must have freed no workspace.
+// These kernels overlap the one before them. So that one must not itself be a programmatic dependent and, if it skips
+// outliers, must have freed no workspace, which the allocator could hand out again here.
 template <int N, class Op, class T, size_t kInputs>
 void launch_outliers(const Op& op, const Offsets& offsets, int64_t longest, const View<T>& out,
                      const std::array<View<const T>, kInputs>& in) {

@@ -1,4 +1,4 @@
-// One row from each sequence, and the adjoint, which spreads that row's error over the sequence.
+// One row from each sequence, and the adjoint, which spreads that row's gradient over the sequence.
 #include "common/logarithm.h"
 #include "loops/sequences.h"
 #include "sequence/scaled.h"
@@ -32,11 +32,12 @@ struct Total : ColumnSum<A> {
   }
 };
 
-// Sequences of a few frames on average are pooled by a gather: the output is a large part of the traffic, and is best
-// written in vectors. It goes through a sequence frame by frame, so a long one among them is done afterwards.
-constexpr int kShortFrames = 8, kMostGathered = 128;
+// If the mean length is a few frames, a gather pools the sequences: the output is then a large part of the traffic, and
+// is best written in vectors. One thread loops over all of a sequence's frames, so long ones are left to
+// reduce_sequences.
+constexpr int kShortFrames = 8, kMaxGathered = 128;
 
-NERV_HD int gathered(Range rows) { return rows.size() > kMostGathered ? 0 : static_cast<int>(rows.size()); }
+NERV_HD int gathered(Range rows) { return rows.size() > kMaxGathered ? 0 : static_cast<int>(rows.size()); }
 
 template <class T, class A = Acc<T>>
 struct ShortTotal : LaneGatherOp {
@@ -60,7 +61,7 @@ struct ShortTotal : LaneGatherOp {
   template <int N>
   NERV_HD Lanes<A, N> elements(const Run& run, int64_t i) const {
     Lanes<A, N> sum = all_lanes<N>(A(0));
-    fold<N>(run.first + i, x.row_stride, run.frames, [&](int, int k, A term) { sum.at[k] += term; });
+    read_strided<N>(run.first + i, x.row_stride, run.frames, [&](int, int k, A term) { sum.at[k] += term; });
     return lanes<N>([&](int k) { return sum[k] * run.weight; });
   }
 };
@@ -86,7 +87,7 @@ struct ShortLargest : LaneGatherOp {
   NERV_HD Lanes<A, N> elements(const Run& run, int64_t i) const {
     Lanes<A, N> top = all_lanes<N>(unless_empty_or_bad({0, run.frames}, -kInfinity<A>));
     Lanes<int32_t, N> rows = all_lanes<N>(run.first);
-    fold<N>(x.row(run.first) + i, x.row_stride, run.frames, [&](int j, int k, A value) {
+    read_strided<N>(x.row(run.first) + i, x.row_stride, run.frames, [&](int j, int k, A value) {
       const bool better = beats(value, top[k]);
       top.at[k] = better ? value : top[k], rows.at[k] = better ? run.first + j : rows[k];
     });
@@ -95,7 +96,7 @@ struct ShortLargest : LaneGatherOp {
   }
 };
 
-// The maximum alone, at a quarter of the instructions that its row would cost.
+// The maximum without its argmax, which takes a quarter of the instructions.
 template <class T, class A = Acc<T>>
 struct Top : ColumnOp {
   using State = A;
@@ -149,7 +150,7 @@ struct Chosen : GatherOp {
 
 template <class T>
 struct Spread : ScaledGather {
-  View<const T> err;
+  View<const T> grad_out;
   Offsets offsets;
   Mode mode;
 
@@ -157,33 +158,33 @@ struct Spread : ScaledGather {
     const Owner own = offsets.owner(row);
     if (own.size() < 0) return Scaled<T>::bad();
     if (mode >= kFirst && row != chosen_row(mode, own)) return Scaled<T>::zeros();
-    return {err.row(own.number), weight_of_a_frame<Acc<T>>(mode, own.size())};
+    return {grad_out.row(own.number), weight_of_a_frame<Acc<T>>(mode, own.size())};
   }
 };
 
 template <class T>
 struct SpreadToLargest : LaneGatherOp {
-  View<const T> err;
+  View<const T> grad_out;
   View<const int32_t> argmax;
   Offsets offsets;
 
   struct Run {
-    const T* err;  // null if the offsets are bad
+    const T* grad_out;  // null if the offsets are bad
     const int32_t* argmax;
     int32_t row;
   };
 
   NERV_HD Run run(int64_t row, int64_t) const {
     const Owner own = offsets.owner(row);
-    return own.size() < 0 ? Run{} : Run{err.row(own.number), argmax.row(own.number), static_cast<int32_t>(row)};
+    return own.size() < 0 ? Run{} : Run{grad_out.row(own.number), argmax.row(own.number), static_cast<int32_t>(row)};
   }
 
   template <int N>
   NERV_HD Lanes<Acc<T>, N> elements(const Run& run, int64_t i) const {
-    if (!run.err) return all_lanes<N>(not_a_number<Acc<T>>());
-    const auto errors = read<N>(run.err + i);
+    if (!run.grad_out) return all_lanes<N>(not_a_number<Acc<T>>());
+    const auto gradients = read<N>(run.grad_out + i);
     const auto rows = read<N>(run.argmax + i);
-    return lanes<N>([&](int k) { return rows[k] == run.row ? errors[k] : 0; });
+    return lanes<N>([&](int k) { return rows[k] == run.row ? gradients[k] : 0; });
   }
 };
 
@@ -208,7 +209,7 @@ void sequence_pool(const Tensor& x, const Tensor& offsets, int64_t code, const T
     const View<const T> in = frames.view<T>();
     if (mode > kMax) return gather(Chosen<T>{{}, in, sequences, mode}, pooled, shape.cols);
     const bool few = x.size(0) <= kShortFrames * shape.rows && (!rows || rows.col_stride == 1);
-    const int64_t done = few ? kMostGathered : 0;
+    const int64_t done = few ? kMaxGathered : 0;
     if (mode < kMax) {
       if (few) gather(ShortTotal<T>{{}, in, sequences, mode}, pooled, shape.cols);
       return reduce_sequences(Total<T>{{}, mode, pooled}, sequences, in, done);
@@ -223,21 +224,21 @@ void sequence_max(const Tensor& x, const Tensor& offsets, const Tensor& out, con
   sequence_pool(x, offsets, kMax, out, argmax);
 }
 
-void sequence_pool_grad(const Tensor& err, const Tensor& offsets, int64_t code, const OptionalTensor& argmax,
+void sequence_pool_grad(const Tensor& grad_out, const Tensor& offsets, int64_t code, const OptionalTensor& argmax,
                         const Tensor& out) {
   const Offsets sequences(offsets, matrix_shape("out", out).rows);
   const Shape shape{sequences.count(), out.size(1)};
   const Mode mode = checked_mode(code, out);
   NERV_CHECK(mode != kMax || argmax, "max needs the argmax");
-  check_shape("err", err, shape);
+  check_shape("err", grad_out, shape);
   check_shape("argmax", argmax, shape);
-  check_apart(out, {&err, &offsets, &argmax});
-  const PackedRows errors(err);
-  dispatch_floating(err, [&](auto type) {
+  check_apart(out, {&grad_out, &offsets, &argmax});
+  const PackedRows gradients(grad_out);
+  dispatch_floating(grad_out, [&](auto type) {
     using T = typename decltype(type)::type;
-    if (mode != kMax) return gather(Spread<T>{{}, errors.view<T>(), sequences, mode}, out.view<T>(), shape.cols);
+    if (mode != kMax) return gather(Spread<T>{{}, gradients.view<T>(), sequences, mode}, out.view<T>(), shape.cols);
     const PackedRows rows(argmax);
-    gather(SpreadToLargest<T>{{}, errors.view<T>(), rows.view<int32_t>(), sequences}, out.view<T>(), shape.cols);
+    gather(SpreadToLargest<T>{{}, gradients.view<T>(), rows.view<int32_t>(), sequences}, out.view<T>(), shape.cols);
   });
 }
 

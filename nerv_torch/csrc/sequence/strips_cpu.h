@@ -1,4 +1,4 @@
-// The CPU side of sequence_softmax. One pass sums the columns up, and a second writes the frames.
+// The CPU side of sequence_softmax. One pass reduces the columns, and a second writes the frames.
 #pragma once
 
 #include <memory>

@@ -5,9 +5,9 @@
 namespace nerv {
 namespace {
 
-// The vectors beside the logits. Each may be absent. `err` scales a row's gradient.
+// The operands with one value for each row. Each may be absent. `grad_out` scales a row's gradient.
 struct PerRow {
-  Cells mask, err, loss, argmax;
+  Cells mask, grad_out, loss, argmax;
 
   template <class A>
   struct Weight {
@@ -18,7 +18,7 @@ struct PerRow {
 
   template <class A>
   NERV_HD Weight<A> weight(int64_t row) const {
-    return {row, !mask || mask.get<int>(row), err ? err.get<A>(row) : 1};
+    return {row, !mask || mask.get<int>(row), grad_out ? grad_out.get<A>(row) : 1};
   }
 
   template <class A>
@@ -45,7 +45,7 @@ struct HardLabels {
 
   struct Writer {
     Probability<A> probability;
-    Exception<A> exception;
+    SpecialColumn<A> special_column;
     bool live;
 
     NERV_HD A operator()(A x) const {
@@ -88,7 +88,7 @@ struct SoftLabels {
     Normalizer<A> softmax;
     A mass, gap;
 
-    // The gap below a larger maximum.
+    // `gap` is sum(y * (maximum - x)), and `mass` is sum(y). This gives the gap for a larger maximum, `shift`.
     NERV_HD A gap_below(A shift) const { return gap + mass * (shift - softmax.shift()); }
   };
 
@@ -123,17 +123,17 @@ struct SoftLabels {
   }
 };
 
-void cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& mask, const Tensor& err,
+void cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& mask, const Tensor& grad_out,
                    const Tensor& loss, const Tensor& argmax, const Tensor& grad) {
   const Shape shape = matrix_shape("logits", logits);
   NERV_CHECK(shape.cols > 0 || shape.rows == 0, "there are no classes in ", logits);
   const Dtype loss_dtype = logits.dtype() == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
   NERV_CHECK(!loss || loss.dtype() == loss_dtype, "the loss of ", logits, " must be ", name_of(loss_dtype), ", got ",
              loss);
-  const PerRow vectors{mask_cells(mask, shape.rows), column_cells("err", err, shape.rows),
+  const PerRow vectors{mask_cells(mask, shape.rows), column_cells("err", grad_out, shape.rows),
                        column_cells("loss", loss, shape.rows), position_cells("argmax", argmax, shape)};
   check_same_or_apart(grad, {&logits});
-  check_apart(grad, {&labels, &mask, &err, &loss, &argmax});
+  check_apart(grad, {&labels, &mask, &grad_out, &loss, &argmax});
   check_apart(loss, {&logits, &labels, &argmax});
   check_apart(argmax, {&logits, &labels});
 
@@ -164,8 +164,8 @@ void softmax_ce(const Tensor& logits, const Tensor& labels, const Tensor& loss) 
   cross_entropy(logits, labels, Tensor(), Tensor(), loss, Tensor(), Tensor());
 }
 
-void softmax_ce_grad(const Tensor& err, const Tensor& logits, const Tensor& labels, const Tensor& out) {
-  cross_entropy(logits, labels, Tensor(), err, Tensor(), Tensor(), out);
+void softmax_ce_grad(const Tensor& grad_out, const Tensor& logits, const Tensor& labels, const Tensor& out) {
+  cross_entropy(logits, labels, Tensor(), grad_out, Tensor(), Tensor(), out);
 }
 
 }  // namespace

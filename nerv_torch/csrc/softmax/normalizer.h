@@ -6,13 +6,12 @@
 
 namespace nerv {
 
-// exp(x) for x <= 0 or NaN, which needs less care than the general one.
+// exp(x) for x <= 0 or NaN, which needs no test for overflow.
 NERV_HD double falloff(double x) { return exp(x); }
 
 NERV_HD float falloff(float x) {
 #ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-  return x;
+  return exp2_approx(x * 1.44269504f);
 #else
   const SplitExp e(x < -87.f ? -87.f : x);
   return x < -87.f ? 0.f : e.power + e.power * e.rest;

@@ -30,7 +30,7 @@ struct Chosen {
 template <class T>
 struct HardGrad : GatherOp {
   Chosen<Acc<T>> chosen;
-  Cells err;
+  Cells grad_out;
 
   struct Run {
     int64_t col;
@@ -39,7 +39,7 @@ struct HardGrad : GatherOp {
 
   NERV_HD Run run(int64_t row, int64_t) const {
     const auto own = chosen.of(row);
-    const T grad = static_cast<T>(-err.get<Acc<T>>(row) / own.probability);
+    const T grad = static_cast<T>(-grad_out.get<Acc<T>>(row) / own.probability);
     return {own.col, grad, own.col < 0 ? grad : T(0)};
   }
   NERV_HD T element(const Run& run, int64_t col) const { return col == run.col ? run.hot : run.cold; }
@@ -69,8 +69,8 @@ struct SoftLoss : RowOp {
 
 struct SoftGrad {
   template <class A>
-  NERV_HD A operator()(A p, A y, A err) const {
-    return -err * y / unless_both_zero(p, y);
+  NERV_HD A operator()(A p, A y, A grad_out) const {
+    return -grad_out * y / unless_both_zero(p, y);
   }
 };
 
@@ -93,16 +93,17 @@ void cross_entropy(const Tensor& p, const Tensor& labels, const Tensor& out) {
   });
 }
 
-void cross_entropy_grad(const Tensor& err, const Tensor& p, const Tensor& labels, const Tensor& out) {
+void cross_entropy_grad(const Tensor& grad_out, const Tensor& p, const Tensor& labels, const Tensor& out) {
   const Shape shape = matrix_shape("p", p);
-  check_apart(out, {&err, &p, &labels});
+  check_apart(out, {&grad_out, &p, &labels});
   dispatch_floating(p, [&](auto type) {
     using T = typename decltype(type)::type;
     const View<T> grad = matrix<T>("out", out, shape);
     if (are_soft(labels, p)) {
-      map(SoftGrad{}, grad, p.view<const T>(), labels.view<const T>(), every_col<Acc<T>>("err", err, shape));
+      map(SoftGrad{}, grad, p.view<const T>(), labels.view<const T>(), every_col<Acc<T>>("err", grad_out, shape));
     } else {
-      gather(HardGrad<T>{{}, chosen<Acc<T>>(p, labels, shape), column_cells("err", err, shape.rows)}, grad, shape.cols);
+      gather(HardGrad<T>{{}, chosen<Acc<T>>(p, labels, shape), column_cells("err", grad_out, shape.rows)}, grad,
+             shape.cols);
     }
   });
 }

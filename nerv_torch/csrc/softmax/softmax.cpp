@@ -22,7 +22,7 @@ struct Softmax : RowOp {
   }
 };
 
-// y * (err - sum(err * y))
+// y * (grad_out - sum(grad_out * y))
 template <class A>
 struct SoftmaxGrad : RowOp {
   using State = A;
@@ -30,12 +30,12 @@ struct SoftmaxGrad : RowOp {
 
   struct Writer {
     A mean;
-    NERV_HD A operator()(A y, A err) const { return y * (err - mean); }
+    NERV_HD A operator()(A y, A grad_out) const { return y * (grad_out - mean); }
   };
 
   template <class Part>
   NERV_HD A summarize(Part& part) const {
-    return part.sum([](A y, A err) { return y * err; });
+    return part.sum([](A y, A grad_out) { return y * grad_out; });
   }
   static NERV_HD A merge(A a, A b) { return a + b; }
   NERV_HD Writer finish(int64_t, A mean, bool) const { return {mean}; }
@@ -53,13 +53,13 @@ void softmax(const Tensor& x, const Tensor& out, const OptionalTensor& argmax) {
   });
 }
 
-void softmax_grad(const Tensor& err, const Tensor& y, const Tensor& out) {
+void softmax_grad(const Tensor& grad_out, const Tensor& y, const Tensor& out) {
   const Shape shape = matrix_shape("y", y);
-  check_same_or_apart(out, {&err, &y});
+  check_same_or_apart(out, {&grad_out, &y});
   dispatch_floating(y, [&](auto type) {
     using T = typename decltype(type)::type;
     rewrite_rows(SoftmaxGrad<Acc<T>>{}, matrix<T>("out", out, shape), y.view<const T>(),
-                 matrix<const T>("err", err, shape));
+                 matrix<const T>("err", grad_out, shape));
   });
 }
 
