@@ -6,6 +6,7 @@ import copy
 import warnings
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -123,12 +124,12 @@ class Case:
                 raise AssertionError(f"the {name} is {error:.2g} from the float64 result, where {allowed:g} is allowed")
         return max(errors.values())
 
-    def handed_to_cudnn(self) -> bool:
+    def handed_to_cudnn(self, training: bool = True) -> bool:
         """Whether our module calls cuDNN for this case, so that its time is not that of our kernels."""
-        nodes: list[Any] = [self._forward(self.ours, self.x, self.states)().grad_fn]
-        for node in nodes:
-            nodes += [source for source, _ in node.next_functions if source and source not in nodes]
-        return any(node.name().startswith("CudnnRnn") for node in nodes)
+        module = self.ours
+        with mock.patch.object(module, "_forward_by_torch", wraps=module._forward_by_torch) as by_torch:
+            (self.training if training else self.inference)(module)()
+        return by_torch.called
 
     def _forward(self, module: torch.nn.Module, x: Tensor, states: list[Tensor], **options: Any) -> Any:
         """A call that gives the output tensor. It does little else, because the host's time is measured too."""

@@ -29,9 +29,10 @@ def pays(x: Tensor, weights: Sequence[Any], layout: Layout, dtype: torch.dtype) 
         return False
     (gate_rows, outputs), rows = weights[1].shape, x.shape[:-1].numel()
     hidden, steps = gate_rows // 4, len(x) if starts is None else len(starts) - 1
-    latency_bound = hidden <= 128 or (hidden <= 1024 and rows <= 64 * steps)
-    long = steps >= 64 and rows >= 6 * hidden
-    return latency_bound and long and 4 * outputs >= hidden and extension.gpu(x.get_device()).has_mma
+    if steps < 64 or rows < 6 * hidden or 4 * outputs < hidden or (hidden > 128 and rows > 64 * steps):
+        return False
+    gpu = extension.gpu(x.get_device())
+    return gpu.has_mma and hidden <= (1024 if gpu.has_clusters and gpu.sm_count >= 128 else 512)
 
 
 def forward(

@@ -29,7 +29,7 @@ _backward = kernel(
 # direction.h there calls `extra` and `middle`.
 CELLS = {"rnn": (1, 0, 0), "lstm": (4, 1, 0), "lstmp": (4, 1, 1), "gru": (3, 1, 0), "gru_before": (3, 0, 1)}
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "identity")
-PATHS = ("fastest", "stepped", "persistent16", "persistent32", "narrow", "streamed")
+PATHS = ("fastest", "stepped", "persistent16", "persistent32", "compact", "narrow", "streamed")
 _KINDS, _SHAPES = list(CELLS), list(CELLS.values())
 _UNIT_MULTIPLE = 32
 

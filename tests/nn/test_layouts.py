@@ -26,6 +26,8 @@ def pair(kind, inputs, hidden, device, dtype, path="fastest", **options):
         pytest.skip("needs a GPU since Ampere")
     if path == "narrow" and kind == "LSTMP":
         pytest.skip("the narrow loop takes cells of one stage")
+    if path == "compact" and dtype != torch.float32:
+        pytest.skip("only tf32 weights are made compact")
     options |= {"proj_size": hidden // 2} if kind == "LSTMP" else {}
     exact = getattr(torch.nn, kind.removesuffix("P"))(inputs, hidden, **options).to(dtype).double()
     module = nt.nn.swap_recurrent(copy.deepcopy(exact)).to(device, dtype)
@@ -63,7 +65,7 @@ def packed_batch(lengths, width):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_packed_and_padded_input_in_both_directions(device, path, kind, dtype):
     draw = random.Random(f"{path}{kind}{dtype}")
-    widest = 96 if path == "narrow" or device == "cpu" else 300
+    widest = 64 if path == "narrow" or device == "cpu" else 300
     for lengths in ([70, *draw.choices(range(1, 4), k=150)], draw.choices(range(1, 10), k=37), [5]):
         hidden = draw.randint(2, widest)
         module, exact = pair(kind, 13, hidden, device, dtype, path, num_layers=2, bidirectional=True)

@@ -99,6 +99,33 @@ def test_the_streamed_loop_on_drawn_shapes(cell, dtype, by_columns):
         assert_near(got, stepped_in_float64(cell, args), TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("cell", MAIN)
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_compact_weights_on_drawn_shapes(cell, by_columns):
+    draw = random.Random(f"{cell}{by_columns}")
+    for width, batch in [(1800, 9), (1024, 32), (draw.randint(1, 64), 300), (draw.randint(65, 1000), 3)]:
+        args = fitting_problem(cell, "compact", 4, batch, width, 11, torch.float32, masks=True, reverse=by_columns)
+        turned = {k: args[k].t().contiguous().t() for k in ("w_hh", "w_proj") if k in args and by_columns}
+        got = run(ours(cell), args | turned | {"path": "compact"})
+        assert_near(got, stepped_in_float64(cell, args), TOLERANCES[torch.float32])
+
+
+def test_compact_weights_are_exactly_tf32_whatever_the_size_of_a_row():
+    """One step of a linear RNN from one-hot states gives the weights back."""
+    weight = torch.randn(256, 256, device="cuda").sign() * torch.rand(256, 256, device="cuda").mul(-24).exp2()
+    weight *= torch.linspace(-30, 100, 256, device="cuda").exp2()[:, None]
+    args = {"x": torch.zeros(1, 256, 256, device="cuda"), "w_ih": None, "w_hh": weight, "activation": "identity"}
+    args |= {"h0": torch.eye(256, device="cuda"), "precision": "tf32"}
+    assert torch.equal(ours("rnn")(**args, path="compact")[0], ours("rnn")(**args, path="persistent16")[0])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_narrow_loop_past_its_table_of_steps(reverse):
+    args = smooth_problem("lstm", 257, 11, 40, 8, torch.float32, masks=True, reverse=reverse)
+    got = run(ours("lstm"), args | {"path": "narrow"})
+    assert_near(got, stepped_in_float64("lstm", args), TOLERANCES[torch.float32])
+
+
 @pytest.mark.parametrize(("cell", "width"), [("lstm", 1150), ("gru", 1280), ("rnn", 1376), ("rnn", 2100)])
 def test_a_run_of_several_rounds(cell, width):
     args = fitting_problem(cell, "persistent16", 3, 20, width, 8, torch.float32, masks=True)
@@ -120,7 +147,7 @@ def test_the_loops_alone_against_the_cpu(kind, dtype, path):
     """No library GEMM runs on the GPU, so racecheck can follow all of this. A block has several tiles."""
     if path == "narrow" and kind in ("lstmp", "gru_before"):
         pytest.skip("the narrow loop takes cells of one stage")
-    steps, batch, hidden, gates = 2, 400, 70, recurrent_pass.CELLS[kind][0]
+    steps, batch, hidden, gates = 2, 400, 50 if path == "narrow" else 70, recurrent_pass.CELLS[kind][0]
     outputs = 40 if kind == "lstmp" else hidden
     x, dy = torch.randn(steps, batch, gates * hidden), torch.randn(steps, batch, outputs)
     weights = [torch.randn(gates * hidden, outputs) / 9, *[torch.randn(outputs, hidden) / 9] * (kind == "lstmp")]
@@ -169,14 +196,16 @@ def test_a_layer_too_wide_for_the_chip_takes_another_loop():
         ("lstm", torch.bfloat16, "persistent32"),
         ("lstmp", torch.float32, "persistent16"),
         ("lstmp", torch.float32, "streamed"),
+        ("lstm", torch.float32, "compact"),
         ("gru", torch.float16, "narrow"),
     ],
-    ids=["lstm", "lstmp", "streamed", "narrow"],
+    ids=["lstm", "lstmp", "streamed", "compact", "narrow"],
 )
 def test_a_thousand_replays_on_changing_inputs_beside_a_busy_stream(cell, dtype, path, steps):
     """A word left by the last launch would be right if the input repeated, so the inputs take turns."""
-    width = 128 if path == "narrow" else 512
-    problems = [smooth_problem(cell, steps, 32, width, 64, dtype, masks=True) for _ in range(3)]
+    problems = [
+        smooth_problem(cell, steps, 32, 128 if path == "narrow" else 512, 64, dtype, masks=True) for _ in range(3)
+    ]
     static = {k: v.clone() if torch.is_tensor(v) else v for k, v in problems[0].items()} | {"path": path}
     expected = [run(ours(cell), args | {"path": path}) for args in problems]
     for got, args in zip(expected, problems, strict=True):

@@ -39,6 +39,12 @@ class Mbarrier {
     }
   }
 
+  // For a long wait, in which a spinning warp would take issue slots and shared memory bandwidth from working ones.
+  __device__ void wait_idly(uint32_t phase) {
+    if constexpr (kCompiled.has_clusters) return wait(phase);
+    while (!ptx::mbarrier_test_wait_parity(&state_, phase & 1)) __nanosleep(100);
+  }
+
   // Also orders what other blocks have written to this one's shared memory. A plain acquire at cluster scope would
   // invalidate L1 as well. The fence is no instruction at all, so toolkits that lack it give the same code.
   __device__ void wait_for_cluster(uint32_t phase) {

@@ -69,7 +69,10 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, Value value) {
   if constexpr (sizeof(Value) == 8) NERV_STORE("b64", "l", uint64_t);
 #undef NERV_STORE
   if constexpr (sizeof(Value) == 16) {
-    if (wanted) *static_cast<Value*>(to) = value;
+    const uint4 words = nerv::bit_cast<uint4>(value);
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1,%2,%3,%4}; }" ::"l"(to),
+        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(static_cast<int>(wanted)));
   }
 }
 

@@ -16,7 +16,7 @@ bool is_int64_vector(const Tensor& tensor) {
 Arguments::Arguments(const Tensor& x, const TensorList& weights, const Tensor& lengths, const Tensor& reset,
                      const Tensor& starts, const std::vector<int64_t>& settings, double cell_clip, int64_t run)
     : x(x), weights(weights), cell_clip(cell_clip), directions(weights.size() / Weights::kCount), run(run) {
-  constexpr int64_t kChoices[] = {5, 4, 4, 4, 2, 2, 2, 6};
+  constexpr int64_t kChoices[] = {5, 4, 4, 4, 2, 2, 2, 7};
   NERV_CHECK(settings.size() == std::size(kChoices), "expected ", std::size(kChoices), " settings, got ",
              settings.size());
   for (size_t i = 0; i < settings.size(); ++i) {

@@ -28,7 +28,8 @@ struct Budget {
   int tiles;     // of 16 rows
   int longest;   // the most chunks of the vector that are in registers at a time, which is one round
   int work;      // sets of eight registers for those chunks and the accumulators
-  int resident;  // fragments in registers, at eight registers each
+  int resident;  // fragments in registers
+  bool compact;  // tf32 weights are kept as compact fragments, in four registers and not eight
 
   // The warps' share of K, in chunks. Up to `longest` it is a power of two, because each has its own copy of the loop.
   constexpr int run_for(int chunks) const {
@@ -38,6 +39,8 @@ struct Budget {
     return run < least ? round_up(least, blocks) : run;
   }
 
+  constexpr int fragment_bytes() const { return compact ? 512 : 1024; }
+
   // The fragments of a run that are in shared memory.
   constexpr int slots(int run) const { return std::max(run * tiles - resident, 0); }
 };
@@ -46,15 +49,16 @@ struct Budget {
 // and about nine on the work. In tf32 the weights need all the room that they can get, except in a wide stage on
 // Hopper, which gains more from having its long vector in flight.
 template <class S, class First>
-constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, int stages) {
+constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, bool compact, int stages) {
   const int blocks = S::kWide && gpu.has_clusters ? 2 : 1, parts = S::kAccumulators * blocks,
             tiles = parts * units / 16;
   const bool tight = element_bytes == 4 && units == 16, deep = tight && First::kWide && gpu.has_wgmma;
   const int longest = deep && S::kWide ? 16 : tiles > 4 ? 4 : 8;
-  const int work = deep ? 12 : stages == 2 ? 10 : tight ? 8 : 9;
-  const int weights = mma_registers(gpu, units) / 8 - 3 - work;
+  const int work = deep ? 12 : stages == 2 ? 10 - compact : tight ? 8 : 9;
+  const int sets = mma_registers(gpu, units) / 8 - 3 - work,
+            weights = compact ? 2 * (sets - 1) : sets;  // one for scales
   const int later = std::min(2, weights / 2), own = std::is_same_v<S, First> ? weights - later * (stages - 1) : later;
-  return {blocks, parts, tiles, longest, work, std::min(own, longest * tiles)};
+  return {blocks, parts, tiles, longest, work, std::min(own, (1 + compact) * longest * tiles), compact};
 }
 
 // One MMA warp's accumulators of one part, in floats. The gaps spread a warp's accesses over all banks.

@@ -37,7 +37,7 @@ __device__ __forceinline__ void run_cell_pass(const Program<T>& program, const W
 
   for (int task = thread; task < across * min(at_once, own.count); task += threads) {
     const int u = task % across * N, first = task / across;
-    Group units(program, io, u);
+    Group units(program, io, program.options, u);
     units.load_sums(first);
     for (int b = first; b < own.count; b += at_once) {
       const auto reads = units.read(own.first + b);

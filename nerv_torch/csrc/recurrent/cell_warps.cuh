@@ -16,9 +16,6 @@ struct StepRows {
   int now, next, far, streams;
 };
 
-// What a cell thread knows of its stream in one step, a bit each.
-enum StepBit { kLive = 1, kCut = 2, kHasRow = 4, kPublishes = 8 };
-
 // One stage's reads and step bits, on their way to a cell thread.
 template <class T, int kUnits, class S>
 class Feed : CellPlace<kUnits> {
@@ -49,19 +46,14 @@ class Feed : CellPlace<kUnits> {
 
   // For kFlagSteps iterations from `first` on. A stream's threads share the work.
   __device__ __forceinline__ void fetch_bits(int first) const {
-    const Schedule& schedule = program_.schedule;
     uint8_t* to = bits_ + unit;
     __syncwarp();
     share.each_tile(share.end, [&](int tile) {
       const int b = share.stream(tile, slot);
       int fetched[kFlagSteps / kUnits];
       NERV_UNROLL
-      for (int j = 0; j < kFlagSteps / kUnits; ++j) {
-        const int i = min(first + j * kUnits + unit, schedule.steps - 1);
-        const Flags flags = schedule.flags(program_.time(i), b);
-        fetched[j] = flags.live * kLive | flags.cut * kCut | (b < program_.rows(i).count) * kHasRow |
-                     (b < program_.published_rows(i, S::kEmits).count) * kPublishes;
-      }
+      for (int j = 0; j < kFlagSteps / kUnits; ++j)
+        fetched[j] = step_bits<S>(program_, min(first + j * kUnits + unit, program_.schedule.steps - 1), b);
       NERV_UNROLL
       for (int j = 0; j < kFlagSteps / kUnits; ++j) to[j * kUnits] = share.has(tile, slot) ? fetched[j] : 0;
       to += kTileBytes;
@@ -105,7 +97,8 @@ class CellThread : CellPlace<kUnits> {
   }
 
   template <class S>
-  __device__ __forceinline__ void step(Feed<T, kUnits, S>& feed, uint32_t iteration, StepRows rows) {
+  __device__ __forceinline__ void step(Feed<T, kUnits, S>& feed, const Options<float>& options, uint32_t iteration,
+                                       StepRows rows) {
     const Share& share = feed.share;
     const int end = share.end_with(rows.streams), u = share.unit + unit;
     const int published = S::kEmits && program_.schedule.packed() ? rows.next : rows.now;
@@ -123,7 +116,7 @@ class CellThread : CellPlace<kUnits> {
       feed.prefetch(rows.far + stream);
 
       consumer_.template consume<S>(unit_.accumulator);
-      S::run(nerv::bit_cast<Options<float, true>>(program_.options), unit_);
+      S::run(nerv::bit_cast<Options<float, true>>(options), unit_);
       NERV_UNROLL
       for (int k = 0; k < S::kPublished; ++k)
         publish(feed.io.writes[k].at32(published + stream, u), unit_.out[k], bits & kPublishes);

@@ -18,8 +18,8 @@ class Choice {
       if (program.schedule.rows == 0 || !current_gpu().has_mma || (sizeof(T) == 4 && !tf32)) return;
       consider(wanted, Path::kNarrow, plan_narrow(program, directions));
       if (const auto tiling = plan_streamed(program); consider(wanted, Path::kStreamed, tiling)) tiling_ = *tiling;
-      for (const Path path : {Path::kPersistent16, Path::kPersistent32}) {
-        const auto placement = plan_persistent(program, directions, path == Path::kPersistent16 ? 16 : 32);
+      for (const Path path : {Path::kPersistent16, Path::kPersistent32, Path::kCompact}) {
+        const auto placement = plan_persistent(program, directions, path);
         if (consider(wanted, path, placement)) placement_ = *placement;
       }
     }
@@ -29,7 +29,7 @@ class Choice {
   // False if the wanted loop cannot run the program.
   explicit operator bool() const { return path_ != Path::kFastest; }
   const Estimate& estimate() const { return best_; }
-  bool polls() const { return path_ == Path::kPersistent16 || path_ == Path::kPersistent32; }
+  bool polls() const { return Path::kPersistent16 <= path_ && path_ <= Path::kCompact; }
 
   // As many programs as `estimate().directions`.
   void run(const Programs<T>& programs, const Tensor& neighbour) const {

@@ -15,7 +15,6 @@ constexpr int kChunk = 64 / sizeof(T);
 
 // 16 rows by one chunk, for two instructions: 1 KB, or 8 registers of a warp.
 using Fragment = uint4[2];
-constexpr int kFragmentBytes = sizeof(Fragment) * kWarp;
 
 // The fragment at `first_row` and `chunk` of `weight`, whose rows or columns are contiguous. Past K it is zero.
 // Rows 2g and 2g + 1 become the instruction's rows g and g + 8, so that a lane's loads are at least a word wide in
@@ -50,10 +49,36 @@ __device__ __forceinline__ void load_fragment(const View<const T>& weight, int f
   fragment[1] = {rounded(upper.z), rounded(lower.z), rounded(upper.w), rounded(lower.w)};
 }
 
-// `load_fragment` has 32-bit offsets.
-template <class T>
-bool offsets_fit_32_bits(const View<const T>& weight) {
-  return std::max(weight.rows * weight.row_stride, weight.cols * weight.col_stride) <= UINT32_MAX;
+// Compact fragments: tf32 weights in half the space. tf32 and fp16 have the same 10 bits of mantissa, and differ only
+// in their range. So each row is scaled by a power of two that brings its largest weight to the top of fp16's range.
+// That is exact for every weight above 2^-28 of the largest, and off by at most 2^-39 of the largest for the others.
+
+// For a row whose largest finite weight has these exponent bits. The scale stops at 2^54, so that accumulators keep
+// most of their range.
+__device__ __forceinline__ float compact_scale(uint32_t largest) {
+  return __uint_as_float((127 + 14 + 127 - clamp(largest >> 23, 127u - 40, 254u)) << 23);
 }
+
+// `scales` are for the upper and the lower row.
+__device__ __forceinline__ uint2 compact(const uint4& words, float2 scales) {
+  const auto pair = [&](uint32_t upper, uint32_t lower) {
+    return to_operand<Half>(__uint_as_float(upper & kTf32Bits) * scales.x,
+                            __uint_as_float(lower & kTf32Bits) * scales.y);
+  };
+  return {pair(words.x, words.y), pair(words.z, words.w)};
+}
+
+// Volatile, or the compiler would expand the weights once, before the time loop.
+__device__ __forceinline__ uint4 expand(const uint2& halves) {
+  uint4 words;
+  asm volatile(
+      "{ .reg .b16 x, y, z, w; mov.b32 {x, y}, %4; mov.b32 {z, w}, %5;"
+      "  cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; cvt.f32.f16 %2, z; cvt.f32.f16 %3, w; }"
+      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+      : "r"(halves.x), "r"(halves.y));
+  return words;
+}
+
+__device__ __forceinline__ const uint4& expand(const uint4& words) { return words; }
 
 }  // namespace nerv::recurrent

@@ -9,7 +9,7 @@
 namespace nerv::recurrent {
 
 // Which loop runs. Users get kFastest; tests and benchmarks ask for the others. In the order of ops/recurrent_pass.py.
-enum class Path { kFastest, kStepped, kPersistent16, kPersistent32, kNarrow, kStreamed };
+enum class Path { kFastest, kStepped, kPersistent16, kPersistent32, kCompact, kNarrow, kStreamed };
 
 // The estimates are fitted to an H200, and only have to rank the loops. They depend on nothing but the shapes and the
 // card's facts, so a card always makes the same choice, and gives the same bits.
@@ -32,13 +32,14 @@ struct Placement : Estimate {
     int weights_at, flags_at;  // offsets in shared memory
   } stages[2];
   int states_at, shared_bytes;
+  bool compact;      // tf32 weights take half the space: see fragment.cuh
   bool paired;       // blocks come in clusters of two
   bool in_lockstep;  // some stage has one tile of streams, so a stage's first GEMM has no other work to overlap
   int pause;         // in that case, the cycles that the other blocks' words need to reach L2
 };
 
 template <class T>
-std::optional<Placement> plan_persistent(const Program<T>& program, int directions, int units);
+std::optional<Placement> plan_persistent(const Program<T>& program, int directions, Path path);
 
 // Every word that a stage will publish must have been set by Rule::kUnwritten.
 template <class T>

@@ -7,10 +7,11 @@
 namespace nerv::recurrent {
 
 // For stage S of a step whose stages are First and Later.
-template <class T, int kUnits, class S, class First, class... Later>
+template <class T, int kUnits, bool kCompact, class S, class First, class... Later>
 class MmaStage {
   struct Config {
-    static constexpr Budget kBudget = budget_for<S, First>(kCompiled, sizeof(T), kUnits, 1 + sizeof...(Later));
+    static constexpr Budget kBudget =
+        budget_for<S, First>(kCompiled, sizeof(T), kUnits, kCompact, 1 + sizeof...(Later));
     // A pair's runs are even, and so is the last one unless K is an odd number of chunks. Without the test for odd
     // runs, a pair needs fewer registers.
     static constexpr bool kOddRuns = kBudget.blocks == 1 || (sizeof(T) == 2 && S::kPublished == 3);

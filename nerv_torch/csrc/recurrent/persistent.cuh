@@ -14,22 +14,24 @@
 
 namespace nerv::recurrent {
 
-template <int kUnits, class T, class... S, size_t... kIndex>
-__device__ __forceinline__ void time_loop(const Program<T>& program, const Placement& at, Stages<S...>,
+template <int kUnits, bool kCompact, class T, class... S, size_t... kIndex>
+__device__ __forceinline__ void time_loop(const Programs<T>& programs, const Placement& at, Stages<S...>,
                                           std::index_sequence<kIndex...>) {
   extern __shared__ __align__(16) char memory[];
   // The compiler would work this address out again at each use, from a slow special register.
   char* const shared = static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(memory), 0)));
   Signals& signals = *reinterpret_cast<Signals*>(shared);
   signals.init<kUnits, (kPaired<S> || ...)>();
-  const int steps = program.schedule.steps;
+  const Program<T>& program = programs.of[blockIdx.z];
+  const int steps = programs.of[0].schedule.steps;
   if (warp_index() < kMmaWarps) {
     grow_registers<mma_registers(kCompiled, kUnits)>();
     const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
     Producer<kUnits> producer(signals);
     [&](auto&&... stage) {
       for (int i = 0; i < steps; ++i) (stage.step(program, i, at, producer), ...);
-    }(MmaStage<T, kUnits, S, S...>(program.stages[kIndex], shares[kIndex], shared + at.stages[kIndex].weights_at)...);
+    }(MmaStage<T, kUnits, kCompact, S, S...>(program.stages[kIndex], shares[kIndex],
+                                             shared + at.stages[kIndex].weights_at)...);
   } else {
     shrink_registers<cell_registers(kUnits)>();
     const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
@@ -43,7 +45,7 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Place
         const auto after = [&](int count) { return program.rows(min(i + count, steps - 1)).first; };
         const Rows now = program.rows(i);
         const StepRows rows{now.first, after(1), after(kAhead), now.count};
-        (cell.step(feed, i, rows), ...);
+        (cell.step(feed, programs.of[0].options, i, rows), ...);
       }
     }(Feed<T, kUnits, S>(program, program.stages[kIndex], shares[kIndex], shared + at.stages[kIndex].flags_at)...);
     cell.template finish<kSums>();
@@ -51,19 +53,20 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Place
 }
 
 // The grid is the blocks of a group, by groups, by directions.
-template <class T, int kUnits, class... S>
+template <class T, int kUnits, bool kCompact, class... S>
 __global__ void __launch_bounds__(kMmaThreads + cell_threads(kUnits), 1)
     persistent_kernel(const __grid_constant__ Programs<T> programs, const __grid_constant__ Placement placement) {
   if constexpr (kCompiled.has_mma)
-    time_loop<kUnits>(programs.of[blockIdx.z], placement, Stages<S...>{}, std::index_sequence_for<S...>{});
+    time_loop<kUnits, kCompact>(programs, placement, Stages<S...>{}, std::index_sequence_for<S...>{});
 }
 
 template <class T, class... S>
 void launch(const Programs<T>& programs, const Placement& at, Stages<S...>) {
   loops::Launch grid(dim3(at.blocks, at.groups, programs.count), kMmaThreads + cell_threads(at.units), at.shared_bytes);
   if (at.paired) grid.in_clusters(2);
-  grid.cooperative().run(at.units == 16 ? persistent_kernel<T, 16, S...> : persistent_kernel<T, 32, S...>, programs,
-                         at);
+  auto kernel = at.units == 16 ? persistent_kernel<T, 16, false, S...> : persistent_kernel<T, 32, false, S...>;
+  if constexpr (sizeof(T) == 4) kernel = at.compact ? persistent_kernel<T, 16, true, S...> : kernel;
+  grid.cooperative().run(kernel, programs, at);
 }
 
 template <class T>

@@ -1,7 +1,6 @@
 // Chooses how to spread a program of the persistent kernel over the chip, from the card's SMs and shared memory.
 #include "common/device.h"
 #include "recurrent/budget.h"
-#include "recurrent/fragment.cuh"
 #include "recurrent/loop.h"
 
 namespace nerv::recurrent {
@@ -21,12 +20,14 @@ struct Problem {
 };
 
 template <class T, class First, class... Later>
-Problem problem_of(const Program<T>& program, int units, Stages<First, Later...> stages) {
+Problem problem_of(const Program<T>& program, Path path, Stages<First, Later...> stages) {
+  const int units = path == Path::kPersistent32 ? 32 : 16;
   const Schedule& schedule = program.schedule;
   Problem problem{units,          sizeof(T),     schedule.steps,
                   schedule.batch, stages.kCount, schedule.rows / (1.0 * schedule.steps * schedule.batch)};
   each_stage(stages, [&](auto stage, int s) {
-    const Budget budget = budget_for<decltype(stage), First>(current_gpu(), sizeof(T), units, stages.kCount);
+    const Budget budget =
+        budget_for<decltype(stage), First>(current_gpu(), sizeof(T), units, path == Path::kCompact, stages.kCount);
     problem.stages[s] = {program.stages[s].width(), program.stages[s].k(), budget};
     problem.paired |= budget.blocks == 2;
   });
@@ -38,7 +39,7 @@ std::optional<Placement> place(const Problem& problem, int sms, int groups, bool
   const Gpu& gpu = current_gpu();
   const int units = problem.units;
   Placement at{{}, units};
-  at.paired = problem.paired;
+  at.paired = problem.paired, at.compact = problem.stages[0].budget.compact;
   at.streams = ceil_div(problem.batch, groups);
   at.groups = ceil_div(problem.batch, at.streams);
   const int most_parts = std::max(problem.stages[0].budget.parts, problem.stages[1].budget.parts);
@@ -57,7 +58,9 @@ std::optional<Placement> place(const Problem& problem, int sms, int groups, bool
     const int tiles = ceil_div(stage.streams, kTileRows);
     stage.rows = ceil_div(stage.streams, tiles);
     stage.weights_at = shared;
-    shared += int64_t{kMmaWarps} * budget.slots(budget.run_for(k * problem.element_bytes / 64)) * kFragmentBytes;
+    const int run = budget.run_for(k * problem.element_bytes / 64);
+    if (run * budget.tiles > 64) return {};  // the kernel's masks have a bit for each fragment
+    shared += kMmaWarps * budget.slots(run) * budget.fragment_bytes();
     stage.flags_at = shared;
     shared += tiles * kTileRows * kFlagSteps;
     at.blocks = std::max(at.blocks, stage.blocks * stage.copies);
@@ -67,9 +70,10 @@ std::optional<Placement> place(const Problem& problem, int sms, int groups, bool
 
     // The first group of a packed batch has the longest streams, and so the most tiles.
     const double busy = std::max(1.0, tiles * std::min(1.0, problem.fill * at.groups));
-    const double read = 1.0 * problem.element_bytes * k / budget.blocks, weights = read * budget.parts * units;
+    const double read = 1.0 * problem.element_bytes * k / budget.blocks,
+                 weights = read * budget.parts * units * (at.compact ? 1.2 : 1);
     const double tile = std::max({0.1 + units / 45.0, weights / 2.1e5, stage.rows * read / 4.3e4});
-    setup += weights / 3e4;
+    setup += (1 + at.compact) * weights / 3e4;
     work += busy * tile;
     round_trip += 0.46 + 0.12 * budget.blocks + weights / 2.2e5 + stage.rows * read / 1.3e5 +
                   (two_stages ? 0.7 : 0.35) * (busy - 1) * tile;
@@ -80,25 +84,13 @@ std::optional<Placement> place(const Problem& problem, int sms, int groups, bool
   return at;
 }
 
-template <class T>
-bool offsets_fit_32_bits(const Program<T>& program) {
-  int64_t stride = 0;
-  for (const Wiring<T>& io : program.stages) {
-    if (!recurrent::offsets_fit_32_bits(io.weight)) return false;
-    stride = std::max<int64_t>(stride, io.operand.stride);
-    for (const Plane<T>& plane : io.reads) stride = std::max<int64_t>(stride, plane.stride);
-    for (const Plane<T>& plane : io.writes) stride = std::max<int64_t>(stride, plane.stride);
-  }
-  return (program.schedule.rows + program.schedule.batch) * stride <= UINT32_MAX;
-}
-
 }  // namespace
 
 template <class T>
-std::optional<Placement> plan_persistent(const Program<T>& program, int directions, int units) {
-  if (!offsets_fit_32_bits(program)) return {};
+std::optional<Placement> plan_persistent(const Program<T>& program, int directions, Path path) {
+  if (!offsets_fit_32_bits(program) || (path == Path::kCompact && sizeof(T) != 4)) return {};
   const Problem problem =
-      with_stages(program.cell, program.backward, [&](auto stages) { return problem_of(program, units, stages); });
+      with_stages(program.cell, program.backward, [&](auto stages) { return problem_of(program, path, stages); });
   std::optional<Placement> best;
   for (int at_once = 1; at_once <= directions; ++at_once) {
     const int sms = (problem.paired ? current_gpu().paired_sms : current_gpu().sm_count) / at_once;
@@ -116,8 +108,8 @@ std::optional<Placement> plan_persistent(const Program<T>& program, int directio
   return best;
 }
 
-template std::optional<Placement> plan_persistent(const Program<float>&, int, int);
-template std::optional<Placement> plan_persistent(const Program<Half>&, int, int);
-template std::optional<Placement> plan_persistent(const Program<BFloat16>&, int, int);
+template std::optional<Placement> plan_persistent(const Program<float>&, int, Path);
+template std::optional<Placement> plan_persistent(const Program<Half>&, int, Path);
+template std::optional<Placement> plan_persistent(const Program<BFloat16>&, int, Path);
 
 }  // namespace nerv::recurrent

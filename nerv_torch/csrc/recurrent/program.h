@@ -2,6 +2,8 @@
 // each of the loops that run them is written once.
 #pragma once
 
+#include <algorithm>
+
 #include "common/view.h"
 #include "recurrent/schedule.h"
 
@@ -83,7 +85,32 @@ struct Program {
   }
 };
 
-// The directions of a layer that one launch runs side by side.
+// What a loop needs to know of one stream in one step, a bit each. Kernels keep tables of these in shared memory.
+enum StepBit { kLive = 1, kCut = 2, kHasRow = 4, kPublishes = 8, kFed = 16 };
+
+template <class S, class T>
+NERV_HD int step_bits(const Program<T>& program, int i, int b) {
+  const Flags flags = program.schedule.flags(program.time(i), b);
+  return flags.live * kLive | flags.cut * kCut | (b < program.rows(i).count) * kHasRow |
+         (b < program.published_rows(i, S::kEmits).count) * kPublishes |
+         (b < program.operand_rows(i, S::kReceives).count) * kFed;
+}
+
+// Whether `Plane::at32` reaches all of the program's planes and weights.
+template <class T>
+bool offsets_fit_32_bits(const Program<T>& program) {
+  int64_t stride = 0, weights = 0;
+  for (const Wiring<T>& io : program.stages) {
+    stride = std::max<int64_t>(stride, io.operand.stride);
+    for (const Plane<T>& plane : io.reads) stride = std::max<int64_t>(stride, plane.stride);
+    for (const Plane<T>& plane : io.writes) stride = std::max<int64_t>(stride, plane.stride);
+    weights = std::max({weights, io.weight.rows * io.weight.row_stride, io.weight.cols * io.weight.col_stride});
+  }
+  return std::max(weights, (program.schedule.rows + program.schedule.batch) * stride) <= UINT32_MAX;
+}
+
+// The directions of a layer that one launch runs side by side. They differ only in their memory and in `reverse`.
+// Kernels take the rest from the first, because a constant at a fixed address needs no load.
 template <class T>
 struct Programs {
   int count = 0;

@@ -18,8 +18,8 @@ class ResidentGemm {
   static constexpr int kResident = Config::kBudget.resident;
   static constexpr int kChains = kTiles > 2 ? 1 : 2;  // so that no instruction waits for the one before
   static constexpr bool kOddRuns = Config::kOddRuns;
-  using Weights = ResidentWeights<T, kTiles, kResident>;
-  static_assert(kResident > 0 && kLongest * kTiles <= 32);
+  using Weights = ResidentWeights<T, kTiles, kResident, Config::kBudget.compact>;
+  static_assert(kResident > 0 && kResident <= 32 && kLongest * kTiles <= 32);
 
  public:
   // In the layout of `mma`.
@@ -39,7 +39,8 @@ class ResidentGemm {
     const int first_chunk = (block * kMmaWarps + warp) * full;
     run_ = wanted ? clamp(chunks - first_chunk, 0, full) : 0, column_ = first_chunk * kChunk<T>;
     weights_.shared =
-        reinterpret_cast<uint4*>(shared + warp * budget.slots(full) * kFragmentBytes) + threadIdx.x % kWarp;
+        reinterpret_cast<typename Weights::Words*>(shared + warp * budget.slots(full) * budget.fragment_bytes()) +
+        threadIdx.x % kWarp;
     if (idle()) return;
 
     // The last run may end within its round. Past K, the weights are zero and so are the words, which are never read.
@@ -77,23 +78,30 @@ class ResidentGemm {
   __device__ __forceinline__ Accumulators multiply(Poller<T, kChunks>& poller, Place here, Place next,
                                                    bool more) const {
     Accumulators accumulators;
-    const auto go = [&](auto is_first, int first) {
+    const auto go = [&](auto known_first, int first) {
       const int left = kChunks < kLongest ? 0 : run_ - first - kChunks;
       const Place then = left > 0 ? poller.further(here) : next;
-      round<is_first()>(poller, here, then, left > 0 ? left : more * first_round<kChunks>(), first, accumulators);
+      round<known_first()>(poller, here, then, left > 0 ? left : more * first_round<kChunks>(), first, accumulators);
       here = then;
     };
-    go(std::true_type{}, 0);
+    go(std::integral_constant<int, 0>{}, 0);
     if constexpr (kChunks == kLongest) {
+      constexpr int kRounds = ceil_div(kResident, kChunks * kTiles);  // those with weights in registers: one or two
+      if (kRounds == 2 && kChunks < run_) go(std::integral_constant<int, kChunks>{}, kChunks);
 #pragma unroll 1
-      for (int first = kChunks; first < run_; first += kChunks) go(std::false_type{}, first);
+      for (int first = kRounds * kChunks; first < run_; first += kChunks) go(std::integral_constant<int, -1>{}, first);
     }
+    NERV_UNROLL
+    for (int i = 0; i < kChains * kTiles; ++i)
+      weights_.unscale(i % kTiles, accumulators.chains[i / kTiles][i % kTiles]);
     return accumulators;
   }
 
  private:
   template <int kChunks>
-  static constexpr uint32_t kInRegisters = Weights::spread_over(kChunks);
+  static constexpr uint32_t kInRegisters = kChunks == kLongest && kResident > kChunks* kTiles
+                                               ? ~0u >> (32 - kResident)
+                                               : Weights::spread_over(kChunks);
 
   // The chunks to request for it, or any larger number.
   template <int kChunks>
@@ -101,16 +109,18 @@ class ResidentGemm {
     return kChunks <= 2 ? kChunks : run_;
   }
 
-  // The chunks from `first` on. It requests `wanted` chunks at `next`.
-  template <bool kFirst, int kChunks, class Place>
+  // The chunks from `first` on. It requests `wanted` chunks at `next`. kKnownFirst is `first`, or -1 in the loop
+  // over the rounds whose weights are all in shared memory.
+  template <int kKnownFirst, int kChunks, class Place>
   __device__ __forceinline__ void round(Poller<T, kChunks>& poller, Place here, Place next, int wanted, int first,
                                         Accumulators& accumulators) const {
     constexpr int kTogether = Poller<T, kChunks>::kTogether;
-    constexpr uint32_t kResidents = kFirst ? kInRegisters<kChunks> : 0;
+    constexpr bool kFirst = kKnownFirst == 0, kKnown = kKnownFirst >= 0;
+    constexpr uint32_t kResidents = kKnown ? kInRegisters<kChunks> : 0;
     // Work registers that this round does not need hold the first slots, loaded before the wait.
     constexpr int kSpare = Config::kBudget.work - (kChunks + 2) / 2 - (kChains * kTiles + 1) / 2;
     constexpr int kPreloaded = std::max(0, std::min(kSpare, kFirst ? Config::kBudget.slots(kChunks) : 0));
-    Fragment preloaded[kPreloaded + 1];
+    typename Weights::Words preloaded[kPreloaded + 1][2];
     NERV_UNROLL
     for (int i = 0; i < 2 * kPreloaded; ++i) preloaded[i / 2][i % 2] = weights_.in_slot(i / 2, i % 2);
 
@@ -123,13 +133,14 @@ class ResidentGemm {
       poller.template request<kOddRuns && (kChunks > 2)>(next, wanted, j, kTogether);
       NERV_UNROLL
       for (int i = 0; i < kTogether * 2 * kTiles; ++i) {
-        const int c = i / (2 * kTiles), half = i / kTiles % 2, m = i % kTiles, f = (j + c) * kTiles + m;
+        const int c = i / (2 * kTiles), half = i / kTiles % 2, m = i % kTiles;
         if (!kFirst && first + j + kOddRuns * c >= run_) break;
-        const int before = __popc(kResidents & (1u << f) - 1),
-                  slot = kFirst ? f - before : first * kTiles + f - kResident;
-        const uint4 a = kResidents >> f & 1           ? weights_.registers[before][half]
-                        : kFirst && slot < kPreloaded ? preloaded[slot][half]
-                                                      : weights_.in_slot(slot, half);
+        const int f = ((kKnown ? kKnownFirst : first) + j + c) * kTiles + m;
+        const bool resident = kKnown && f < 32 && kResidents >> f & 1;
+        const int before = kKnown && f < 32 ? __popc(kResidents & (1u << f) - 1) : kResident, slot = f - before;
+        const uint4 a = expand(resident                      ? weights_.registers[before][half]
+                               : kFirst && slot < kPreloaded ? preloaded[slot][half]
+                                                             : weights_.in_slot(slot, half));
         mma<T>(accumulators.chains[half % kChains][m], a, half ? chunks[c].z : chunks[c].x,
                half ? chunks[c].w : chunks[c].y);
       }

@@ -46,8 +46,11 @@ struct Arguments {
 template <class T, int kStreams>
 class Gemm {
  public:
+  // By whole warps. Unless a shuffle shows that all lanes have the same count, ptxas serialises wgmma.
   __device__ Gemm(const Arguments<T>& in, int i, int s, char* memory)
-      : in_(in), i_(i), s_(s), memory_(memory), rows_(in.program.operand_rows(i, in.program.backward && s == 0)) {}
+      : in_(in), i_(i), s_(s), memory_(memory), rows_(in.program.operand_rows(i, in.program.backward && s == 0)) {
+    rows_.count = __shfl_sync(kAllLanes, rows_.count, 0);
+  }
 
   // Starts loading the weights of this block's first K tiles, as many as the pipeline has stages. Returns that number.
   __device__ __forceinline__ int preload(unsigned k_tile) const {
@@ -133,7 +136,7 @@ class Gemm {
   const Arguments<T>& in_;
   const int i_, s_;
   char* const memory_;
-  const Rows rows_;
+  Rows rows_;
 };
 
 // Brings what the cells will read into L2 while the GEMM runs. `thread` is one of `threads`.
@@ -167,11 +170,15 @@ __global__ void __launch_bounds__(kThreads, 1) streamed_kernel(const __grid_cons
       asm volatile("" : "+r"(thread));  // or the compiler keeps every kind of cell's addresses through the GEMM
       if (warp < kMmaWarps) {
         prefetch_reads(program.stages[s], program.rows(i), thread, gridDim.x * kMmaThreads);
+        __syncwarp();
         gemm.compute(k_tile, warp);
-      } else if (threadIdx.x < kMmaThreads + tiled::kProducerThreads) {
-        gemm.load(k_tile, preloaded);
-        if (n + 1 < gemms)
-          preloaded = Gemm<T, kStreams>(in, (n + 1) >> (stages - 1), (n + 1) & (stages - 1), memory).preload(k_tile);
+      } else {
+        const int after = min(n + 1, gemms - 1);
+        const Gemm<T, kStreams> next(in, after >> (stages - 1), after & (stages - 1), memory);
+        if (threadIdx.x < kMmaThreads + tiled::kProducerThreads) {
+          gemm.load(k_tile, preloaded);
+          if (after > n) preloaded = next.preload(k_tile);
+        }
       }
       __syncwarp();
       grid.sync();
@@ -193,7 +200,7 @@ template <class T>
 std::pair<Tiling::Stage, double> best_split(const View<const T>& weight, int batch, int streams, const Gpu& gpu) {
   const int k_tiles = ceil_div(weight.cols, 128 / sizeof(T));
   const int64_t tiles = ceil_div(weight.rows, kTile) * ceil_div(batch, streams);
-  const double k_tile_time = gpu.has_wgmma ? 0.2 + streams / 700. : 0.25 + streams / 300.;
+  const double k_tile_time = gpu.has_wgmma ? 0.25 + streams / 550. : 0.35 + streams / 250.;
   const double memory_time = sizeof(T) * weight.rows * weight.cols / 4e6;
   std::pair<Tiling::Stage, double> best{{}, INFINITY};
   for (int splits = 1; splits <= kMostSplits && (splits == 1 || tiles * splits <= 3 * gpu.sm_count); ++splits) {
@@ -201,7 +208,7 @@ std::pair<Tiling::Stage, double> best_split(const View<const T>& weight, int bat
     if ((splits - 1) * each >= k_tiles) continue;
     const double gemm = ceil_div(tiles * splits, gpu.sm_count) * (each * k_tile_time + std::min(batch, streams) / 100.);
     const double cells = 0.05 * splits + (splits + 2.) * batch * weight.rows * sizeof(float) / (3e4 * gpu.sm_count);
-    const double time = 4.5 + std::max(gemm, memory_time) + 0.1 * gemm + cells;
+    const double time = 5 + std::max(gemm, memory_time) + 0.1 * gemm + cells;
     if (time < best.second) best = {{splits, each}, time};
   }
   return best;

@@ -23,8 +23,9 @@ class UnitGroup {
     Values of[S::kWrites];
   };
 
-  __device__ __forceinline__ UnitGroup(const Program<T>& program, const Wiring<T>& io, int first_unit)
-      : program_(program), io_(io), unit_(first_unit) {
+  __device__ __forceinline__ UnitGroup(const Program<T>& program, const Wiring<T>& io, const Options<F>& options,
+                                       int first_unit)
+      : program_(program), io_(io), options_(options), real_(io.units.real - first_unit), unit_(first_unit) {
     NERV_UNROLL
     for (int j = 0; j < N; ++j) fixed_[j] = program.constants_of(first_unit + j);
   }
@@ -51,7 +52,7 @@ class UnitGroup {
     NERV_UNROLL
     for (int j = 0; j < N; ++j) {
       Unit<F> unit;
-      unit.flags = {flags.live && unit_ + j < io_.units.real, flags.cut}, unit.fixed = fixed_[j];
+      unit.flags = {flags.live && j < real_, flags.cut}, unit.fixed = fixed_[j];
       unit.h = state.h.at[j], unit.c = state.c.at[j];
       NERV_UNROLL
       for (int g = 0; g < S::kAccumulators; ++g) unit.accumulator[g] = accumulator(g, j);
@@ -60,7 +61,7 @@ class UnitGroup {
       NERV_UNROLL
       for (int k = 0; k < S::kSums; ++k) unit.sum[k] = sums[k].at[j];
 
-      S::run(nerv::bit_cast<Options<F, kQuick>>(program_.options), unit);
+      S::run(nerv::bit_cast<Options<F, kQuick>>(options_), unit);
 
       state.h.at[j] = unit.h, state.c.at[j] = unit.c;
       NERV_UNROLL
@@ -77,7 +78,7 @@ class UnitGroup {
     for (int k = 0; k < S::kWrites; ++k) {
       const Rows to = k == 0 ? published : own;
       store_if(b < to.count && io_.writes[k].stride != 0, io_.writes[k].at(to.first + b, unit_),
-               narrowed<T>(writes.of[k]));
+               narrowed(writes.of[k]));
     }
   }
 
@@ -96,25 +97,25 @@ class UnitGroup {
     return reinterpret_cast<std::conditional_t<std::is_const_v<U>, const Pack<std::decay_t<U>, N>, Pack<U, N>>&>(first);
   }
 
-  Values sums[kMaxSums] = {};
-
- private:
-  // One instruction converts two 16-bit values.
-  template <class U>
+  // As T. One instruction converts two 16-bit values.
   static __device__ __forceinline__ auto narrowed(const Values& values) {
-    if constexpr (sizeof(U) > 2) {
+    if constexpr (sizeof(T) > 2) {
       return values;
     } else {
       Pack<uint32_t, N / 2> words;
       NERV_UNROLL
-      for (int j = 0; j < N; j += 2) words.at[j / 2] = to_operand<U>(values.at[j], values.at[j + 1]);
+      for (int j = 0; j < N; j += 2) words.at[j / 2] = to_operand<T>(values.at[j], values.at[j + 1]);
       return words;
     }
   }
 
+  Values sums[kMaxSums] = {};
+
+ private:
   const Program<T>& program_;
   const Wiring<T>& io_;
-  const int unit_;
+  const Options<F>& options_;
+  const int real_, unit_;  // how many of its units are not padding, and the first
   Constants<F> fixed_[N];
 };
 

@@ -72,7 +72,7 @@ __device__ __forceinline__ void prefetch_rows(const Operands<T>& op, int first_r
 }
 
 // A warp takes every eighth row of the tile, in groups of four rows. It loads two groups before the gradient is ready,
-// and prefetches the two after those into L2. In a tile of 64 rows they belong to the block's `next` tile.
+// and prefetches the two after those into L2. In a band of 64 rows they belong to the `next` band.
 template <class T, int kRows, class Wait>
 __device__ __forceinline__ void update_tile(const Operands<T>& op, const Rule<float>& rule, Corner corner, Corner next,
                                             const GradientRow (&tile)[kRows], const Wait& wait_for_gradient) {

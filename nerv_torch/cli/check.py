@@ -8,8 +8,8 @@ import click
 import torch
 
 from .. import __version__, extension
-from .measure import Timer
-from .recurrent import Case, Shape, gpu_has
+from ..check.measure import Timer
+from ..check.recurrent import Case, Shape, gpu_has
 
 GPU_SHAPES = (
     Shape("LSTM", 256, 200, 32),
