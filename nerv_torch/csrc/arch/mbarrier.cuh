@@ -41,8 +41,11 @@ class Mbarrier {
 
   // For a long wait, in which a spinning warp would take issue slots and shared memory bandwidth from working ones.
   __device__ void wait_idly(uint32_t phase) {
-    if constexpr (kCompiled.has_clusters) return wait(phase);
-    while (!ptx::mbarrier_test_wait_parity(&state_, phase & 1)) __nanosleep(100);
+    if constexpr (kCompiled.has_clusters) {
+      wait(phase);
+    } else {
+      while (!ptx::mbarrier_test_wait_parity(&state_, phase & 1)) __nanosleep(100);
+    }
   }
 
   // Also orders what other blocks have written to this one's shared memory. A plain acquire at cluster scope would

@@ -201,7 +201,8 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Optio
       fill_table<S>(program, begin + n, begin, end, shared.table), step = shared.table + 1;
       __syncthreads();
     }
-    auto &reads = shared.reads[n % Memory::kRing], &before = shared.writes[(n + 1) % 2];
+    auto& reads = shared.reads[n % Memory::kRing];
+    auto& before = shared.writes[(n + 1) % 2];
     float accumulators[Memory::kGates][4] = {};
     weights.multiply(before, accumulators);
     typename Group::Reads operands[2];

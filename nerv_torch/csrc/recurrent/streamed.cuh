@@ -46,11 +46,8 @@ struct Arguments {
 template <class T, int kStreams>
 class Gemm {
  public:
-  // By whole warps. Unless a shuffle shows that all lanes have the same count, ptxas serialises wgmma.
   __device__ Gemm(const Arguments<T>& in, int i, int s, char* memory)
-      : in_(in), i_(i), s_(s), memory_(memory), rows_(in.program.operand_rows(i, in.program.backward && s == 0)) {
-    rows_.count = __shfl_sync(kAllLanes, rows_.count, 0);
-  }
+      : in_(in), i_(i), s_(s), memory_(memory), rows_(in.program.operand_rows(i, in.program.backward && s == 0)) {}
 
   // Starts loading the weights of this block's first K tiles, as many as the pipeline has stages. Returns that number.
   __device__ __forceinline__ int preload(unsigned k_tile) const {
@@ -91,8 +88,8 @@ class Gemm {
             in_.results + (int64_t{task.split} * in_.program.schedule.batch + task.stream) * height + task.row;
         const int rows = height - task.row, streams = rows_.count - task.stream;
         accumulator.each([&](int row, int stream, float2 pair) {
-          store_if(row < rows && stream < streams, tile + (stream * height + row), pair.x);
-          store_if(row < rows && stream + 1 < streams, tile + (stream * height + row + height), pair.y);
+          if (row < rows && stream < streams) tile[stream * height + row] = pair.x;
+          if (row < rows && stream + 1 < streams) tile[stream * height + row + height] = pair.y;
         });
       }
     });
@@ -136,7 +133,7 @@ class Gemm {
   const Arguments<T>& in_;
   const int i_, s_;
   char* const memory_;
-  Rows rows_;
+  const Rows rows_;
 };
 
 // Brings what the cells will read into L2 while the GEMM runs. `thread` is one of `threads`.
@@ -161,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 1) streamed_kernel(const __grid_cons
 
     const unsigned warp = warp_index();
     const int stages = program.stage_count(), gemms = program.schedule.steps * stages;
-    unsigned k_tile = 0;
+    unsigned produced = 0, consumed = 0;  // K tiles
     for (int n = 0, preloaded = 0; n < gemms; ++n) {
       const int i = n >> (stages - 1), s = n & (stages - 1);
       const Gemm<T, kStreams> gemm(in, i, s, memory);
@@ -171,13 +168,13 @@ __global__ void __launch_bounds__(kThreads, 1) streamed_kernel(const __grid_cons
       if (warp < kMmaWarps) {
         prefetch_reads(program.stages[s], program.rows(i), thread, gridDim.x * kMmaThreads);
         __syncwarp();
-        gemm.compute(k_tile, warp);
+        gemm.compute(consumed, warp);
       } else {
         const int after = min(n + 1, gemms - 1);
         const Gemm<T, kStreams> next(in, after >> (stages - 1), after & (stages - 1), memory);
         if (threadIdx.x < kMmaThreads + tiled::kProducerThreads) {
-          gemm.load(k_tile, preloaded);
-          if (after > n) preloaded = next.preload(k_tile);
+          gemm.load(produced, preloaded);
+          if (after > n) preloaded = next.preload(produced);
         }
       }
       __syncwarp();

@@ -20,13 +20,12 @@ template <class T>
 using OperandTile = tiled::Tile<T, tiled::Major::kMN>;
 
 // To fit 99 KB, GPUs other than Hopper have half the stages, and hand a tile's gradient over in two bands of rows. Each
-// band comes from its own half of the MMA warps.
+// band comes from its own half of the MMA warps. As a base, the pipeline lends its padding to the other members.
 template <class T, bool kHopper>
-struct Shared {
+struct Shared : tiled::Pipeline<OperandTile<T>, OperandTile<T>, kHopper ? 4 : 2> {
   static constexpr int kBands = kHopper ? 1 : 2, kBandRows = kTile / kBands;
 
-  tiled::Pipeline<OperandTile<T>, OperandTile<T>, kHopper ? 4 : 2> pipeline;
-  GradientRow gradient[kBandRows];
+  alignas(16) GradientRow gradient[kBandRows];
   Mbarrier computed, applied[kBands];
 };
 static_assert(sizeof(Shared<float, false>) <= 99 << 10);
@@ -48,7 +47,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         update_bias(op, tile * kTile, shared.gradient);
       return;
     }
-    shared.pipeline.init();
+    shared.init();
     if (threadIdx.x == 2 * kMmaThreads) {
       shared.computed.init(kMmaThreads / kBands);
       for (Mbarrier& barrier : shared.applied) barrier.init(kMmaThreads);
@@ -66,7 +65,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       grow_registers<128>();
       each_tile([&](int round, int) {
         tiled::Accumulator<OperandTile<T>, OperandTile<T>, kTensorCores> accumulator{warp};
-        shared.pipeline.accumulate(accumulator, round * k_tiles, k_tiles);
+        shared.accumulate(accumulator, round * k_tiles, k_tiles);
         const int band = warp * kBands / kMmaWarps;
         shared.applied[(band + kBands - 1) % kBands].wait_idly(band ? round : round - 1);
         accumulator.each([&](int row, int col, float2 pair) {
@@ -91,8 +90,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       each_tile([&](int round, int tile) {
         const auto [row, col] = corner(tile);
         for (int i = 0; i < k_tiles; ++i) {
-          shared.pipeline.load_a(round * k_tiles + i, x, row, i * kK);
-          shared.pipeline.load_b(round * k_tiles + i, grad, col, i * kK);
+          shared.load_a(round * k_tiles + i, x, row, i * kK);
+          shared.load_b(round * k_tiles + i, grad, col, i * kK);
         }
       });
       cp_async_wait_all();
