@@ -1,4 +1,4 @@
-"""Reads the results that PaddlePaddle computed, from paddle/cases.jsonl of the data folder."""
+"""Reads the results that PaddlePaddle computed, from paddle/*.jsonl of the data folder."""
 
 import functools
 import json
@@ -16,6 +16,7 @@ class Case:
     outputs: dict
     output_grad: torch.Tensor | None
     input_grads: dict
+    label_offsets: torch.Tensor | None
 
     def check(self, result, name, tolerance=None):
         """Compares `result` with Paddle's output `name`, and the gradients that it gives the inputs."""
@@ -30,16 +31,16 @@ class Case:
 
 
 @functools.cache
-def _read(data):
-    return [json.loads(line) for line in (data / "paddle" / "cases.jsonl").read_text().splitlines()]
+def _read(data, file="cases"):
+    return [json.loads(line) for line in (data / "paddle" / f"{file}.jsonl").read_text().splitlines()]
 
 
 def op_names(data):
     return {raw["op"] for raw in _read(data)}
 
 
-def cases(data, op, device):
-    found = [_case(raw, device) for raw in _read(data) if raw["op"] == op]
+def cases(data, op, device, file="cases"):
+    found = [_case(raw, device) for raw in _read(data, file) if raw["op"] == op]
     assert found, f"no case of {op}"
     return found
 
@@ -54,4 +55,5 @@ def _case(raw, device):
         {key: tensor(value) for key, value in raw["outputs"].items()},
         tensor(raw["output_grad"]) if "output_grad" in raw else None,
         {key: tensor(value) for key, value in raw.get("input_grads", {}).items()},
+        torch.tensor(raw["label_offsets"], device=device) if "label_offsets" in raw else None,
     )

@@ -41,6 +41,8 @@ from .sequence import (
     sequence_scale,
     sequence_softmax,
 )
+from .trellis.crf import crf_decode, crf_loss, crf_loss_with_grad, crf_marginals
+from .trellis.ctc import ctc_align, ctc_loss, ctc_loss_with_grad
 from .update import momentum_update, update_rows
 
 __all__ = [
@@ -65,8 +67,15 @@ __all__ = [
     "conv",
     "copy_rows_by_idx",
     "cos_sim",
+    "crf_decode",
+    "crf_loss",
+    "crf_loss_with_grad",
+    "crf_marginals",
     "cross_entropy",
     "cross_map_norm",
+    "ctc_align",
+    "ctc_loss",
+    "ctc_loss_with_grad",
     "decompress",
     "dropout",
     "expand_frm",

@@ -1,0 +1,166 @@
+"""CTC, forced alignment, the CRF and the transducer, against torch, torchaudio and pytorch-crf where they are installed.
+
+No peer can be captured in a CUDA graph. Beside our graph, a peer's time is therefore that for which the GPU was busy.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+import nerv_torch as nt
+from nerv_torch.check.measure import Work, relative_error
+from tests.trellis import reference
+
+from .harness import Bench
+
+# The sizes, and then the target on a GPU. On the CPU it is 2x.
+CTC = [(500, 32, 29, 150, 5), (400, 64, 500, 80, 5), (250, 32, 5000, 40, 4), (3000, 8, 32, 600, 5)]  # T, B, V, L
+ALIGN = [(500, 32, 29, 150, 100), (30000, 1, 29, 9000, 10)]
+CRF = [(128, 32, 23, 50), (128, 32, 128, 20), (512, 64, 9, 50)]  # T, B, K
+
+
+def _installed(name: str) -> Any:
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def _once(bench: Bench, work: Work, warm: Work | None = None) -> float:
+    """For a peer that is too slow to repeat."""
+    finish = torch.cuda.synchronize if bench.cuda else lambda: None
+    (warm or work)()
+    finish()
+    start = time.perf_counter()
+    work()
+    finish()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _busy(work: Work) -> float:
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        work()
+        torch.cuda.synchronize()
+    return (
+        sum(
+            event.duration_ns()
+            for event in trace.profiler.kineto_results.events()
+            if event.device_type().name == "CUDA"
+        )
+        / 1e3
+    )
+
+
+def _compare(bench: Bench, name: str, ours: Work, peers: dict[str, Work], target: float | None, **columns: Any) -> None:
+    """On a GPU there are two rows: eager calls, and a graph."""
+    eager = {peer: min(_once(bench, work) for _ in range(2)) for peer, work in peers.items()}
+    eager = {peer: bench.time(peers[peer]) if once < 5000 else once for peer, once in eager.items()}
+    if not bench.cuda:
+        return bench.row(name, bench.time(ours), eager, target=target and 2, **columns)
+    bench.row(f"{name}, eager", bench.time(ours), eager)
+    bench.row(
+        name, bench.time_graph(ours), {peer: _busy(work) for peer, work in peers.items()}, target=target, **columns
+    )
+
+
+def _lengths(bench: Bench, longest: int, batch: int, uneven: bool) -> Tensor:
+    """Uneven ones fall evenly to half the longest."""
+    return torch.linspace(longest, longest / 2 if uneven else longest, batch, device=bench.device).ceil().long()
+
+
+def _name(what: str, uneven: bool, **sizes: int) -> str:
+    return ", ".join([what, *(f"{key} {size:,}" for key, size in sizes.items()), *["uneven"] * uneven])
+
+
+def ctc(bench: Bench, steps: int, batch: int, classes: int, labels: int, target: float | None, uneven: bool) -> None:
+    if not bench.wants(name := _name("CTC", uneven, T=steps, B=batch, V=classes, L=labels)):
+        return
+    logits = torch.randn(steps, batch, classes, device=bench.device, requires_grad=True)
+    targets = torch.randint(1, classes, (batch, labels), device=bench.device)
+    lengths = _lengths(bench, steps, batch, uneven), _lengths(bench, labels, batch, uneven)
+    listed = [each.tolist() for each in lengths]
+
+    def ours() -> Tensor:
+        return torch.autograd.grad(nt.ops.ctc_loss(logits, targets, *lengths), logits)[0]
+
+    def torchs(x: Tensor = logits, y: Tensor = targets) -> Tensor:
+        return torch.autograd.grad(F.ctc_loss(x.log_softmax(-1), y, *listed), x)[0]
+
+    exact = torchs(logits.detach().double().requires_grad_())
+    bench.check(name, ours(), exact, 1e-5)
+    peers: dict[str, Work] = {"torch": torchs}
+    if bench.cuda and not uneven and labels < 256:
+        peers["cuDNN"] = lambda on_host=targets.flatten().int().cpu(): torchs(y=on_host)
+    errors = {"our error": f"{relative_error(ours(), exact):.0e}", "torch's": f"{relative_error(torchs(), exact):.0e}"}
+    _compare(bench, name, ours, peers, target, floor=bench.floor(3 * logits.nbytes), more=errors)
+
+
+def align(bench: Bench, steps: int, batch: int, classes: int, labels: int, target: float | None, uneven: bool) -> None:
+    if not bench.wants(name := _name("alignment", uneven, T=steps, B=batch, L=labels)):
+        return
+    scores = torch.randn(batch, steps, classes, device=bench.device).log_softmax(-1)
+    targets = torch.randint(1, classes, (batch, labels), device=bench.device)
+    frames, counts = _lengths(bench, steps, batch, uneven), _lengths(bench, labels, batch, uneven)
+    pairs = [(x[None, :t], y[None, :n]) for x, y, t, n in zip(scores, targets, frames, counts, strict=True)]
+
+    def ours() -> tuple[Tensor, Tensor]:
+        return nt.ops.ctc_align(scores.transpose(0, 1), targets, frames, counts)
+
+    exact = nt.ops.ctc_align(scores.transpose(0, 1).double(), targets, frames, counts)[1]
+    bench.check(name, ours()[1], exact, 1e-6)
+    peers = {}
+    if torchaudio := _installed("torchaudio"):
+        one = torchaudio.functional.forced_align
+        for device in {bench.device, "cpu"} if steps < 5000 else {bench.device}:
+            moved = [(x.to(device), y.to(device)) for x, y in pairs]
+            small = moved[0][0][:, :20], moved[0][1][:, :5]
+            peers[f"torchaudio, {device}"] = _once(bench, lambda: [one(*pair) for pair in moved], lambda: one(*small))  # noqa: B023
+    bench.row(f"{name}, eager", bench.time(ours), peers, target=target if bench.cuda else None)
+
+
+def crf(bench: Bench, steps: int, batch: int, count: int, target: float | None, uneven: bool) -> None:
+    if not bench.wants(name := _name("CRF", uneven, T=steps, B=batch, K=count)):
+        return
+    module = nt.nn.CRF(count).to(bench.device)
+    emissions = torch.randn(steps, batch, count, device=bench.device, requires_grad=True)
+    tags = torch.randint(count, (steps, batch), device=bench.device)
+    mask = torch.arange(steps, device=bench.device)[:, None] < _lengths(bench, steps, batch, uneven)
+
+    def training(model: torch.nn.Module) -> Callable[[], tuple[Tensor, ...]]:
+        return lambda: torch.autograd.grad(model(emissions, tags, mask), [emissions, *model.parameters()])
+
+    first = emissions[:, 0].detach().cpu().double().requires_grad_()
+    parameter = torch.vstack([module.start_transitions, module.end_transitions, module.transitions]).detach()
+    (exact,) = torch.autograd.grad(reference.crf_loss(first, tags[:, 0], parameter, torch.tensor([0, steps])), first)
+    bench.check(name, -training(module)()[0][:, 0].cpu(), exact, 1e-5)
+    peer = (torchcrf := _installed("torchcrf")) and torchcrf.CRF(count).to(bench.device)
+    _compare(bench, name, training(module), {"pytorch-crf": training(peer)} if peer else {}, target)
+    peers = (
+        {"pytorch-crf": _once(bench, lambda: peer.decode(emissions, mask), lambda: peer.decode(emissions[:2]))}
+        if peer
+        else {}
+    )
+    ours = bench.time(lambda: module.decode(emissions, mask))
+    bench.row(f"{name}, Viterbi to lists", ours, peers, target=target and (100 if bench.cuda else 2))
+
+
+def run(bench: Bench) -> None:
+    draw = bench.random()
+    bench.table("Trellis losses, forward and backward, and best paths")
+    small = {ctc: (50, 4, 29, 10), align: (50, 1, 29, 10), crf: (10, 2, 5)}
+    for part, cases in [(ctc, CTC), (align, ALIGN), (crf, CRF)]:
+        for case in cases:
+            with bench.surviving(f"{part.__name__} {case}"):
+                part(bench, *case, False)
+        for *sizes, target in cases[:2] if part is not align else cases[:1]:
+            drawn = [round(size * draw.uniform(0.7, 1.3)) for size in sizes]
+            with bench.surviving(f"{part.__name__} {drawn}"):
+                part(bench, *drawn, target, True)
+        with bench.surviving(f"small {part.__name__}"):
+            part(bench, *small[part], None, False)

@@ -1,0 +1,98 @@
+// Where the sequences of a batch lie in a tensor [steps, streams, width].
+//
+// A sequence is consecutive steps of one stream. That describes all the layouts, so none needs a copy:
+//   padded   sequence b starts stream b, and has `lengths[b]` frames, or else all the steps
+//   packed   sequence b starts at row `starts[b]`, which is step * streams + stream, and has `lengths[b]` frames
+//   ragged   one stream, with `starts` as offsets [B + 1] and no lengths
+#pragma once
+
+#include "common/divisor.h"
+#include "common/offsets.h"
+#include "trellis/group.h"
+
+namespace nerv::trellis {
+
+constexpr int kLongest = INT32_MAX - 4096;  // steps, labels and classes are counted in ints, with room to round up
+
+// One with a bad start or length has been reported, and has no frames.
+struct Sequence {
+  int64_t first_step, stream;
+  int frames;
+  bool good;
+};
+
+// A row of the tensor, and the sequence that holds it, which is -1 for padding.
+struct Frame {
+  int64_t step, stream, sequence;
+};
+
+class Batch {
+ public:
+  Batch(const Tensor& scores, const Tensor& lengths, const Tensor& starts);
+
+  NERV_HD int64_t count() const { return count_; }
+  NERV_HD int64_t steps() const { return steps_; }
+  NERV_HD int64_t rows() const { return steps_ * streams_.value() * has_streams_; }
+  int width() const { return width_; }
+  bool is_padded() const { return !starts_; }
+
+  // A row's place in our own arrays, in which a sequence's frames are adjacent.
+  NERV_HD int64_t slot(int64_t step, int64_t stream) const { return stream * steps_ + step; }
+  NERV_HD int64_t slot(const Frame& frame) const { return slot(frame.step, frame.stream); }
+  NERV_HD int64_t slot(const Sequence& sequence) const { return slot(sequence.first_step, sequence.stream); }
+
+  NERV_INLINE Sequence sequence(int64_t b) const {
+    if (is_ragged_) {
+      const Range rows = offsets_.sequence(b);
+      return {rows.begin, 0, static_cast<int>(std::max<int64_t>(rows.size(), 0)), rows.size() >= 0};
+    }
+    const int64_t frames = lengths_ ? lengths_.index(b) : steps_, start = starts_ ? starts_.index(b) : b;
+    if (frames == 0) return {0, 0, 0, true};
+    if (starts_ && !bad_start_.within(start, rows())) return {};
+    const auto [step, stream] = starts_ ? streams_.divide(start) : Divisor::Result{0, b};
+    if (!bad_length_.within(frames, steps_ - step + 1)) return {};
+    return {step, stream, static_cast<int>(frames), true};
+  }
+
+  // Unless the batch is padded, this needs `find_owners`.
+  NERV_INLINE Frame frame(int64_t row) const {
+    const auto [step, stream] = streams_.divide(row);
+    if (owners_) return {step, stream, owners_[slot(step, stream)]};
+    return {step, stream, step < sequence(stream).frames ? stream : -1};
+  }
+
+  // Notes the sequence of each row in the result, which must outlive the calls of `frame`.
+  [[nodiscard]] Scratch<int> find_owners(const Tensor& beside);
+
+  // Element (step, stream) of the result is the first of that row.
+  template <class T>
+  View<T> rows_of(const char* name, const Tensor& tensor) const {
+    check_rows(name, tensor);
+    return {tensor.data<T>(), tensor.size(0), tensor.size(1), tensor.stride(0), tensor.stride(1)};
+  }
+
+ private:
+  void check_rows(const char* name, const Tensor& tensor) const;
+
+  int64_t steps_, count_;
+  Divisor streams_;
+  int width_;
+  bool has_streams_, is_ragged_;
+  Cells lengths_, starts_;
+  Offsets offsets_;
+  const int* owners_ = nullptr;
+  Fault bad_length_, bad_start_;
+};
+
+// A vector of `count` results in the type that `scores` are summed in.
+Cells loss_cells(const char* name, const Tensor& losses, int64_t count, const Tensor& scores);
+
+// What a forward pass keeps for its backward pass: `count` values, or null if the tensor is empty and `optional`.
+template <class A>
+A* saved_values(const Tensor& saved, int64_t count, bool optional) {
+  if (optional && saved.numel() == 0) return nullptr;
+  NERV_CHECK(saved.is_contiguous() && saved.numel() == count, "expected ", count, " saved values, got ", saved);
+  return saved.data<A>();
+}
+
+}  // namespace nerv::trellis
