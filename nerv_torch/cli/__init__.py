@@ -3,7 +3,7 @@
 import click
 
 from .. import __version__
-from . import convert, forward, info, train
+from . import check, convert, forward, info, train
 from .group import Commands
 
 
@@ -18,3 +18,4 @@ main.add_command(train.train)
 main.add_command(forward.forward)
 main.add_command(convert.convert)
 main.add_command(info.info)
+main.add_command(check.check)

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..ops import recurrent_pass
-from ..ops.recurrent_pass import Cell, Saved, Weights
+from ..ops.recurrent_pass import Cell, Saved
 from .context import Context
 from .elementwise import drop
 from .layer import Dims, Errors, Layer
 from .params import BiasParam, LinearTransParam, Param
-from .weight import Slot, Weight
+from .weight import Slot
 
-_SLOTS = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")  # in the order of `Weights`
+_SLOTS = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")  # in the order of `recurrent_pass.Weights`
 
 
 class RecurrentOptions(TypedDict, total=False):
@@ -74,7 +74,7 @@ class RecurrentLayer(Layer):
             raise ValueError(f"{self}: dropout acts between its layers, so it needs num_layers above 1")
         self.cell_dim = self._width = self.dim_out[0]
         self.reverse, self.bidirectional, self.num_layers, self.dropout = reverse, bidirectional, num_layers, dropout
-        self._directions = {"": False, "_reverse": True} if bidirectional else {"": reverse}  # by the slots' ending
+        self._directions = ["", "_reverse"] if bidirectional else [""]  # like the levels, endings of the slots' names
         self._levels = [f"_l{level}" if level else "" for level in range(num_layers)]
         self.dim_out = [self._width * len(self._directions)]
         self.whole_chunk = reverse or bidirectional
@@ -113,13 +113,12 @@ class RecurrentLayer(Layer):
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
         super().init(params, context)
         self.cell.settings(self.reverse, self.context.tf32)  # refuses a bad option now, not at the first step
-        # These are by a pass's `part`: the ending of its slots.
+        # These are by level.
         self._saved: dict[tuple[str, int | None], Saved | None] = {}
         self._state_errors: dict[str, Sequence[Tensor | None]] = {}  # from the next step, on a cycle
         self._ahead: dict[str, list[Tensor]] = {}  # a copy of the state, which goes on through the look-ahead
         for level in self._levels:
-            for direction in self._directions:
-                self._states(level + direction)
+            self._states(level)
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         x = input[0]
@@ -144,63 +143,60 @@ class RecurrentLayer(Layer):
 
     def _forward_level(self, level: str, x: Tensor, y: Tensor) -> None:
         context, advance, t = self.context, self.context.axis.advance, self.context.run.t
-        for (direction, reverse), half in zip(self._directions.items(), y.split(self._width, 2), strict=True):
-            part = level + direction
-            states = kept = self._states(part)
-            if advance is not None and not reverse:
-                if not t:
-                    self._ahead[part] = [state.clone() for state in kept]
-                states, steps = self._ahead[part], advance if t is None else (advance > t).long()
-                self._run(part, reverse, x, torch.empty_like(half), kept, steps, False)
-            self._run(part, reverse, x, half, states, context.lengths, context.run.differentiable)
+        states = kept = self._states(level)
+        if self.whole_chunk:
+            for state in states:
+                (state[1] if self.bidirectional else state).zero_()
+        elif advance is not None:
+            if not t:
+                self._ahead[level] = [state.clone() for state in kept]
+            states, steps = self._ahead[level], advance if t is None else (advance > t).long()
+            self._run(level, x, torch.empty_like(y), kept, steps, False)
+        self._run(level, x, y, states, context.lengths, context.run.differentiable)
 
     def _backward_level(self, level: str, err: Tensor, dx: Tensor | None) -> None:
         t = self.context.run.t
-        for direction, half in zip(self._directions, err.split(self._width, 2), strict=True):
-            part = level + direction
-            if (saved := self._saved.pop((part, t), None)) is None:
-                raise RuntimeError(f"{self}: each back_propagate needs a propagate before it")
-            weights = {slot: weight for slot, weight in self._weights_of(part).items() if not weight.frozen}
-            grads = {slot: weight.blank_grad() for slot, weight in weights.items()}
-            own_dx = torch.empty_like(dx) if dx is not None and direction else dx
-            wanted = [False if grad is None else grad for grad in (own_dx, *_in_torch_layout(grads))]
-            wanted += [bool(t) and name in self._state_widths for name in ("h", "c")]
-            later = (None, None) if t is None or t + 1 == self.context.axis.steps else self._state_errors[part]
-            self._state_errors[part] = recurrent_pass.backward(saved, half, later[0], later[1], wanted)[-2:]
-            for slot, grad in grads.items():
-                weights[slot].add_grad(grad)
-            if dx is not None and own_dx is not None and direction:
-                dx.add_(own_dx)
+        if (saved := self._saved.pop((level, t), None)) is None:
+            raise RuntimeError(f"{self}: each back_propagate needs a propagate before it")
+        slots = self._slots_of(level)
+        grads = {slot: self.weights[slot].blank_grad() for slot in slots if slot and not self.weights[slot].frozen}
+        wanted = [False if grad is None else grad for grad in (dx, *_in_torch_layout(slots, grads))]
+        wanted += [bool(t) and name in self._state_widths for name in ("h", "c")]
+        later = (None, None) if t is None or t + 1 == self.context.axis.steps else self._state_errors[level]
+        self._state_errors[level] = recurrent_pass.backward(saved, err, later[0], later[1], wanted)[-2:]
+        for slot, grad in grads.items():
+            self.weights[slot].add_grad(grad)
 
-    def _run(
-        self, part: str, reverse: bool, x: Tensor, y: Tensor, states: Sequence[Tensor], lengths: Tensor, save: bool
-    ) -> None:
+    def _run(self, level: str, x: Tensor, y: Tensor, states: Sequence[Tensor], lengths: Tensor, save: bool) -> None:
         """Writes `y`, and moves `states` on in place."""
-        context = self.context
+        context, slots = self.context, self._slots_of(level)
         h, c = [*states, None][:2]
-        weights = _in_torch_layout({slot: weight.operand for slot, weight in self._weights_of(part).items()})
-        h0, c0 = (None, None) if reverse else (h, c)
-        options = lengths, context.reset, reverse, context.tf32, save
-        saved = recurrent_pass.forward(self.cell, x, weights, h0, c0, *options, out=(y, states[0], c))
+        weights = _in_torch_layout(slots, {slot: self.weights[slot].operand for slot in slots if slot})
+        options = lengths, context.reset, self.reverse, context.tf32, save
+        saved = recurrent_pass.forward(self.cell, x, weights, h, c, *options, out=(y, states[0], c))
         if save:
-            self._saved[part, context.run.t] = saved
+            self._saved[level, context.run.t] = saved
 
-    def _weights_of(self, part: str) -> dict[str, Weight]:
-        return {slot: self.weights[slot + part] for slot in _SLOTS if slot + part in self.weights}
+    def _slots_of(self, level: str) -> list[str]:
+        """In the order of the op's weights, with an empty name for each that the cell lacks."""
+        names = (slot + level + direction for direction in self._directions for slot in _SLOTS)
+        return [name if name in self.weights else "" for name in names]
 
     def _by_steps(self, matrix: Tensor) -> Tensor:
         return matrix.unflatten(0, (self.context.steps, self.context.batch_size))
 
-    def _states(self, part: str) -> list[Tensor]:
-        dtype = self.context.master_dtype
-        return [self.carried(name + part, 1, width, dtype) for name, width in self._state_widths.items()]
+    def _states(self, level: str) -> list[Tensor]:
+        """[B, width], or [2, B, width] for both directions."""
+        count, dtype = len(self._directions), self.context.master_dtype
+        states = [self.carried(name + level, count, width, dtype) for name, width in self._state_widths.items()]
+        return [state.unflatten(0, (2, -1)) for state in states] if self.bidirectional else states
 
 
-def _in_torch_layout(matrices: Mapping[str, Tensor]) -> Weights:
+def _in_torch_layout(slots: Sequence[str], matrices: Mapping[str, Tensor]) -> list[Tensor | None]:
     views = {
         slot: m.t() if slot.startswith("ltp") else m[0] if slot.startswith("bp") else m for slot, m in matrices.items()
     }
-    return Weights._make(map(views.get, _SLOTS))
+    return [views.get(slot) for slot in slots]
 
 
 class RNNLayer(RecurrentLayer):

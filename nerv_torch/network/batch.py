@@ -83,7 +83,7 @@ class Batch:
 
         time.advance = None
         if advance is not None:
-            bare.check_indices(advance, time.steps + 1, self._advance)
+            bare.check_lengths(advance, time.steps + 1, self._advance)
             time.advance = self._advance.clamp_(min=0)
 
     def _flags(self, given: Any, name: str) -> Tensor | None:

@@ -13,27 +13,6 @@ cudaStream_t current_stream() {
   return static_cast<cudaStream_t>(stream);
 }
 
-const Gpu& current_gpu() {
-  static const std::vector<Gpu> gpus = [] {
-    int count = 0;
-    check_cuda(cudaGetDeviceCount(&count));
-    std::vector<Gpu> found;
-    for (int index = 0; index < count; ++index) {
-      const auto fact = [index](cudaDeviceAttr which) {
-        int value = 0;
-        check_cuda(cudaDeviceGetAttribute(&value, which, index));
-        return value;
-      };
-      found.push_back({index, 10 * fact(cudaDevAttrComputeCapabilityMajor) + fact(cudaDevAttrComputeCapabilityMinor),
-                       fact(cudaDevAttrMultiProcessorCount), fact(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
-    }
-    return found;
-  }();
-  int index = 0;
-  check_cuda(cudaGetDevice(&index));
-  return gpus[index];
-}
-
 #endif
 
 namespace boxing {
@@ -45,6 +24,14 @@ void unbox(StableIValue boxed, Tensor& value) { value = Tensor(to<AtenTensorHand
 void unbox(StableIValue boxed, OptionalTensor& value) {
   const auto handle = to<std::optional<AtenTensorHandle>>(boxed);
   if (handle) static_cast<Tensor&>(value) = Tensor(*handle);
+}
+
+void unbox(StableIValue boxed, TensorList& value) {
+  const auto handles = to<std::vector<std::optional<AtenTensorHandle>>>(boxed);
+  value.resize(handles.size());
+  for (size_t i = 0; i < handles.size(); ++i) {
+    if (handles[i]) static_cast<Tensor&>(value[i]) = Tensor(*handles[i]);
+  }
 }
 
 void unbox(StableIValue boxed, std::vector<int64_t>& value) { value = to<std::vector<int64_t>>(boxed); }

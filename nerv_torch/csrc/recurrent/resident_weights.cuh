@@ -1,51 +1,17 @@
-// A product warp's weights, which stay on the multiprocessor for the whole sequence.
-//
-// They are the tensor cores' large operand: kTiles tiles of 16 rows, by the warp's run of chunks of the summed axis. A
-// lane reads 16 adjacent bytes of a chunk, which permutes that axis; the weights are loaded with the same permutation.
+// An MMA warp's weights, which stay on the SM for the whole sequence: some fragments in registers, and the others in
+// slots of shared memory. Fragments are numbered chunk by chunk, and within a chunk by their tile of 16 rows.
 #pragma once
 
-#include "recurrent/reader.cuh"
+#include "recurrent/fragment.cuh"
 
 namespace nerv::recurrent {
 
-// One tile by one chunk, for two instructions: 1 KB, or 8 registers of a warp. They are numbered chunk by chunk.
-using Fragment = uint4[2];
-
-// Rows `row` and `row + 1` become the instruction's rows g and g + 8, so that a lane's loads are at least a word wide
-// whether the weight's rows or its columns are contiguous.
-template <bool kByRows, class T>
-__device__ __forceinline__ void load_fragment(const View<const T>& weight, int row, int column, bool real,
-                                              Fragment& fragment) {
-  const Plane<const T> plane{weight.data, static_cast<int>(kByRows ? weight.row_stride : weight.col_stride)};
-  uint4 upper, lower;
-  if constexpr (kByRows) {
-    upper = __ldg(reinterpret_cast<const uint4*>(near(plane, row, column)));
-    lower = __ldg(reinterpret_cast<const uint4*>(near(plane, row + 1, column)));
-  } else {
-    const auto word = [&](int w, uint32_t& above, uint32_t& below) {
-      if constexpr (sizeof(T) == 4) {
-        const uint2 pair = __ldg(reinterpret_cast<const uint2*>(near(plane, column + w, row)));
-        above = pair.x, below = pair.y;
-      } else {
-        const uint32_t left = __ldg(reinterpret_cast<const uint32_t*>(near(plane, column + 2 * w, row)));
-        const uint32_t right = __ldg(reinterpret_cast<const uint32_t*>(near(plane, column + 2 * w + 1, row)));
-        above = __byte_perm(left, right, 0x5410), below = __byte_perm(left, right, 0x7632);
-      }
-    };
-    word(0, upper.x, lower.x), word(1, upper.y, lower.y), word(2, upper.z, lower.z), word(3, upper.w, lower.w);
-  }
-  const auto rounded = [&](uint32_t word) {
-    return !real ? 0 : sizeof(T) == 4 ? round_to_tf32(__uint_as_float(word)) : word;
-  };
-  fragment[0] = {rounded(upper.x), rounded(lower.x), rounded(upper.y), rounded(lower.y)};
-  fragment[1] = {rounded(upper.z), rounded(lower.z), rounded(upper.w), rounded(lower.w)};
-}
-
-// kResident fragments are in registers, and the others in the slots of shared memory.
-template <class T, int kTiles, int kResident>
+template <class T, int kTiles, int kResident, bool kCompact>
 struct ResidentWeights {
-  Fragment registers[kResident];
-  uint4* shared;
+  using Words = std::conditional_t<kCompact, uint2, uint4>;  // a lane's, for one instruction
+  Words registers[kResident][2];
+  Words* shared;
+  float2 inverse_scales[kTiles];  // of this lane's two rows of each tile, if kCompact
 
   // Which are in registers, a bit for each. They are spread evenly over the first `chunks`, so that the tensor cores
   // have work while shared memory is read.
@@ -56,36 +22,81 @@ struct ResidentWeights {
     return bits;
   }
 
-  static constexpr NERV_HD int slots(int run) { return run * kTiles > kResident ? run * kTiles - kResident : 0; }
+  __device__ Words& in_slot(int slot, int half) const { return shared[(slot * 2 + half) * kWarp]; }
 
-  __device__ uint4& in_slot(int slot, int half) const { return shared[slot * 64 + half * 32]; }
+  __device__ __forceinline__ void unscale(int tile, float (&accumulator)[4]) const {
+    NERV_UNROLL
+    for (int i = 0; kCompact && i < 4; ++i) accumulator[i] *= i < 2 ? inverse_scales[tile].x : inverse_scales[tile].y;
+  }
 
-  // `first_row(m)` starts tile m in `weight`. The run starts at `column`, and is zero before `real_from`.
+  // `first_row(m)` starts tile m in `weight`. Of the `run` of chunks from `first_chunk` on, `slots` fragments go to
+  // shared memory, and those with a bit in `resident` to registers.
   template <bool kByRows, class FirstRow>
-  __device__ __forceinline__ void load(const View<const T>& weight, FirstRow first_row, int column, int real_from,
-                                       int run, uint32_t resident) {
+  __device__ __forceinline__ void load(const View<const T>& weight, FirstRow first_row, int first_chunk, int run,
+                                       int slots, uint32_t resident) {
+    float2 scales[kTiles];
+    if constexpr (kCompact) find_scales<kByRows>(weight, first_row, first_chunk, run, scales);
     // Takes the first fragment of `left`. Where there is none, reading the last keeps the loads free of branches.
-    const auto take = [&, lane = threadIdx.x % 32](uint64_t& left, Fragment& fragment) {
+    const auto take = [&](uint64_t& left, Words(&words)[2]) {
       const uint32_t f = min(__ffsll(left) - 1u, run * kTiles - 1u);
-      const int mine = column + f / kTiles * kChunk<T> + lane % 4 * (kChunk<T> / 4);
-      load_fragment<kByRows>(weight, first_row(f % kTiles) + lane / 4 * 2, mine, mine >= real_from, fragment);
+      Fragment fragment;
+      load_fragment<kByRows>(weight, first_row(f % kTiles), first_chunk + f / kTiles, fragment);
+      if constexpr (kCompact) {
+        float2 own = scales[0];
+        NERV_UNROLL
+        for (int m = 1; m < kTiles; ++m) own = f % kTiles == m ? scales[m] : own;
+        words[0] = compact(fragment[0], own), words[1] = compact(fragment[1], own);
+      } else {
+        words[0] = fragment[0], words[1] = fragment[1];
+      }
       left &= left - 1;
     };
     constexpr int kAtOnce = kResident > 4 ? 10 : 6;  // a second stage has fewer registers to spare
-    uint64_t left = ~uint64_t{resident};             // a multiprocessor holds fewer than 64 for each warp
+    uint64_t left = ~uint64_t{resident};
 #pragma unroll 1
-    for (int slot = 0; slot < slots(run); slot += kAtOnce) {
-      Fragment fragments[kAtOnce];
+    for (int slot = 0; slot < slots; slot += kAtOnce) {
+      Words fragments[kAtOnce][2];
       NERV_UNROLL
       for (int i = 0; i < kAtOnce; ++i) take(left, fragments[i]);
       NERV_UNROLL
       for (int i = 0; i < 2 * kAtOnce; ++i) {
-        if (slot + i / 2 < slots(run)) in_slot(slot + i / 2, i % 2) = fragments[i / 2][i % 2];
+        if (slot + i / 2 < slots) in_slot(slot + i / 2, i % 2) = fragments[i / 2][i % 2];
       }
     }
     left = resident;
     NERV_UNROLL
     for (int r = 0; r < kResident; ++r) take(left, registers[r]);
+  }
+
+ private:
+  // A first pass over the weights. Infinities and NaNs are left out of the maximum, and survive any scale.
+  template <bool kByRows, class FirstRow>
+  __device__ __forceinline__ void find_scales(const View<const T>& weight, FirstRow first_row, int first_chunk, int run,
+                                              float2 (&scales)[kTiles]) {
+    uint32_t largest[kTiles][2] = {};
+#pragma unroll(8 / kTiles)
+    for (int chunk = first_chunk; chunk < first_chunk + run; ++chunk) {
+      NERV_UNROLL
+      for (int m = 0; m < kTiles; ++m) {
+        Fragment fragment;
+        load_fragment<kByRows>(weight, first_row(m), chunk, fragment);
+        const auto words = nerv::bit_cast<Pack<uint32_t, 8>>(fragment);
+        NERV_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const uint32_t exponent = words.at[i] & 0x7f800000;
+          if (exponent != 0x7f800000) largest[m][i % 2] = max(largest[m][i % 2], exponent);
+        }
+      }
+    }
+    const auto scale = [](uint32_t bits) {  // the four lanes that share a row agree on it
+      bits = max(bits, __shfl_xor_sync(kAllLanes, bits, 1));
+      return compact_scale(max(bits, __shfl_xor_sync(kAllLanes, bits, 2)));
+    };
+    NERV_UNROLL
+    for (int m = 0; m < kTiles; ++m) {
+      scales[m] = {scale(largest[m][0]), scale(largest[m][1])};
+      inverse_scales[m] = {1 / scales[m].x, 1 / scales[m].y};
+    }
   }
 };
 

@@ -1,95 +1,120 @@
-// The weight gradient x^T @ err, momentum, decay, update and low-precision copy, with the gradient never in memory.
+// The weight gradient x^T @ grad, momentum, decay, update and low-precision copy, with the gradient never in memory.
 //
-// A block walks over 128 x 128 tiles of the weight with three kinds of warp. One keeps a ring of slices of x and err
-// filled. Eight sum the next tile's gradient from it and leave that in shared memory. Eight more stream the weight's
-// rows through the update rule meanwhile, so memory is never idle. The multiprocessors left over take the bias.
+// A block walks over tiles of the weight with three kinds of warp. Producers keep the pipeline of x and grad filled.
+// Eight MMA warps compute the next tile's gradient and leave it in shared memory. Meanwhile eight more stream the last
+// tile's rows through the update rule, so memory is never idle. The SMs left over take the bias.
 #pragma once
 
+#include "arch/warps.cuh"
+#include "gemm/accumulator.cuh"
+#include "gemm/pipeline.cuh"
 #include "loops/launch.cuh"
-#include "product/roles.cuh"
-#include "product/sums.cuh"
 #include "update/affine_rows.cuh"
 
 namespace nerv::affine {
 
-constexpr int kStages = 4, kFewestBiasBlocks = 4;
-constexpr int kBlockThreads = 2 * kThreads + 128;  // registers change hands by fours of warps
+constexpr int kFewestBiasBlocks = 4;
+constexpr int kBlockThreads = 2 * kMmaThreads + 128;  // setmaxnreg works on whole warpgroups
 
 template <class T>
-using Slice = sliced::Slice<T, sliced::Summed::kRows>;
+using OperandTile = tiled::Tile<T, tiled::Major::kMN>;
 
-template <class Sums>
-struct Shared {
-  sliced::Ring<Sums, kStages> ring;
-  Gradient gradient;
-  Arrival summed, applied;
+// To fit 99 KB, GPUs other than Hopper have half the stages, and hand a tile's gradient over in two bands of rows. Each
+// band comes from its own half of the MMA warps. As a base, the pipeline lends its padding to the other members.
+template <class T, bool kHopper>
+struct Shared : tiled::Pipeline<OperandTile<T>, OperandTile<T>, kHopper ? 4 : 2> {
+  static constexpr int kBands = kHopper ? 1 : 2, kBandRows = kTile / kBands;
+
+  alignas(16) GradientRow gradient[kBandRows];
+  Mbarrier computed, applied[kBands];
 };
+static_assert(sizeof(Shared<float, false>) <= 99 << 10);
 
-template <class Sums, class T>
+template <class T, bool kTensorCores>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    update_kernel(const __grid_constant__ Operands<T> op, const __grid_constant__ CUtensorMap x,
-                  const __grid_constant__ CUtensorMap err, int blocks) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared<Sums>*>(memory);
-  const unsigned warp = warp_index();
-  const int slices = ceil_div(static_cast<int>(op.x.rows), Slice<T>::kDepth);
-  const int across = ceil_div(static_cast<int>(op.weight.cols), kTile);
-  if (blockIdx.x >= blocks) {
-    for (int tile = blockIdx.x - blocks; tile < across && warp < 2 * kWarps; tile += gridDim.x - blocks)
-      update_bias(op, tile * kTile, shared.gradient);
-    return;
-  }
-  shared.ring.open();
-  if (threadIdx.x == 2 * kThreads) shared.summed.open(kThreads), shared.applied.open(kThreads);
-  __syncthreads();
+    update_kernel(const __grid_constant__ Operands<T> op, const __grid_constant__ tiled::Source<T> x,
+                  const __grid_constant__ tiled::Source<T> grad, int blocks) {
+  if constexpr (kTensorCores ? kCompiled.has_mma : kCompiled.has_wgmma) {
+    using Memory = Shared<T, kCompiled.has_wgmma>;
+    constexpr int kBands = Memory::kBands, kBandRows = Memory::kBandRows, kK = OperandTile<T>::kK;
+    extern __shared__ __align__(1024) char memory[];
+    auto& shared = *reinterpret_cast<Memory*>(memory);
+    const unsigned warp = warp_index();
+    const int k_tiles = ceil_div(static_cast<int>(op.x.rows), kK);
+    const int across = ceil_div(static_cast<int>(op.weight.cols), kTile);
+    if (blockIdx.x >= blocks) {
+      for (int tile = blockIdx.x - blocks; tile < across && warp < 2 * kMmaWarps; tile += gridDim.x - blocks)
+        update_bias(op, tile * kTile, shared.gradient);
+      return;
+    }
+    shared.init();
+    if (threadIdx.x == 2 * kMmaThreads) {
+      shared.computed.init(kMmaThreads / kBands);
+      for (Mbarrier& barrier : shared.applied) barrier.init(kMmaThreads);
+    }
+    __syncthreads();
 
-  const auto each_tile = [&](auto body) {
-    const int tiles = ceil_div(static_cast<int>(op.weight.rows), kTile) * across;
-    for (int tile = blockIdx.x, round = 0; tile < tiles; tile += blocks, ++round)
-      body(round, tile / across * kTile, tile % across * kTile);
-  };
-  if (warp < kWarps) {
-    grow_registers<128>();
-    each_tile([&](int round, int, int) {
-      Sums sums{warp};
-      shared.ring.add_to(sums, round * slices, slices);
-      if (round > 0) shared.applied.wait(round - 1);
-      sums.each([&](int row, int col, float2 pair) { reinterpret_cast<float2&>(shared.gradient[row][col]) = pair; });
-      shared.summed.arrive();
-    });
-  } else if (warp < 2 * kWarps) {
-    const Rule<float> rule = op.rule.template fetch<float>();
-    each_tile([&](int round, int row, int col) {
-      update_tile(op, rule, row, col, shared.gradient, [&] { shared.summed.wait(round); });
-      shared.applied.arrive();
-    });
-  } else {
-    shrink_registers<32>();
-    if (threadIdx.x > 2 * kThreads) return;
-    each_tile([&](int round, int row, int col) {
-      for (int i = 0; i < slices; ++i) shared.ring.fill(round * slices + i, x, row, err, col, i * Slice<T>::kDepth);
-    });
+    const auto corner = [&](int tile, int band = 0) {
+      return Corner{tile / across * kTile + band * kBandRows, tile % across * kTile};
+    };
+    const auto each_tile = [&](auto body) {
+      const int tiles = ceil_div(static_cast<int>(op.weight.rows), kTile) * across;
+      for (int tile = blockIdx.x, round = 0; tile < tiles; tile += blocks, ++round) body(round, tile);
+    };
+    if (warp < kMmaWarps) {
+      grow_registers<128>();
+      each_tile([&](int round, int) {
+        tiled::Accumulator<OperandTile<T>, OperandTile<T>, kTensorCores> accumulator{warp};
+        shared.accumulate(accumulator, round * k_tiles, k_tiles);
+        const int band = warp * kBands / kMmaWarps;
+        shared.applied[(band + kBands - 1) % kBands].wait_idly(band ? round : round - 1);
+        accumulator.each([&](int row, int col, float2 pair) {
+          reinterpret_cast<float2&>(shared.gradient[row - band * kBandRows][col]) = pair;
+        });
+        shared.computed.arrive();
+      });
+    } else if (warp < 2 * kMmaWarps) {
+      const Rule<float> rule = op.rule.template fetch<float>();
+      each_tile([&](int round, int tile) {
+#pragma unroll 1
+        for (int band = 0; band < kBands; ++band) {
+          const Corner next = band + 1 < kBands ? corner(tile, band + 1) : corner(tile + blocks);
+          update_tile(op, rule, corner(tile, band), next, shared.gradient,
+                      [&] { shared.computed.wait_idly(round * kBands + band); });
+          shared.applied[band].arrive();
+        }
+      });
+    } else {
+      shrink_registers<32>();
+      if (threadIdx.x >= 2 * kMmaThreads + tiled::kProducerThreads) return;
+      each_tile([&](int round, int tile) {
+        const auto [row, col] = corner(tile);
+        for (int i = 0; i < k_tiles; ++i) {
+          shared.load_a(round * k_tiles + i, x, row, i * kK);
+          shared.load_b(round * k_tiles + i, grad, col, i * kK);
+        }
+      });
+      cp_async_wait_all();
+    }
   }
-#endif
 }
 
-// False if the operands or the GPU do not suit the kernel.
-template <bool kTf32, class T>
+// False if the operands or the GPU do not suit the kernel. Strict float32 needs the registers of setmaxnreg.
+template <bool kTensorCores, class T>
 bool try_update(const Operands<T>& op) {
-  using Sums = sliced::Sums<Slice<T>, Slice<T>, kTf32>;
-  constexpr auto kernel = update_kernel<Sums, T>;
+  using tiled::has_aligned_rows;
   const Gpu& gpu = current_gpu();
-  const int64_t tiles = ceil_div(op.weight.rows, kTile) * ceil_div(op.weight.cols, kTile);
-  const bool suits = gpu.architecture == 90 && op.x.rows > 0 && op.weight.cols >= 4 && suits_boxes(op.x) &&
-                     suits_boxes(op.err) && suits_boxes(op.weight) && suits_boxes(op.velocity) &&
-                     suits_boxes(op.copy, 8);
-  if (!suits || tiles == 0) return false;
-  const int blocks = ceil_div(tiles, ceil_div(tiles, gpu.multiprocessors - kFewestBiasBlocks));
-  const int bias_blocks =
-      op.bias ? std::min<int64_t>(ceil_div(op.weight.cols, kTile), gpu.multiprocessors - blocks) : 0;
-  loops::launch(kernel, blocks + bias_blocks, kBlockThreads, sizeof(Shared<Sums>), op,
-                Slice<T>::Part::describe(op.x, kTf32), Slice<T>::Part::describe(op.err, kTf32), blocks);
+  const bool suits = (kTensorCores ? gpu.has_mma : gpu.has_wgmma) && op.x.rows > 0 && op.weight.rows > 0 &&
+                     op.weight.cols >= 4 && has_aligned_rows(op.x) && has_aligned_rows(op.grad) &&
+                     has_aligned_rows(op.weight) && has_aligned_rows(op.velocity) && has_aligned_rows(op.copy, 8);
+  if (!suits) return false;
+  const int across = ceil_div(op.weight.cols, kTile);
+  const int64_t tiles = ceil_div(op.weight.rows, kTile) * across;
+  const int blocks = ceil_div(tiles, ceil_div(tiles, std::max(gpu.sm_count - kFewestBiasBlocks, 1)));
+  const int bias_blocks = op.bias ? std::clamp(gpu.sm_count - blocks, 1, across) : 0;
+  loops::launch(update_kernel<T, kTensorCores>, blocks + bias_blocks, kBlockThreads,
+                gpu.has_wgmma ? sizeof(Shared<T, true>) : sizeof(Shared<T, false>), op,
+                OperandTile<T>::source(op.x, kTensorCores), OperandTile<T>::source(op.grad, kTensorCores), blocks);
   return true;
 }
 
