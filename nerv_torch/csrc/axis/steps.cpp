@@ -17,7 +17,7 @@ struct MaskSteps {
 
   NERV_HD void operator()(int64_t tile, void*) const {
     const int64_t first = tile * kTileItems, left = mask.rows * mask.cols - first;
-    share(left < kTileItems ? int(left) : int(kTileItems), [&](int item) {
+    block_for(left < kTileItems ? int(left) : int(kTileItems), [&](int item) {
       const int64_t t = (first + item) / mask.cols, b = (first + item) % mask.cols;
       const int64_t given = given_lengths ? given_lengths(b, 0) : mask.rows;
       const int64_t length = 0 <= given && given <= mask.rows ? given : 0;
@@ -30,7 +30,7 @@ struct MaskSteps {
       if (first + item == 0 && guard && !counts_sequences) *guard = 0;
     });
     if (tile > 0 || !given_lengths) return;
-    share(int(mask.cols), [&](int b) {
+    block_for(int(mask.cols), [&](int b) {
       if (!fault.within(given_lengths(b, 0), mask.rows + 1) && guard) *guard = not_a_number<double>();
     });
   }
@@ -59,7 +59,7 @@ struct FindSequences {
     const auto stop = [&](int s) { return (s + 1) * size < steps ? (s + 1) * size : steps; };
     const auto starts_at = [&](int64_t t) { return 0 < t && t < length && reset(t, b); };
 
-    share(segments, [&](int s) {
+    block_for(segments, [&](int s) {
       Starts found{0, 0, 0};
       for (int64_t t = s * size; t < stop(s); ++t) {
         if (starts_at(t)) found = {found.count + 1, found.count ? found.first : t, t};
@@ -67,7 +67,7 @@ struct FindSequences {
       starts[s] = found;
       if (s == 0) *first_begin = reset(0, b) ? 0 : -age(b, 0);
     });
-    share(segments, [&](int s) {
+    block_for(segments, [&](int s) {
       int64_t n = 0, from = *first_begin, to = length;
       for (int other = 0; other < s; ++other) {
         if (starts[other].count) n += starts[other].count, from = starts[other].last;

@@ -80,7 +80,7 @@ struct KeepHistory {
   NERV_HD void operator()(int64_t tile, void*) const {
     const int64_t streams = ends.rows, depth = history.rows / streams;
     const int64_t first = tile * kTileItems, left = streams * x.cols - first;
-    share(left < kTileItems ? int(left) : int(kTileItems), [&](int item) {
+    block_for(left < kTileItems ? int(left) : int(kTileItems), [&](int item) {
       const int64_t b = (first + item) / x.cols, col = (first + item) % x.cols, end = ends(b, 0);
       if (end <= 0 || end * streams > x.rows) return;
       for (int64_t h = 0; h < depth; ++h) {

@@ -23,7 +23,7 @@ struct JudgeGradient {
   double *verdict, *flag;
 
   NERV_HD void operator()(int64_t, void*) const {
-    share(1, [&](int) {
+    block_for(1, [&](int) {
       bool good_loss = true;
       for (int64_t i = 0; i < guard.rows; ++i) good_loss &= finite(guard(i, 0));
       const double divisor = rows && *rows > 1 ? *rows : 1, length = norm.get<double>(0) / divisor;

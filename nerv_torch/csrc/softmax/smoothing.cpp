@@ -21,7 +21,7 @@ struct Smooth {
 
   struct Writer {
     A floor;
-    Exception<A> exception;
+    SpecialColumn<A> special_column;
     NERV_HD A operator()(A, A grad) const { return grad - floor; }
   };
 
