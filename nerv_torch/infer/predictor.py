@@ -13,7 +13,6 @@ from torch import Tensor
 from ..data import UtteranceError
 from ..devices import pick_device
 from ..io.source import Array
-from ..layers import MSELayer
 from ..model import graph as graphs
 from ..model.heads import main_head, prediction_first
 from ..model.model import Model
@@ -49,8 +48,8 @@ class Predictor:
             raise ValueError(f"the output must be one of {', '.join(OUTPUTS)}, not {output!r}")
         self.model, self._output, self._device, self._precision = model, output, pick_device(device), precision
         loss = main_head(model.build()).loss
-        if output != "network" and isinstance(loss, MSELayer):
-            raise ValueError(f"a model trained with mse has no {output}; ask for the output `network`")
+        if output != "network" and loss and not loss.reads_logits:
+            raise ValueError(f"a model trained with {loss} has no {output}; ask for the output `network`")
         self._graph = (
             prediction_first(model.graph) if output == "network" or loss else graphs.without_softmax(model.graph)
         )

@@ -16,7 +16,7 @@ from .elementwise import (
     WindowLayer,
 )
 from .embedding import EmbeddingLayer
-from .graph import GraphLayer, LayerRepo, ResidualLayer
+from .graph import GraphLayer, LayerRepo, ResidualLayer, chain
 from .image import BatchNormLayer, ConvLayer, CrossMapNormLayer, MaxoutLayer, PoolLayer
 from .layer import Layer
 from .ledger import Totals
@@ -142,4 +142,5 @@ __all__ = [
     "Totals",
     "Weight",
     "WindowLayer",
+    "chain",
 ]

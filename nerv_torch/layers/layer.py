@@ -54,6 +54,7 @@ class Layer:
     fusion: ClassVar[str | None] = None  # the part that it can take in the planner's rewrites
 
     id_ports: tuple[int, ...] = ()  # the inputs, counted from 1, that take one int64 id a row
+    targets: tuple[int, ...] = ()  # for a loss: the inputs that hold what its first should predict
     whole_chunk = False  # it must see all the steps at once, so it cannot be on a cycle
     look_ahead: float = 0  # the future steps that an output needs; inf if it needs the whole sequence
     finds_sequences = False  # it reads its axis's `number`, `begin` or `end`

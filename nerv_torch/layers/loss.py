@@ -21,8 +21,8 @@ class LossLayer(Layer):
     """
 
     whole_chunk = True
-    targets: tuple[int, ...] = (2,)  # the inputs, counted from 1, that hold what the first should predict
-    reads_logits = False  # whether the softmax of its first input gives class posteriors
+    targets: tuple[int, ...] = (2,)
+    reads_logits = True  # whether the softmax of its first input gives class posteriors
 
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
         super().init(params, context)
@@ -76,7 +76,6 @@ class SoftmaxCELayer(LossLayer):
 
     native = True
     fusion = "softmax_ce"
-    reads_logits = True
 
     def __init__(self, id: str, dim: int, compressed: bool = False, *, label_smoothing: float = 0.0) -> None:
         super().__init__(id, [dim, 1 if compressed else dim], 1)
@@ -145,6 +144,7 @@ class MSELayer(LossLayer):
     """Each row's mean of `(x1 - x2)^2`."""
 
     native = True
+    reads_logits = False
 
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim, dim], 1)

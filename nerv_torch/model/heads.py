@@ -6,9 +6,9 @@ outputs: the class counts are that loss's. A graph with no loss gives its first 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from ..layers import BlockSoftmaxLayer, ConcatLayer, DropoutLayer, Layer, MSELayer, SelectLayer, SoftmaxLayer
+from ..layers import BlockSoftmaxLayer, ConcatLayer, DropoutLayer, Layer, LossLayer, MSELayer, SelectLayer, SoftmaxLayer
 from ..network.flat import FlatGraph, Node, Value, flatten, remove_copies
 from ..recipe.schema import Table
 from .graph import build
@@ -19,7 +19,7 @@ class Head(NamedTuple):
 
     graph: FlatGraph
     value: Value
-    loss: Layer | None
+    loss: LossLayer | None
 
     @property
     def is_probabilities(self) -> bool:
@@ -32,7 +32,9 @@ def main_head(root: Layer) -> Head:
     graph = _flattened(root)
     if not (losses := graph.losses()):
         return Head(graph, graph.outputs[0], None)
-    return Head(graph, losses[0].inputs[1 if _target_is_first(graph, losses[0]) else 0], losses[0].layer)
+    return Head(
+        graph, losses[0].inputs[1 if _target_is_first(graph, losses[0]) else 0], cast(LossLayer, losses[0].layer)
+    )
 
 
 def prediction_first(description: Table) -> Table:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..layers import Axis, Layer, LossLayer, RepeatLayer, StackLayer
+from ..layers import Axis, Layer, RepeatLayer, StackLayer
 from ..layers.axis import StridedAxis
 from .flat import FlatGraph, Node, Value
 from .schedule import schedule
@@ -64,7 +64,7 @@ def assign_axes(graph: FlatGraph, time: Axis) -> None:
 def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
     """The axis on which one node, or the nodes of a cycle, run."""
     ports = [
-        (isinstance(node.layer, LossLayer) and number in node.layer.targets, f"{node.name}[{number}]", value)
+        (node.layer is not None and number in node.layer.targets, f"{node.name}[{number}]", value)
         for node in nodes
         for number, value in enumerate(node.inputs, 1)
         if value.producer not in nodes and not value.axis.per_sequence

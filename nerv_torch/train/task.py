@@ -25,7 +25,7 @@ from ..data import (
 )
 from ..devices import memory_note
 from ..io.streams import PathLike, resolve
-from ..layers import GraphLayer, LossLayer, ParamRepo
+from ..layers import GraphLayer, ParamRepo
 from ..model import graph as graphs
 from ..model.convert import load_model
 from ..model.model import Model
@@ -139,7 +139,7 @@ def prepare(
     model.class_counts = next(
         (seen.class_counts[slot] for slot, layer, _ in labelled if layer is losses[0].layer), None
     )
-    features = {inputs[0], *(slot for slot, layer, _ in readers if not isinstance(layer, LossLayer))}
+    features = {inputs[0], *(slot for slot, layer, _ in readers if not layer.targets)}
     targets = [slot for slot in inputs if slot not in features]
     return Task(model, seen.reader, check("validation", valid).reader, inputs, targets, content)
 
