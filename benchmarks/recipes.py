@@ -21,12 +21,13 @@ from torch.nn.utils import rnn
 import nerv_torch as nt
 from nerv_torch import data
 from nerv_torch import layers as L
+from nerv_torch.check.measure import Work
 from nerv_torch.model import graph as graphs
 from nerv_torch.train import Recipe
 from nerv_torch.train.rules import make_rule
 
 from ._steps import RELU_TOLERANCES, products_in
-from .harness import Bench, Work
+from .harness import Bench
 
 EXAMPLES = Path(__file__).parent.parent / "examples/an4"
 RECIPES = {"tdnn": (39, 336), "blstm": (39, 336), "sex": (13, 2)}  # the features' width, and the classes
@@ -187,4 +188,5 @@ def run(bench: Bench) -> None:
         for even in False, True:
             for name in RECIPES:
                 if bench.wants(title := f"{name}, {'equal' if even else 'uneven'} lengths, {precision}"):
-                    compare(bench, title, name, precision, even)
+                    with bench.surviving(title):
+                        compare(bench, title, name, precision, even)
