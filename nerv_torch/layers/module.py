@@ -11,63 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import bare
-from .axis import Axis, Ragged
+from .axis import Axis
 from .context import Context
 from .layer import Dims, Errors, Layer
-from .module_calls import SEQUENCE_MODULES, Caller, Watch, takes
+from .module_calls import SEQUENCE_MODULES, Caller, Watch, takes, window_of
+from .module_layouts import Rows, Sequences
 from .params import BiasParam, MatrixParam, Param
 from .random import seeded
 from .weight import Slot
 
 _CPU = torch.device("cpu")
 _PREFIX = "module."  # of the names in a Caller
-
-
-class _Rows:
-    """The rows as they are. Padding gets a copy of a valid row, so the module meets no value that it cannot take."""
-
-    lengths = None
-
-    def __init__(self, mask: Tensor) -> None:
-        self.mask, self._stand_in = mask, mask.view(torch.uint8).argmax(0, keepdim=True)
-
-    def give(self, x: Tensor) -> Tensor:
-        return torch.where(self.mask[:, None], x, x.index_select(0, self._stand_in))
-
-    def give_error(self, err: Tensor) -> Tensor:
-        return torch.where(self.mask[:, None], err, 0)
-
-    def take(self, values: Tensor, out: Tensor) -> None:
-        out.copy_(values)
-
-
-class _Sequences:
-    """The sequences of a chunk apart, as `[N, T, D]` with zeros after each. Unused places get a copy of the longest."""
-
-    def __init__(self, axis: Axis, pooled: bool) -> None:
-        self._pooled = pooled
-        capacity, streams = axis.sequences().steps, axis.streams
-        ragged, times = Ragged(axis, capacity), axis.times.t()
-        first, lengths = (ragged.by_sequence(v).flatten() for v in (ragged.offsets[:-1], ragged.offsets.diff()))
-        self.mask = times < lengths[:, None]
-        shown = torch.where(lengths > 0, torch.arange(len(lengths), device=axis.device), lengths.argmax())
-        self.lengths = lengths[shown].clamp(min=1)
-        self._shown = times < self.lengths[:, None]
-        places = (first[shown, None] + times).clamp(max=axis.rows - 1)  # in the ragged order
-        self._rows = places % axis.steps * streams + places // axis.steps
-        owners = axis.number.clamp(max=capacity - 1) * streams + axis.stream_numbers
-        self._places = (owners * axis.steps + axis.times - axis.begin.clamp(min=0)).flatten()
-
-    def give(self, x: Tensor) -> Tensor:
-        return torch.where(self._shown[..., None], x[self._rows], 0)
-
-    def give_error(self, err: Tensor) -> Tensor:
-        if self._pooled:
-            return torch.where(self.mask[:, :1], err, 0)
-        return torch.where(self.mask[..., None], err[self._rows], 0)
-
-    def take(self, values: Tensor, out: Tensor) -> None:
-        out.copy_(values if values.dim() == 2 else values.flatten(0, 1)[self._places])
 
 
 class ModuleLayer(Layer):
@@ -82,6 +36,8 @@ class ModuleLayer(Layer):
             sequence to a row with zeros after it, and it returns `[N, T, D]`; with "pool" it returns `[N, D]`. The
             default is "sequences" if it has an argument `lengths`, which gets int64 `[N]`, or is one of torch's
             sequence modules. An argument `mask` gets bool `[rows]` or `[N, T]`, False for padding.
+        window: for one that reads sequences, how many frames before and after its own an output depends on. With this,
+            it can stream. An `nn.Conv1d` needs none given.
         id_ports: the inputs, counted from 1, that hold ids. It gets those as int64, without the last axis.
         capturable: whether a CUDA graph may replay it. By default that is so unless it reads values on the host. Give
             False if what it does depends on Python's state, such as a counter.
@@ -100,6 +56,7 @@ class ModuleLayer(Layer):
         *,
         options: Mapping[str, Any] | None = None,
         reads: Literal["rows", "sequences", "pool"] | None = None,
+        window: Sequence[int] | None = None,
         id_ports: Sequence[int] | None = None,
         capturable: bool | None = None,
         params: Mapping[str, str] | None = None,
@@ -120,7 +77,11 @@ class ModuleLayer(Layer):
             raise ValueError(f"{self}: reads must be 'rows', 'sequences' or 'pool', not {reads!r}")
         self.id_ports = tuple([1] * isinstance(module, nn.Embedding) if id_ports is None else id_ports)
         self.whole_chunk = self.finds_sequences = self.unpacks = self.reads != "rows"
-        self.look_ahead = math.inf if self.whole_chunk else 0
+        if window is not None and (self.reads != "sequences" or self.id_ports or len(window) != 2 or min(window) < 0):
+            raise ValueError(
+                f"{self}: window is two counts, for a module of sequences and no ids; not {window}"
+            )
+        self._past, self.look_ahead = window or window_of(module) or (0, math.inf if self.whole_chunk else 0)
         if dim_out is None:
             caller = copy.deepcopy(self._caller).to(_CPU, torch.float32)
             self.dim_out = self._widths([y.shape[-1] for y in self._try(caller, _CPU, torch.float32, False)[0]])
@@ -160,6 +121,7 @@ class ModuleLayer(Layer):
         for name, tensor in self._tensors().items():
             tensor.data = self.weights[name].trans.view(tensor.shape)
         self._tapes: dict[int | None, Any] = {}
+        self._histories()
         self._examine()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -167,8 +129,7 @@ class ModuleLayer(Layer):
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         context, recording = self.context, self.context.run.differentiable
-        layout = _Rows(context.mask) if self.reads == "rows" else _Sequences(context.axis, self.reads == "pool")
-        inputs = [layout.give(x) for x in input]
+        layout, inputs = self._lay_out(input)
         # New leaves at every call, so that autograd ties none of them to the stream of an earlier one.
         tensors = {
             name: self._shaped(name).clone() if weight.statistic else self._shaped(name).detach()
@@ -220,6 +181,23 @@ class ModuleLayer(Layer):
                 weight.add_grad(torch.where(anything, grad, zero, out=weight.blank_grad()))
         for (_, dx), grad in zip(wanted, grads[len(trained) :], strict=True):
             dx.zero_() if grad is None else layout.take(grad, dx)
+
+    def _lay_out(self, input: Sequence[Tensor]) -> tuple[Rows | Sequences, list[Tensor]]:
+        """A chunk's edge ends a sequence, except in streaming, where the network is given `advance`."""
+        axis = self.context.axis
+        past = 0 if axis.advance is None else int(self._past)
+        layout = Rows(self.context.mask) if self.reads == "rows" else Sequences(axis, self.reads == "pool", past)
+        if not past:
+            return layout, [layout.give(x) for x in input]
+        inputs = []
+        for history, x in zip(self._histories(), input, strict=True):
+            inputs.append(layout.give(torch.cat([history, x])))
+            bare.keep_history(x, axis.ends, history)
+        return layout, inputs
+
+    def _histories(self) -> list[Tensor]:
+        ports = enumerate(self.dim_in if self._past else (), 1)
+        return [self.carried(f"{port}/history", int(self._past), width, self.context.dtype) for port, width in ports]
 
     def _new_caller(self, seed: int) -> Caller:
         with seeded(seed, _CPU):

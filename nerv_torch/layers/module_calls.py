@@ -31,6 +31,14 @@ def takes(module: Callable[..., Any], argument: str) -> bool:
         return False
 
 
+def window_of(module: Callable[..., Any]) -> tuple[int, int] | None:
+    """How many frames before and after its own an output depends on, where that is known."""
+    if type(module) is not nn.Conv1d:
+        return None
+    span = module.dilation[0] * (module.kernel_size[0] - 1)
+    return span // 2, span - span // 2  # any other padding would change the length
+
+
 class Caller(nn.Module):
     """Calls a module or function with its inputs, and with `lengths` or `mask` if it takes them.
 

@@ -56,13 +56,15 @@ def _layer_maker(module: Callable[..., Any]) -> Callable[..., ModuleLayer]:
         dim_out: int | Sequence[int] | None = None,
         *,
         reads: Literal["rows", "sequences", "pool"] | None = None,
+        window: Sequence[int] | None = None,
         id_ports: Sequence[int] | None = None,
         capturable: bool | None = None,
         params: Mapping[str, str] | None = None,
         frozen: bool | Sequence[str] | None = None,
         **options: Any,
     ) -> ModuleLayer:
-        own: Any = {"reads": reads, "id_ports": id_ports, "capturable": capturable, "params": params, "frozen": frozen}
+        own: Any = {"reads": reads, "window": window, "id_ports": id_ports, "capturable": capturable}
+        own |= {"params": params, "frozen": frozen}
         if not inspect.isclass(module):
             return ModuleLayer(id, functools.partial(module, **options), dim_in, dim_out, **own)
         known = dict.fromkeys(_WIDTHS if module in _TORCH.values() else (*_WIDTHS, "dim", "dim_in"), dim_in)

@@ -21,7 +21,7 @@ def rows_before(axis: Axis, frames: int) -> int:
 
 def needs_advance(network: Network) -> bool:
     """Whether chunks of a longer sequence must tell the network where to keep its state."""
-    has_history = any("history" in layer.state for layer in network.layers.values())
+    has_history = any(name.endswith("history") for layer in network.layers.values() for name in layer.state)
     return network.look_ahead < math.inf and (network.look_ahead > 0 or has_history)
 
 

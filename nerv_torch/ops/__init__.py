@@ -1,6 +1,6 @@
 """The operators, one module a family."""
 
-from . import engine, product, recurrent
+from . import _engine, product, recurrent  # noqa: F401 (`_engine` only declares kernels)
 from ._library import bare, raise_faults
 from .activation import ACTIVATIONS, act_grad, bias_act
 from .aten import avg_pool, batch_norm, batched_gemm, conv, gemv, max_pool, max_pool_with_index, max_unpool
@@ -78,7 +78,6 @@ __all__ = [
     "ctc_loss_with_grad",
     "decompress",
     "dropout",
-    "engine",
     "expand_frm",
     "from_jagged",
     "from_packed",

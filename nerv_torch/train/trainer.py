@@ -262,10 +262,8 @@ class Trainer:
             self._display.warn("every epoch made the model worse, so it is the one that training started from")
             self._publish(model=True)
         accuracy = "" if schedule.best.accuracy is None else f", valid accuracy {schedule.best.accuracy:.2f}%"
-        which = "best" if self._recipe.schedule.halves else "last"
-        self._display.say(
-            f"{which}: epoch {schedule.best_epoch}, valid loss {schedule.best.loss:.4f}{accuracy}, in {self._folder.model}"
-        )
+        which = f"{'best' if self._recipe.schedule.halves else 'last'}: epoch {schedule.best_epoch}"
+        self._display.say(f"{which}, valid loss {schedule.best.loss:.4f}{accuracy}, in {self._folder.model}")
         return self._model()
 
     def _keep(self) -> None:

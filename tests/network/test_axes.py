@@ -42,8 +42,8 @@ class Recipe:
         self.random, self.layers, self.wires, self.steps = random.Random(seed), [], [], []
         self.frames, self.vectors, self.strides = ["<input>[1]"], ["<input>[2]"], {"<input>[1]": ()}
         kinds = [self.tdnn, self.tdnn, self.stacked, self.join, self.norm, self.shifted, self.context, self.recurrent]
-        kinds += [self.residual, self.vector]
-        kinds += [] if streaming else [self.pool, self.pool, self.both_ways, self.convolution, self.attention]
+        kinds += [self.residual, self.vector, self.convolution, self.causal]
+        kinds += [] if streaming else [self.pool, self.pool, self.both_ways, self.attention]
         for _ in range(7):
             self.random.choice(kinds)(f"n{len(self.layers)}", self.random.choice(self.frames[-2:]))
         self.join("last", self.frames[-1])
@@ -139,6 +139,13 @@ class Recipe:
         layer = L.ModuleLayer(id, torch.nn.Conv1d(WIDTH, WIDTH, 3, padding=1), WIDTH)
         filters = lambda w: w[f"{id}_weight"].view(WIDTH, WIDTH, 3)  # noqa: E731
         self.add(layer, lambda w, x: F.conv1d(x.T, filters(w), w[f"{id}_bias"][0], padding=1).T, x)
+
+    def causal(self, id, x):
+        def lagged(x, lengths):
+            return x + F.pad(x.cos(), (0, 0, 3, 0), value=5.0)[:, :-3]
+
+        layer = L.ModuleLayer(id, lagged, WIDTH, window=(3, 0))
+        self.add(layer, lambda w, x: lagged(x[None], None)[0], x)
 
     def attention(self, id, x):
         def pooled(x, mask):
