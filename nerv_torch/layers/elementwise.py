@@ -29,6 +29,7 @@ class CombinerLayer(Layer):
     """Each of `copies` outputs is `sum lambdas[i] * x_i`."""
 
     native = True
+    fusion = "sum"
 
     def __init__(self, id: str, dim: int, lambdas: Sequence[float] = (1.0, 1.0), *, copies: int = 1) -> None:
         super().__init__(id, [dim] * len(lambdas), [dim] * copies)

@@ -28,6 +28,7 @@ class StackLayer(Layer):
     """
 
     native = whole_chunk = finds_sequences = True
+    fusion = "window"
 
     def __init__(
         self, id: str, dim_in: int, length: int, *, stride: int | None = None, start: int = 0, dilation: int = 1
@@ -52,13 +53,21 @@ class StackLayer(Layer):
         self._history()
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        self.gather(input[0], output[0])
+        self.carry(input[0])
+
+    def gather(self, x: Tensor, y: Tensor) -> None:
+        """The half of the forward pass that later layers wait for."""
         axis, strided = self.context.axis, self._strided()
         history = self._history() if self._carries() else None
         table = self.weights["padding"].operand if self.weights else None
         taps = strided and strided.centres, self.start, self.dilation
-        bare.stack_frames(input[0], axis.begin, axis.end, *taps, history, table, output[0])
-        if history is not None:
-            bare.keep_history(input[0], axis.ends, history)
+        bare.stack_frames(x, axis.begin, axis.end, *taps, history, table, y)
+
+    def carry(self, x: Tensor) -> None:
+        """The other half: keeps the past frames for the next chunk."""
+        if self._carries() and (history := self._history()) is not None:
+            bare.keep_history(x, self.context.axis.ends, history)
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]

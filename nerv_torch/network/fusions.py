@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer
+from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer
 from ..layers.affine_kernels import has_update_kernel, updates_last
 from ..ops import bare
 from ..ops.activation import activation_code
@@ -71,6 +71,31 @@ def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
             if blind and len(readers[value]) == 1 and value not in graph.outputs:
                 shared[node.outputs[0]] = value
     return shared
+
+
+def is_plain_sum(node: Node) -> bool:
+    """Whether the node only adds its inputs, as at the end of a residual block."""
+    combiner = _layer(node, "sum")
+    return bool(combiner) and len(node.outputs) == 1 and set(combiner.lambdas) == {1}
+
+
+class PlainSum(LayerOperation):
+    """Its inputs' errors are its own, so there is nothing to copy."""
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from Operation.backward(self, t)
+
+
+class Window(LayerOperation):
+    """Keeps its history out of the way."""
+
+    layer: StackLayer
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        (x,), (y,) = self.wiring.inputs, self.wiring.outputs
+        yield Step(self.name, "forward", partial(self.layer.gather, x, y))
+        if self.layer.state:
+            yield Step(self.name, "forward", partial(self.layer.carry, x), aside=True, independent=True)
 
 
 class OnePassLoss(LayerOperation):
@@ -171,6 +196,10 @@ def choose(wiring: Wiring, fusions: frozenset[str]) -> LayerOperation:
     node = wiring.node
     if _layer(node, "affine"):
         return Affine(wiring)
+    if wiring.passes_error:
+        return PlainSum(wiring)
+    if _layer(node, "window"):
+        return Window(wiring)
     if _layer(node, "halves"):
         return InHalves(wiring)
     if _layer(node, "embedding") and wiring.updater:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,7 +29,10 @@ class Step(NamedTuple):
 
 @dataclass
 class Wiring:
-    """A node's whole-chunk buffers. Each reader of a value writes an error for it, which the producer may overwrite."""
+    """A node's whole-chunk buffers. Each reader of a value writes an error for it, and the producer adds these up.
+
+    A layer may overwrite its `totals`, unless it is `in_place`: then it writes only its `input_errors`.
+    """
 
     node: Node
     context: Context
@@ -37,6 +40,8 @@ class Wiring:
     outputs: list[Tensor]
     input_errors: list[Tensor | None]
     output_errors: list[list[Tensor]]  # for each output, one from each reader; empty if the node passes no error back
+    totals: list[Tensor] = field(default_factory=list)  # for each output, the sum of those; perhaps the only one itself
+    passes_error: bool = False  # it is a plain sum, so its total is also the error of each input
     unit_error: bool = False  # the only error is 1 for each row: the node is a loss, minimised as it is
     sets_aside: bool = False  # nothing else uses its weights, so their gradients can be made beside the backward pass
     updater: MomentumUpdater | None = None  # with which it should update them too
@@ -49,10 +54,7 @@ class Operation:
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring, self.name, self.context = wiring, wiring.node.name, wiring.context
-        self.errors = [
-            parts[0] if len(parts) == 1 else self.context.zeros(*output.shape)
-            for parts, output in zip(wiring.output_errors, wiring.outputs, strict=False)
-        ]
+        self.errors = wiring.totals
 
     @property
     def note(self) -> str:
@@ -73,7 +75,7 @@ class Operation:
 
     def backward(self, t: int | None) -> Iterator[Step]:
         for parts, total in zip(self.wiring.output_errors, self.errors, strict=True):
-            if len(parts) > 1:
+            if not (len(parts) == 1 and parts[0] is total):
                 yield Step(self.name, "backward", partial(_add_up, *self.at(t, [total, *parts])), t)
 
     def finish(self) -> Iterator[Step]:
@@ -154,7 +156,10 @@ class ShiftOperation(Operation):
         return error
 
 
-def _add_up(total: Tensor, first: Tensor, second: Tensor, *others: Tensor) -> None:
-    torch.add(first, second, out=total)
-    for other in others:
+def _add_up(total: Tensor, *parts: Tensor) -> None:
+    if len(parts) > 1:
+        torch.add(parts[0], parts[1], out=total)
+    elif parts:
+        total.copy_(parts[0])
+    for other in parts[2:]:
         total.add_(other)

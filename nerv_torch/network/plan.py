@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from typing import Literal
 
@@ -90,28 +90,43 @@ class Plan:
         wanted_inputs = [value for value in graph.inputs if input_errors and not value.ids]
         wanted = graph.downstream([*wanted_inputs, *(value for node in learners for value in node.outputs)])
         reached, readers = graph.upstream(self._errors), graph.readers()
-        wirings = {}
-        for node in (node for stage in reversed(program.stages) for node in reversed(stage.nodes)):
-            inputs, outputs = ([program.buffers[value] for value in side] for side in (node.inputs, node.outputs))
-            wiring = wirings[node] = Wiring(node, program.context, inputs, outputs, [], [])
-            if node not in reached or (node not in learners and wanted.isdisjoint(node.inputs)):
-                continue
-            wiring.output_errors = [self._errors[value] for value in node.outputs]  # a loop still adds to these
-            native = node.layer is None or node.layer.native
-            sole_error = (
-                len(readers[node.outputs[0]]) <= 1
-                and len(wiring.output_errors[0]) == 1
-                and node.outputs[0] not in graph.outputs
-            )
-            if native and node.layer and node.layer.in_place and sole_error:
-                wiring.input_errors = [*wiring.output_errors[0]]
-                self._errors[node.inputs[0]] += wiring.output_errors[0]
-            else:
-                wiring.input_errors = [
-                    self._new_error(value) if value in wanted or not (native or value.ids) else None
-                    for value in node.inputs
-                ]
+        wirings: dict[Node, Wiring] = {}
+        shared: set[Tensor] = set()  # the errors that several nodes read, so that none may overwrite them
+        for stage in reversed(program.stages):
+            for node in reversed(stage.nodes):
+                inputs, outputs = ([program.buffers[value] for value in side] for side in (node.inputs, node.outputs))
+                wiring = wirings[node] = Wiring(node, program.context, inputs, outputs, [], [])
+                if node not in reached or (node not in learners and wanted.isdisjoint(node.inputs)):
+                    continue
+                parts, *_ = wiring.output_errors = [self._errors[value] for value in node.outputs]  # a loop adds more
+                native = node.layer is None or node.layer.native
+                sole = len(readers[node.outputs[0]]) <= 1 and len(parts) == 1 and node.outputs[0] not in graph.outputs
+                if stage.lags is None and rewrites.is_plain_sum(node):
+                    wiring.totals, wiring.passes_error = [self._total(node.outputs[0], ())], True
+                    shared.update(wiring.totals)
+                    wiring.input_errors = [*wiring.totals] * len(node.inputs)
+                    for value in node.inputs:
+                        self._errors[value] += wiring.totals
+                elif native and node.layer and node.layer.in_place and sole and parts[0] not in shared:
+                    wiring.input_errors = [*parts]
+                    self._errors[node.inputs[0]] += parts
+                else:
+                    wiring.input_errors = [
+                        self._new_error(value) if value in wanted or not (native or value.ids) else None
+                        for value in node.inputs
+                    ]
+        for node, wiring in wirings.items():
+            if wiring.output_errors and not wiring.totals:
+                kept = () if node.layer and node.layer.in_place else shared
+                wiring.totals = [self._total(value, kept) for value in node.outputs]
         return wirings
+
+    def _total(self, value: Value, kept: Container[Tensor]) -> Tensor:
+        """Where a value's errors are added up: in the only one, unless that must be `kept` as it is."""
+        parts = self._errors[value]
+        if len(parts) == 1 and parts[0] not in kept:
+            return parts[0]
+        return self._program.context.zeros(*self._program.buffers[value].shape)
 
     def _new_error(self, value: Value) -> Tensor:
         error = self._program.context.zeros(*self._program.buffers[value].shape)

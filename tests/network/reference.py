@@ -146,6 +146,8 @@ def random_layer(rng, id):
             lambda: L.TanhLayer(id, a),
             lambda: L.SoftmaxLayer(id, a),
             lambda: L.CombinerLayer(id, a, [0.5, -0.3], copies=2),
+            lambda: L.CombinerLayer(id, a),
+            lambda: L.CombinerLayer(id, a, [1, 1, 1]),
             lambda: rng.choice([L.DuplicateLayer, L.IdentityLayer, L.ElemMulLayer])(id, a),
             lambda: rng.choice([L.BiasLayer, L.WindowLayer])(id, a, frozen=rng.random() < 0.3),
             lambda: rng.choice([L.RNNLayer, L.LSTMLayer, L.GRULayer])(id, a, b),
@@ -192,7 +194,7 @@ def random_graph(seed):
     connections += [("<input>[4]", "ce[2]", rng.choice([0, 0, 1])), (pick(ports, 3), "second[1]", 0)]
     connections += [("<input>[1]", "second[2]", 0), (rng.choice(every)[0], "<output>[3]", rng.choice([0, 1]))]
     if rng.random() < 0.3:
-        layers.append(L.CombinerLayer("mix", 1, [0.7, 0.2]))
+        layers.append(L.CombinerLayer("mix", 1, [0.7, 0.2] if seed % 200 else [1, 1]))
         connections += [("ce[1]", "mix[1]"), ("second[1]", "mix[2]"), ("mix[1]", "<output>[1]")]
     else:
         connections.append(("ce[1]", "<output>[1]"))
