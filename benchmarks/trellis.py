@@ -5,6 +5,7 @@ No peer can be captured in a CUDA graph. Beside our graph, a peer's time is ther
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
 import time
@@ -18,14 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import nerv_torch as nt
 from nerv_torch.check.measure import Work, relative_error
-from tests.trellis import reference
 
 from .harness import Bench
-
-# The sizes, and then the target on a GPU. On the CPU it is 2x.
-CTC = [(500, 32, 29, 150, 5), (400, 64, 500, 80, 5), (250, 32, 5000, 40, 4), (3000, 8, 32, 600, 5)]  # T, B, V, L
-ALIGN = [(500, 32, 29, 150, 100), (30000, 1, 29, 9000, 10)]
-CRF = [(128, 32, 23, 50), (128, 32, 128, 20), (512, 64, 9, 50)]  # T, B, K
 
 
 def _installed(name: str) -> Any:
@@ -135,10 +130,8 @@ def crf(bench: Bench, steps: int, batch: int, count: int, target: float | None, 
     def training(model: torch.nn.Module) -> Callable[[], tuple[Tensor, ...]]:
         return lambda: torch.autograd.grad(model(emissions, tags, mask), [emissions, *model.parameters()])
 
-    first = emissions[:, 0].detach().cpu().double().requires_grad_()
-    parameter = torch.vstack([module.start_transitions, module.end_transitions, module.transitions]).detach()
-    (exact,) = torch.autograd.grad(reference.crf_loss(first, tags[:, 0], parameter, torch.tensor([0, steps])), first)
-    bench.check(name, -training(module)()[0][:, 0].cpu(), exact, 1e-5)
+    exact = copy.deepcopy(module).double()(emissions.double(), tags, mask)
+    bench.check(name, training(module)()[0], torch.autograd.grad(exact, emissions)[0].double(), 1e-5)
     peer = (torchcrf := _installed("torchcrf")) and torchcrf.CRF(count).to(bench.device)
     _compare(bench, name, training(module), {"pytorch-crf": training(peer)} if peer else {}, target)
     peers = (
@@ -150,17 +143,94 @@ def crf(bench: Bench, steps: int, batch: int, count: int, target: float | None, 
     bench.row(f"{name}, Viterbi to lists", ours, peers, target=target and (100 if bench.cuda else 2))
 
 
+def _transcripts(bench: Bench, batch: int, steps: int, labels: int, classes: int, uneven: bool) -> list[Tensor]:
+    targets = torch.randint(1, classes, (batch, labels), device=bench.device)
+    return [x.int() for x in (targets, _lengths(bench, steps, batch, uneven), _lengths(bench, labels, batch, uneven))]
+
+
+def transducer(
+    bench: Bench, batch: int, steps: int, labels: int, classes: int, target: float | None, uneven: bool
+) -> None:
+    if not bench.wants(name := _name("transducer", uneven, B=batch, T=steps, U=labels, V=classes)):
+        return
+    logits = torch.randn(batch, steps, labels + 1, classes, device=bench.device, requires_grad=True)
+    rest = _transcripts(bench, batch, steps, labels, classes, uneven)
+
+    def training(loss: Callable[..., Tensor]) -> Callable[[], Tensor]:
+        return lambda: torch.autograd.grad(loss(logits, *rest, blank=0, reduction="sum"), logits)[0]
+
+    exact = nt.ops.transducer_loss_with_grad(logits[-2:].double(), *(x[-2:] for x in rest), 0)[1]
+    bench.check(name, training(nt.ops.transducer_loss)()[-2:], exact, 1e-5)
+    peers = (
+        {"torchaudio": training(torchaudio.functional.rnnt_loss)} if (torchaudio := _installed("torchaudio")) else {}
+    )
+    floor = bench.floor(3 * logits.nbytes)
+    _compare(bench, name, training(nt.ops.transducer_loss), peers, target if bench.cuda else None, floor=floor)
+
+
+def joiner(
+    bench: Bench, batch: int, steps: int, labels: int, classes: int, width: int, target: float | None, uneven: bool
+) -> None:
+    """In bfloat16 under autocast on a GPU, where torchaudio's loss takes the logits in float32."""
+    if not bench.wants(name := _name("joiner", uneven, B=batch, T=steps, U=labels, V=classes, H=width)):
+        return
+    inputs = [torch.randn(batch, size, width, device=bench.device, requires_grad=True) for size in (steps, labels + 1)]
+    inputs += torch.nn.Linear(width, classes, device=bench.device).parameters()
+    rest = _transcripts(bench, batch, steps, labels, classes, uneven)
+    autocast = torch.autocast(bench.device, torch.bfloat16, enabled=bench.cuda, cache_enabled=False)
+
+    def logits(f: Tensor, g: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        dtype = torch.bfloat16 if bench.cuda and f.dtype != torch.float64 else f.dtype
+        hidden = torch.tanh(f.to(dtype)[:, :, None] + g.to(dtype)[:, None])
+        return F.linear(hidden, weight.to(dtype), bias.to(dtype)).to(f.dtype)
+
+    def ours() -> tuple[Tensor, ...]:
+        with autocast:
+            loss = nt.ops.joiner_loss(*inputs, *rest, 0, "sum")
+        return torch.autograd.grad(loss, inputs)
+
+    def theirs(join: Callable[..., Tensor]) -> Work:
+        loss = torchaudio.functional.rnnt_loss
+        return lambda: torch.autograd.grad(loss(join(*inputs), *rest, blank=0, reduction="sum"), inputs)
+
+    last = logits(*(x[-1:].double() for x in inputs[:2]), *(x.double() for x in inputs[2:]))
+    exact = torch.autograd.grad(nt.ops.transducer_loss(last, *(x[-1:] for x in rest), 0), inputs[:2])
+    for got, want in zip(ours(), exact, strict=False):
+        bench.check(name, got[-1], want[-1].double(), 2e-2 if bench.cuda else 1e-4)
+    peers = {"torchaudio": theirs(logits)} if (torchaudio := _installed("torchaudio")) else {}
+    if peers and bench.compile:
+        peers["compiled"] = theirs(torch.compile(logits, dynamic=False))
+    works = {"our MB": ours, "peer's MB": peers.get("torchaudio")} if bench.cuda else {}
+    memory = {key: bench.peak_megabytes(work) for key, work in works.items() if work}
+    _compare(bench, name, ours, peers, target if bench.cuda else None, more=memory)
+
+
+# The sizes, and then the target on a GPU. The last case of each is small, and shows the time on the host.
+CASES: dict[Callable[..., None], list[tuple[Any, ...]]] = {
+    ctc: [
+        (500, 32, 29, 150, 5),
+        (400, 64, 500, 80, 5),
+        (250, 32, 5000, 40, 4),
+        (3000, 8, 32, 600, 5),
+        (50, 4, 29, 10, None),
+    ],
+    align: [(500, 32, 29, 150, 100), (30000, 1, 29, 9000, 10), (50, 1, 29, 10, None)],
+    crf: [(128, 32, 23, 50), (128, 32, 128, 20), (10, 2, 5, None)],
+    transducer: [(32, 250, 60, 500, 6), (2, 20, 5, 29, None)],
+    joiner: [(32, 250, 60, 500, 512, 5), (16, 400, 100, 1024, 640, 5), (2, 20, 5, 29, 64, None)],
+}
+
+
 def run(bench: Bench) -> None:
     draw = bench.random()
     bench.table("Trellis losses, forward and backward, and best paths")
-    small = {ctc: (50, 4, 29, 10), align: (50, 1, 29, 10), crf: (10, 2, 5)}
-    for part, cases in [(ctc, CTC), (align, ALIGN), (crf, CRF)]:
-        for case in cases:
-            with bench.surviving(f"{part.__name__} {case}"):
-                part(bench, *case, False)
-        for *sizes, target in cases[:2] if part is not align else cases[:1]:
+    for part, cases in CASES.items():
+        for *sizes, target in cases:
+            if not bench.cuda and part in (transducer, joiner):
+                sizes[0] = 2
+            with bench.surviving(f"{part.__name__} {sizes}"):
+                part(bench, *sizes, target, False)
             drawn = [round(size * draw.uniform(0.7, 1.3)) for size in sizes]
-            with bench.surviving(f"{part.__name__} {drawn}"):
-                part(bench, *drawn, target, True)
-        with bench.surviving(f"small {part.__name__}"):
-            part(bench, *small[part], None, False)
+            if target and sizes[0] < 5000:
+                with bench.surviving(f"{part.__name__} {drawn}"):
+                    part(bench, *drawn, target, True)

@@ -43,6 +43,8 @@ from .sequence import (
 )
 from .trellis.crf import crf_decode, crf_loss, crf_loss_with_grad, crf_marginals
 from .trellis.ctc import ctc_align, ctc_loss, ctc_loss_with_grad
+from .trellis.joiner import joiner_loss
+from .trellis.transducer import transducer_loss, transducer_loss_with_grad
 from .update import momentum_update, update_rows
 
 __all__ = [
@@ -83,6 +85,7 @@ __all__ = [
     "from_packed",
     "gemv",
     "im2col",
+    "joiner_loss",
     "log_elem",
     "mask_rows",
     "max_pool",
@@ -116,6 +119,8 @@ __all__ = [
     "thres_mask",
     "to_jagged",
     "to_packed",
+    "transducer_loss",
+    "transducer_loss_with_grad",
     "update_rows",
     "update_select_rows",
     "vol2col",

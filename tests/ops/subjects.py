@@ -93,6 +93,7 @@ def rnn(x, w_hh, reset):
 
 M, IMAGE, OFFSETS, STEPS = (3, 4), (2, 2, 4, 4), [0, 1, 3], (3, 2, 2)
 RESET, RULE = [[True, False], [False, True], [False, True]], [0.5, 0.25, 0.75, 2.0]
+LABELS, TAGS, CRF = ([[1, 2], [2, 1]], [3, 2], [2, 1]), [[0, 1], [1, 1], [1, 0]], ((3, 2), (4, 2), OFFSETS)
 
 SUBJECTS = [
     *(subject for case in all_cases() for subject in from_case(case)),
@@ -103,6 +104,18 @@ SUBJECTS = [
     Subject("lstm", lstm, given(STEPS, (12, 2), (12, 2), (12,), (2, 2), (2, 3), (3, 3), (2, 3), [3, 2], RESET)),
     Subject("gru", gru, given(STEPS, (9, 2), (9, 3), (9,), (9,), (2, 3))),
     Subject("rnn", rnn, given(STEPS, (2, 2), RESET)),
+    Subject("ctc_loss", ops.ctc_loss, given((3, 2, 3), *LABELS)),
+    Subject("ctc_loss_with_grad", ops.ctc_loss_with_grad, given((3, 2, 3), *LABELS), differentiable=False),
+    Subject("ctc_align", ops.ctc_align, given((3, 2, 3), *LABELS), differentiable=False),
+    Subject("crf_loss", ops.crf_loss, given(CRF[0], [0, 1, 1], *CRF[1:])),
+    Subject("crf_loss_with_grad", ops.crf_loss_with_grad, given(CRF[0], [0, 1, 1], *CRF[1:]), differentiable=False),
+    Subject("crf_marginals", ops.crf_marginals, given(*CRF), differentiable=False),
+    Subject("crf_decode", ops.crf_decode, given(*CRF), differentiable=False),
+    Subject("transducer_loss", ops.transducer_loss, given((2, 3, 3, 4), *LABELS)),
+    Subject(
+        "transducer_loss_with_grad", ops.transducer_loss_with_grad, given((2, 3, 3, 4), *LABELS), differentiable=False
+    ),
+    Subject("joiner_loss", ops.joiner_loss, given((2, 3, 2), (2, 3, 2), (4, 2), (4,), *LABELS)),
     updating(ops.momentum_update, M, M, M, RULE),
     updating(ops.update_rows, M, [2, 0, 2], M, RULE),
     updating(ops.update_select_rows, M, M, [2, 0, 2], 0.5, 0.25),
@@ -111,6 +124,8 @@ SUBJECTS = [
     from_module("GRU", lambda: nn.GRU(2, 3), STEPS, (1, 2, 3)),
     from_module("GRU-lengths", lambda: nn.GRU(2, 3), STEPS, None, [1, 3], RESET),
     from_module("RNN", lambda: nn.RNN(2, 3), (3, 2)),
+    from_module("CTCLoss", nn.CTCLoss, (3, 2, 3), *LABELS),
+    from_module("CRF", lambda: nn.CRF(2), STEPS, TAGS, RESET),
     from_module("Activation", lambda: nn.Activation("tanh"), IMAGE),
     from_module("BatchNorm", lambda: nn.BatchNorm(2), IMAGE, [True, False]),
     from_module("CrossMapNorm", lambda: nn.CrossMapNorm(3, 0.1), IMAGE),

@@ -200,7 +200,7 @@ def test_log_probabilities_that_span_hundreds(device):
 
 @pytest.mark.parametrize("never", [-torch.inf, torch.finfo().min, -1e9])
 def test_impossible_classes(never, device):
-    logits, targets, frames, counts = batch(30, 3, 6, 4, device, torch.float32)
+    logits, targets, _, _ = batch(30, 3, 6, 4, device, torch.float32)
     ruled_out = torch.zeros_like(logits, dtype=torch.bool)
     ruled_out[0, :, 0] = ruled_out[5:9, :, 1:3] = ruled_out[:, :, 5] = True
     arguments = (targets.clamp(max=4), [30] * 3, [4, 3, 1])

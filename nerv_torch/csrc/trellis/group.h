@@ -189,6 +189,25 @@ inline void fill_bytes(void* to, int byte, int64_t count) {
 
 #endif
 
+// A vector of 16 bytes on the GPU, or of any size on the CPU. nvcc would move a struct of 16-bit floats one at a time.
+template <class Vector>
+NERV_INLINE Vector load_vector(const Vector* from) {
+#ifdef __CUDACC__
+  return nerv::bit_cast<Vector>(*reinterpret_cast<const uint4*>(from));
+#else
+  return *from;
+#endif
+}
+
+template <class Vector>
+NERV_INLINE void store_vector(Vector* to, const Vector& vector) {
+#ifdef __CUDACC__
+  *reinterpret_cast<uint4*>(to) = nerv::bit_cast<uint4>(vector);
+#else
+  *to = vector;
+#endif
+}
+
 // Uninitialised room for `count` values, on the device of `beside`.
 template <class V>
 class Scratch {

@@ -107,8 +107,6 @@ struct VectorRow {
         if (at < vectors) body(head + at * N, nerv::bit_cast<Vector>(words[k]));
     }
   }
-
-  NERV_INLINE void store(T* to, Vector vector) const { *reinterpret_cast<uint4*>(to) = nerv::bit_cast<uint4>(vector); }
 };
 
 template <class T>
@@ -130,7 +128,7 @@ NERV_INLINE void transform(const Group& group, const T* in, T* out, int count, c
   parts.each_vector(group, in, [&](int first, auto vector) {
     NERV_UNROLL
     for (int k = 0; k < kVectorWidth<T>; ++k) vector.at[k] = static_cast<T>(f(value_of(vector.at[k]), first + k));
-    parts.store(out + first, vector);
+    store_vector(reinterpret_cast<decltype(vector)*>(out + first), vector);
   });
   parts.each_single(group, [&](int i) { out[i] = static_cast<T>(f(value_of(in[i]), i)); });
 }
