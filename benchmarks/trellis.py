@@ -1,4 +1,4 @@
-"""CTC, forced alignment, the CRF and the transducer, against torch, torchaudio and pytorch-crf where they are installed.
+"""CTC, forced alignment, the CRF and the transducer, against torch, and torchaudio and pytorch-crf if installed.
 
 No peer can be captured in a CUDA graph. Beside our graph, a peer's time is therefore that for which the GPU was busy.
 """
@@ -91,7 +91,8 @@ def ctc(bench: Bench, steps: int, batch: int, classes: int, labels: int, target:
     bench.check(name, ours(), exact, 1e-5)
     peers: dict[str, Work] = {"torch": torchs}
     if bench.cuda and not uneven and labels < 256:
-        peers["cuDNN"] = lambda on_host=targets.flatten().int().cpu(): torchs(y=on_host)
+        on_host = targets.flatten().int().cpu()
+        peers["cuDNN"] = lambda: torchs(y=on_host)
     errors = {"our error": f"{relative_error(ours(), exact):.0e}", "torch's": f"{relative_error(torchs(), exact):.0e}"}
     _compare(bench, name, ours, peers, target, floor=bench.floor(3 * logits.nbytes), more=errors)
 

@@ -5,7 +5,7 @@
 // needs only the borders of the tile above it and of the tile to its left. The tiles of one anti-diagonal run together.
 //
 //   struct Trellis {
-//     using Weight, Cell, Column, Input, Record;                 all trivially copyable
+//     using A, Weight, Cell, Input, Column, Record;              structs of A, but Column of ints; Record may be an int
 //     int steps(), columns();                                    no columns: nothing to do
 //     Column column(int u);                                      what is constant in a column
 //     Cell start(int u);
@@ -24,6 +24,15 @@
 namespace nerv::trellis {
 
 constexpr int kChunk = 8, kTileColumns = 256, kTileSteps = 512;
+
+// How an Input holds an element. On the GPU, converting it at once would wait for the load.
+#ifdef __CUDACC__
+template <class T>
+using Loaded = T;
+#else
+template <class T>
+using Loaded = Acc<T>;
+#endif
 
 template <class Trellis>
 struct Tile {

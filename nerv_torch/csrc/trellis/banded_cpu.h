@@ -3,56 +3,70 @@
 
 namespace nerv::trellis {
 
-// An array of structs, stored as an array for each field of four or eight bytes, so that neighbours load as a register.
+// An array of structs whose fields are all Words, stored as an array for each field, so that neighbours fill a
+// register.
 template <class V, class Word, int kCount>
 class FieldArrays {
  public:
-  NERV_INLINE V operator[](int64_t i) const { return get(i, kFields); }
-  NERV_INLINE void set(int64_t i, const V& value) { set(i, nerv::bit_cast<Fields>(value), kFields); }
+  // Field by field: g++ turns a copy of the whole struct into a wide integer, which it cannot vectorise.
+  NERV_INLINE V operator[](int i) const {
+    V value;
+    NERV_UNROLL
+    for (int k = 0; k < kFields; ++k) reinterpret_cast<Word*>(&value)[k] = words_[k][i];
+    return value;
+  }
+  NERV_INLINE void set(int i, const V& value) {
+    NERV_UNROLL
+    for (int k = 0; k < kFields; ++k) words_[k][i] = reinterpret_cast<const Word*>(&value)[k];
+  }
 
  private:
-  struct Fields {
-    Word at[sizeof(V) / sizeof(Word)];
-  };
-  static constexpr auto kFields = std::make_index_sequence<sizeof(V) / sizeof(Word)>();
-
-  template <size_t... k>
-  NERV_INLINE V get(int64_t i, std::index_sequence<k...>) const {
-    return nerv::bit_cast<V>(Fields{{words_[k][i]...}});
-  }
-  template <size_t... k>
-  NERV_INLINE void set(int64_t i, const Fields& fields, std::index_sequence<k...>) {
-    ((words_[k][i] = fields.at[k]), ...);
-  }
-
-  alignas(64) Word words_[sizeof(V) / sizeof(Word)][kCount];
+  static constexpr int kFields = sizeof(V) / sizeof(Word);
+  alignas(64) Word words_[kFields][kCount];
 };
 
 template <class Trellis>
-void sweep(const Trellis& trellis, const Tile<Trellis>& tile) {
+void sweep(const Trellis& given, const Tile<Trellis>& tile) {
+  using A = typename Trellis::A;
   using Weight = typename Trellis::Weight;
-  typename Trellis::Column columns[kTileColumns];
-  typename Trellis::Cell cells[kTileColumns];
-  for (int j = 0; j < tile.columns; ++j) {
-    columns[j] = trellis.column(tile.first_column + j);
-    cells[j] = tile.above ? tile.above[j] : trellis.start(tile.first_column + j);
+  using Record = typename Trellis::Record;
+  const Trellis trellis = given;  // no store can alias a local copy
+  FieldArrays<typename Trellis::Column, int, kTileColumns> columns;
+  FieldArrays<typename Trellis::Cell, A, kTileColumns> cells;
+  FieldArrays<typename Trellis::Input, A, kTileColumns> inputs;
+  FieldArrays<Weight, A, kTileColumns + 16> left;
+  FieldArrays<Record, std::conditional_t<std::is_integral_v<Record>, Record, A>, kTileColumns> records[kChunk];
+
+  // Spare lanes repeat the last column's work, and store nothing.
+  const int lanes = round_up(tile.columns, kSimdStep<float>);
+  for (int j = 0; j < lanes; ++j) {
+    const int own = std::min(j, tile.columns - 1);
+    columns.set(j, trellis.column(tile.first_column + own));
+    cells.set(j, tile.above ? tile.above[own] : trellis.start(tile.first_column + own));
   }
+
   for (int first = 0; first < tile.steps; first += kChunk) {
-    Weight passed[kChunk];
-    for (int k = 0; k < kChunk; ++k) passed[k] = tile.left ? tile.left[first + k] : Weight::zero();
-    for (int j = 0; j < tile.columns; ++j) {
-      typename Trellis::Record records[kChunk];
-      auto cell = cells[j];
-      for (int k = 0, step = tile.first_step + first; k < kChunk; ++k, ++step) {
-        const Weight left = std::exchange(passed[k], cell.passed());
-        records[k] = trellis.advance(columns[j], cell, left, trellis.load(columns[j], step), step);
+    NERV_ROLLED
+    for (int k = 0; k < kChunk; ++k) {
+      const int step = tile.first_step + first + k;
+      left.set(0, tile.left ? tile.left[first + k] : Weight::zero());
+      for (int j = 0; j < lanes; ++j) left.set(j + 1, cells[j].passed());
+      if (tile.right) tile.right[first + k] = left[kTileColumns];
+      for (int j = 0; j < lanes; ++j) inputs.set(j, trellis.load(columns[j], step));
+      for (int j = 0; j < lanes; ++j) {
+        auto cell = cells[j];
+        records[k].set(j, trellis.advance(columns[j], cell, left[j], inputs[j], step));
+        cells.set(j, cell);
       }
-      cells[j] = cell.normalized();
-      trellis.store(tile.first_column + j, tile.first_step + first, records);
     }
-    if (tile.right) std::copy_n(passed, kChunk, tile.right + first);
+    for (int j = 0; j < lanes; ++j) cells.set(j, cells[j].normalized());
+    for (int j = 0; j < tile.columns; ++j) {
+      Record own[kChunk];
+      for (int k = 0; k < kChunk; ++k) own[k] = records[k][j];
+      trellis.store(tile.first_column + j, tile.first_step + first, own);
+    }
   }
-  if (tile.below) std::copy_n(cells, tile.columns, tile.below);
+  for (int j = 0; tile.below && j < tile.columns; ++j) tile.below[j] = cells[j];
   if (tile.finishes) trellis.finish(cells[tile.columns - 1]);
 }
 

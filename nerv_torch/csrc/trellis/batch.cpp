@@ -59,6 +59,13 @@ void Batch::check_rows(const char* name, const Tensor& tensor) const {
   NERV_CHECK(tensor.stride(2) == 1 || width_ == 1 || rows() == 0, "the last axis of ", name, " must have stride 1");
 }
 
+AdjacentClasses::AdjacentClasses(const Tensor& x) : scores_(x) {
+  if (x.stride(x.dim() - 1) == 1) return;
+  copy_ = x.dim() == 3 ? x.new_empty({x.size(0), x.size(1), x.size(2)}, x.dtype())
+                       : x.new_empty({x.size(0), x.size(1), x.size(2), x.size(3)}, x.dtype());
+  NERV_CHECK(aoti_torch_copy_(copy_.handle(), x.handle(), 0) == 0, "torch could not copy ", x);
+}
+
 Cells loss_cells(const char* name, const Tensor& losses, int64_t count, const Tensor& scores) {
   const Dtype dtype = scores.dtype() == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
   NERV_CHECK(losses.dtype() == dtype, name, " must be ", name_of(dtype), " for ", scores, ", got ", losses);

@@ -84,6 +84,17 @@ class Batch {
   Fault bad_length_, bad_start_;
 };
 
+// Kernels take scores with any strides but the last, which must be 1. This is the tensor itself, or else a copy.
+class AdjacentClasses {
+ public:
+  explicit AdjacentClasses(const Tensor& scores);
+  operator const Tensor&() const { return copy_ ? copy_ : scores_; }
+
+ private:
+  const Tensor& scores_;
+  Tensor copy_;
+};
+
 // A vector of `count` results in the type that `scores` are summed in.
 Cells loss_cells(const char* name, const Tensor& losses, int64_t count, const Tensor& scores);
 

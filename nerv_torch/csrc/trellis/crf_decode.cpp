@@ -42,10 +42,11 @@ void crf_decode(const Tensor& emissions, const Tensor& transitions, const Option
   const View<int64_t> path = matrix<int64_t>("out", out, {emissions.size(0), emissions.size(1)});
   NERV_CHECK(out.is_contiguous(), "out must be contiguous");
   check_apart(out, {&emissions, &transitions, &lengths, &starts, &mask});
+  const AdjacentClasses rows(emissions);
   dispatch_floating(emissions, [&](auto type) {
     using T = typename decltype(type)::type;
     const Scratch<Acc<T>> arrivals(emissions, batch.rows() * batch.row_pitch());
-    Crf<T> crf{batch, batch.rows_of<const T>("emissions", emissions), arrivals.data()};
+    Crf<T> crf{batch, batch.rows_of<const T>("emissions", rows), arrivals.data()};
     fill_bytes(path.data, 0xff, batch.rows() * sizeof(int64_t));
     const auto tables = crf.template sweep<false>(emissions, 1);
     trace_back(crf, path);

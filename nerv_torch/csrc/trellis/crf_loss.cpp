@@ -141,7 +141,7 @@ void write_parameter_gradient(const CrfBatch& batch, const A* arrivals, FrameTer
       const int taken = r == given.row_into || (r == kEndRow && given.is_last) ? given.tag - first : -1;
       each_lane<N>([&](int k) {
         const A log_probability = before + scores.at[k] + after.at[k];
-        sum.at[k] += given.scale * (exp_of_log(log_probability > 0 ? 0 : log_probability) - (k == taken ? 1 : 0));
+        sum.at[k] += given.scale * (falloff(log_probability > 0 ? 0 : log_probability) - (k == taken ? 1 : 0));
       });
     }
     reinterpret_cast<Pack<A, N>*>(partials)[item] = sum;
@@ -167,6 +167,7 @@ void crf_loss(const Tensor& emissions, const Tensor& transitions, const Tensor& 
   const Tags given = tags_of(tags, emissions);
   const Cells results = loss_cells("the losses", losses, batch.count(), emissions);
   check_apart(losses, {&emissions, &transitions, &tags, &lengths, &starts, &mask, &saved});
+  const AdjacentClasses rows(emissions);
   dispatch_floating(emissions, [&](auto type) {
     using T = typename decltype(type)::type;
     using A = Acc<T>;
@@ -174,8 +175,7 @@ void crf_loss(const Tensor& emissions, const Tensor& transitions, const Tensor& 
     A* const kept = saved_values<A>(saved, 2 * size, true);
     const Scratch<A> unkept(emissions, kept ? 0 : size);
     const Scratch<double> subtracted(emissions, batch.count());
-    Crf<T> crf{
-        batch, batch.rows_of<const T>("emissions", emissions), kept ? kept : unkept.data(), {}, subtracted.data()};
+    Crf<T> crf{batch, batch.rows_of<const T>("emissions", rows), kept ? kept : unkept.data(), {}, subtracted.data()};
     fill_bytes(kept, 0, saved.numel() * sizeof(A));
     crf.template sweep<true>(emissions, kept ? 2 : 1);
     write_crf_losses(crf, given, results);
@@ -190,6 +190,7 @@ void crf_loss_grad(const OptionalTensor& errs, const Tensor& saved, const Tensor
   check_apart(emissions_grad, {&errs, &saved, &emissions, &transitions, &tags, &lengths, &starts, &mask});
   check_apart(transitions_grad, {&saved, &transitions, &emissions_grad});
   const auto owners = batch.find_owners(emissions);
+  const AdjacentClasses rows(emissions);
   dispatch_floating(emissions, [&](auto type) {
     using T = typename decltype(type)::type;
     using A = Acc<T>;
@@ -198,7 +199,7 @@ void crf_loss_grad(const OptionalTensor& errs, const Tensor& saved, const Tensor
     const Scratch<A> scores(emissions, slots * (batch.row_pitch() + batch.tags() + kFirstTagRow));
     const Scratch<typename FrameTerms<A>::Given> given(emissions, slots);
     const FrameTerms<A> terms{scores.data() + slots * batch.row_pitch(), scores.data(), given.data()};
-    const Crf<T> crf{batch, batch.rows_of<const T>("emissions", emissions),
+    const Crf<T> crf{batch, batch.rows_of<const T>("emissions", rows),
                      saved_values<A>(saved, 2 * batch.rows() * batch.row_pitch(), false)};
     write_marginals(crf, tags_of(tags, emissions), column_cells("errs", errs, batch.count()), terms,
                     batch.rows_of<T>("the gradient of the emissions", emissions_grad));
@@ -214,10 +215,11 @@ void crf_marginals(const Tensor& emissions, const Tensor& transitions, const Opt
   CrfBatch batch(emissions, transitions, lengths, starts, mask);
   check_apart(out, {&emissions, &transitions, &lengths, &starts, &mask});
   const auto owners = batch.find_owners(emissions);
+  const AdjacentClasses rows(emissions);
   dispatch_floating(emissions, [&](auto type) {
     using T = typename decltype(type)::type;
     const Scratch<Acc<T>> arrivals(emissions, 2 * batch.rows() * batch.row_pitch());
-    Crf<T> crf{batch, batch.rows_of<const T>("emissions", emissions), arrivals.data()};
+    Crf<T> crf{batch, batch.rows_of<const T>("emissions", rows), arrivals.data()};
     crf.template sweep<true>(emissions, 2);
     write_marginals(crf, {{}, Fault("tag")}, {}, {}, batch.rows_of<T>("out", out));
   });

@@ -119,17 +119,17 @@ class CtcTrellis {
   };
   struct Column {
     int label;
-    bool may_skip;  // whether its label may directly follow the one before
+    int may_skip;  // whether its label may directly follow the one before
   };
   struct Input {
-    T logit;
+    Loaded<T> logit;
     A shift;
     Weight blank;
   };
 
   NERV_INLINE CtcTrellis(const CtcBatch& batch, int64_t b, bool reversed, View<const T> logits,
                          const CtcFrame<A, Weight>* frames)
-      : utterance(batch.utterance(b)), batch_(batch), reversed_(reversed) {
+      : utterance(batch.utterance(b)), batch_(batch) {
     const int first = reversed ? utterance.frames - 1 : 0;
     logits_ = logits.data + (utterance.first_step + first) * logits.row_stride + utterance.stream * logits.col_stride;
     frames_ = frames + batch.slot(utterance) + first;
@@ -143,7 +143,7 @@ class CtcTrellis {
 
   NERV_INLINE Column column(int u) const {
     if (u == utterance.labels) return {batch_.blank(), false};
-    const auto label = [&](int u) { return batch_.label(utterance, reversed_ ? utterance.labels - 1 - u : u); };
+    const auto label = [&](int u) { return batch_.label(utterance, reversed() ? utterance.labels - 1 - u : u); };
     return {label(u), u == 0 || label(u) != label(u - 1)};
   }
 
@@ -152,7 +152,7 @@ class CtcTrellis {
   NERV_INLINE Input load(Column column, int step) const {
     const int t = std::min(step, utterance.frames - 1);
     const CtcFrame<A, Weight>& frame = frames_[t * direction_];
-    return {logits_[t * stride_ + column.label], frame.softmax.shift, frame.blank};
+    return {static_cast<Loaded<T>>((logits_ + t * stride_)[column.label]), frame.softmax.shift, frame.blank};
   }
 
  protected:
@@ -170,7 +170,7 @@ class CtcTrellis {
     return {from_blank, at_label};
   }
 
-  NERV_INLINE bool reversed() const { return reversed_; }
+  NERV_INLINE bool reversed() const { return direction_ < 0; }
 
  private:
   const CtcBatch& batch_;
@@ -178,7 +178,6 @@ class CtcTrellis {
   const CtcFrame<A, Weight>* frames_;
   int64_t stride_;
   int direction_;
-  bool reversed_;
 };
 
 }  // namespace nerv::trellis

@@ -127,12 +127,13 @@ void ctc_align(const Tensor& logits, const Tensor& targets, const Tensor& input_
   check_apart(path, {&logits, &targets, &input_lengths, &target_lengths, &starts, &scores});
   check_apart(scores, {&logits, &targets, &input_lengths, &target_lengths, &starts});
   const auto owners = batch.find_owners(logits);
+  const AdjacentClasses rows(logits);
   dispatch_floating(logits, [&](auto type) {
     using T = typename decltype(type)::type;
     using A = Acc<T>;
     const Scratch<CtcFrame<A, BestScore<A>>> frames(logits, batch.rows());
     const Scratch<BestScore<A>> totals(logits, batch.count());
-    const Alignment<T> alignment{batch, batch.rows_of<const T>("logits", logits), frames.data(), totals.data()};
+    const Alignment<T> alignment{batch, batch.rows_of<const T>("logits", rows), frames.data(), totals.data()};
     Tiling<BestPath<T>> tiling(batch.count(), batch.steps() + 1, batch.most_labels() + 1, true);
     const auto borders = tiling.allocate(logits);
 

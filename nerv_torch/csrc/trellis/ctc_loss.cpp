@@ -212,6 +212,7 @@ void ctc_loss(const Tensor& logits, const Tensor& targets, const Tensor& input_l
   const Cells results = loss_cells("the losses", losses, batch.count(), logits);
   check_apart(losses, {&logits, &targets, &input_lengths, &target_lengths, &starts, &saved});
   const auto owners = batch.find_owners(logits);
+  const AdjacentClasses rows(logits);
   dispatch_floating(logits, [&](auto type) {
     using T = typename decltype(type)::type;
     using A = Acc<T>;
@@ -220,7 +221,7 @@ void ctc_loss(const Tensor& logits, const Tensor& targets, const Tensor& input_l
     const Scratch<CtcFrame<A, Probability<A>>> frames(logits, batch.rows());
     const Scratch<Probability<A>> weights(logits, batch.count() + (kept ? 2 * cells.size : 0));
     Probability<A>*const totals = weights.data(), *const alpha = kept ? totals + batch.count() : nullptr;
-    const CtcLoss<T> loss{batch,         cells, batch.rows_of<const T>("logits", logits),
+    const CtcLoss<T> loss{batch,         cells, batch.rows_of<const T>("logits", rows),
                           frames.data(), alpha, kept ? alpha + cells.size : nullptr,
                           totals};
     Tiling<SumOfPaths<T>> tiling(directions * batch.count(), batch.steps() + 1, batch.most_labels() + 1, false);
@@ -244,9 +245,10 @@ void ctc_loss_grad(const OptionalTensor& errs, const Tensor& saved, const Tensor
   check_same_or_apart(grad, {&logits});
   check_apart(grad, {&errs, &saved, &targets, &input_lengths, &target_lengths, &starts});
   const auto owners = batch.find_owners(logits);
+  const AdjacentClasses rows(logits);
   dispatch_floating(logits, [&](auto type) {
     using T = typename decltype(type)::type;
-    write_gradient(batch, cells, batch.rows_of<const T>("logits", logits),
+    write_gradient(batch, cells, batch.rows_of<const T>("logits", rows),
                    saved_values<const Acc<T>>(saved, 3 * batch.rows() + cells.size, false),
                    column_cells("errs", errs, batch.count()), mean, norm_by_times, batch.rows_of<T>("grad", grad));
   });

@@ -1,18 +1,10 @@
 // The two passes of a group over a row of logits: finding its log-softmax, and writing its gradient.
 #pragma once
 
+#include "softmax/normalizer.h"
 #include "trellis/semiring.h"
 
 namespace nerv::trellis {
-
-// exp(x) for x <= 0.
-template <class A>
-NERV_INLINE A exp_of_log(A x) {
-#ifdef __CUDACC__
-  if constexpr (sizeof(A) == 4) return exp2_approx(x * A{kLog2E});
-#endif
-  return exp(x);
-}
 
 // What to subtract before exp, given the maximum. Scores that are all minus infinity must not become NaN.
 template <class A>
@@ -27,14 +19,14 @@ struct LogSoftmax {
 
   static NERV_INLINE LogSoftmax of(A shift, A sum) { return {shift, sum == 0 ? 0 : log(sum)}; }
   NERV_INLINE A operator()(A x) const { return x - shift - log_sum; }
-  NERV_INLINE A probability(A x) const { return exp_of_log((*this)(x)); }
+  NERV_INLINE A probability(A x) const { return falloff((*this)(x)); }
 };
 
 // Of `score(i)` for i in [0, count), which is called twice.
 template <class A, class Score>
 NERV_INLINE LogSoftmax<A> log_softmax_of(const Group& group, int count, const Score& score) {
   const A shift = shift_for(group.reduce(count, -kInfinity<A>, score, Larger()));
-  const auto term = [=](auto i) { return exp_of_log(score(i) - shift); };
+  const auto term = [=](auto i) { return falloff(score(i) - shift); };
   return LogSoftmax<A>::of(shift, group.reduce(count, A{0}, term, std::plus<>()));
 }
 
@@ -60,7 +52,7 @@ struct OnlineLogSum {
     for (int k = 0; k < N; ++k) top = Larger()(top, term(k));
     const A shift = raise_to(top);
     NERV_UNROLL
-    for (int k = 0; k < N; ++k) sum += exp_of_log(term(k) - shift);
+    for (int k = 0; k < N; ++k) sum += falloff(term(k) - shift);
   }
 
   NERV_INLINE void all_reduce(const Group& group) {
@@ -70,7 +62,7 @@ struct OnlineLogSum {
 
  private:
   NERV_INLINE A raise_to(A top) {
-    sum *= exp_of_log(maximum - shift_for(top));
+    sum *= falloff(maximum - shift_for(top));
     return shift_for(maximum = top);
   }
 };

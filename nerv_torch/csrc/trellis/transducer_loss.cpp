@@ -80,8 +80,9 @@ void write_arcs(const TransducerBatch& batch, const NodeRange& range, NodeRows<c
 // A Trellis of banded.h, whose steps are the lattice's diagonals. The backward recursion starts from (T, U), where a
 // path ends, and follows the arcs against their direction. Outside the lattice a blank is certain, so a cell keeps its
 // value.
-template <class A>
+template <class Sum>
 struct TransducerTrellis {
+  using A = Sum;
   using Weight = Probability<A>;
   using Record = Weight;
 
@@ -241,9 +242,10 @@ void transducer_arcs(const Tensor& logits, int64_t first_frame, int64_t blank, c
                      const Tensor& logit_lengths, const Tensor& target_lengths, const Tensor& nodes) {
   const TransducerBatch batch(nodes, targets, logit_lengths, target_lengths, classes_of(logits, blank));
   const NodeRange range(batch, first_frame, logits.size(1));
+  const AdjacentClasses rows(logits);
   dispatch_floating(logits, [&](auto type) {
     using T = typename decltype(type)::type;
-    write_arcs<T>(batch, range, {logits, batch, logits.size(1)}, blank, batch.nodes_of<Acc<T>>(nodes));
+    write_arcs<T>(batch, range, {rows, batch, logits.size(1)}, blank, batch.nodes_of<Acc<T>>(nodes));
   });
 }
 
@@ -275,9 +277,10 @@ void transducer_loss_grad(const OptionalTensor& errs, const Tensor& nodes, const
   const NodeRange range(batch, first_frame, logits.size(1));
   check_same_or_apart(grad, {&logits});
   check_apart(grad, {&errs, &nodes, &targets, &logit_lengths, &target_lengths});
+  const AdjacentClasses rows(logits);
   dispatch_floating(logits, [&](auto type) {
     using T = typename decltype(type)::type;
-    write_gradient<T>(batch, range, {logits, batch, logits.size(1)}, blank, batch.nodes_of<Acc<T>>(nodes),
+    write_gradient<T>(batch, range, {rows, batch, logits.size(1)}, blank, batch.nodes_of<Acc<T>>(nodes),
                       column_cells("errs", errs, batch.count()), limit > 0 ? limit : kInfinity<double>,
                       {grad, batch, logits.size(1)});
   });

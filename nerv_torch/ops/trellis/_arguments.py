@@ -33,7 +33,8 @@ def beside(name: str, lengths: Lengths, scores: Tensor) -> Tensor:
             _upload(values, uploaded := scores.new_empty(len(values), dtype=torch.int64))
             return uploaded
         if not isinstance(lengths, Tensor):
-            lengths = torch.tensor(lengths, dtype=None if lengths not in ([], ()) else torch.int64)
+            lengths = torch.tensor(lengths)
+            lengths = lengths if lengths.numel() else lengths.long()
     _check_integers(name, lengths)
     lengths = moved(lengths, scores)
     return lengths if lengths.dim() == 1 else lengths.flatten()
@@ -57,11 +58,6 @@ def check_reduction(name: str, reduction: str, choices: Sequence[str] = ("none",
 def sum_dtype(scores: Tensor) -> torch.dtype:
     """The dtype of losses, and of all that is saved."""
     return torch.float64 if scores.dtype == torch.float64 else torch.float32
-
-
-def with_adjacent_classes(scores: Tensor) -> Tensor:
-    """Kernels take any strides but the last, which must be 1."""
-    return scores if scores.dim() == 0 or scores.stride(-1) == 1 else scores.contiguous()
 
 
 def gradient_like(scores: Tensor) -> Tensor:

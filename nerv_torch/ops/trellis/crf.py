@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .._library import kernel
 from .._op import Needs, Op
-from ._arguments import Lengths, beside, expects_backward, gradient_like, sum_dtype, with_adjacent_classes
+from ._arguments import Lengths, beside, expects_backward, gradient_like, sum_dtype
 
 # The kernels take emissions [T, B, K], and csrc/trellis/batch.h tells how these three place the sequences in them.
 _LAYOUT = "Tensor? lengths, Tensor? starts, Tensor? mask"
 _Layout = tuple[Tensor | None, Tensor | None, Tensor | None]
 _LOSS = f"Tensor emissions, Tensor transitions, Tensor tags, {_LAYOUT}"
+_PATHS = f"Tensor emissions, Tensor transitions, {_LAYOUT}"
 
 _write_loss = kernel("crf_loss", f"{_LOSS}, Tensor(a!) losses, Tensor(b!) saved")
 _write_grads = kernel(
@@ -55,12 +56,12 @@ _grads = Op(
 )
 _marginals = Op(
     "crf_marginals",
-    f"Tensor emissions, Tensor transitions, {_LAYOUT}",
+    _PATHS,
     lambda emissions, *_: gradient_like(emissions),
 )
 _decode = Op(
     "crf_decode",
-    f"Tensor emissions, Tensor transitions, {_LAYOUT}",
+    _PATHS,
     lambda emissions, *_: emissions.new_empty(emissions.shape[:2], dtype=torch.int64),
     differentiable=False,
 )
@@ -85,7 +86,7 @@ def _in_streams(
     first_rows = offsets if starts is None else beside(name, starts, emissions)
     if emissions.dim() == 2:
         emissions, mask = emissions.unsqueeze(1), None if mask is None else mask.unsqueeze(1)
-    return with_adjacent_classes(emissions), (counts, first_rows, mask)
+    return emissions, (counts, first_rows, mask)
 
 
 def _as_streams(tags: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ from ._arguments import (
     moved,
     on_host,
     sum_dtype,
-    with_adjacent_classes,
 )
 
 
@@ -37,21 +36,19 @@ class _Batch(NamedTuple):
 
 _BATCH = (
     "Tensor logits, Tensor targets, Tensor input_lengths, Tensor target_lengths, Tensor? target_ends, Tensor? starts, "
-    "int blank, SymInt most_labels"
+    "int blank, int most_labels"
 )
-_KERNEL_BATCH = _BATCH.replace("SymInt", "int")
-_write_loss = kernel("ctc_loss", f"{_KERNEL_BATCH}, bool mean, bool zero_infinity, Tensor(a!) losses, Tensor(b!) saved")
-_write_grad = kernel(
-    "ctc_loss_grad", f"Tensor? errs, Tensor saved, {_KERNEL_BATCH}, bool mean, bool norm_by_times, Tensor(a!) grad"
-)
-_write_path = kernel("ctc_align", f"{_KERNEL_BATCH}, Tensor(a!) path, Tensor(b!) scores")
+_write_loss = kernel("ctc_loss", f"{_BATCH}, bool mean, bool zero_infinity, Tensor(a!) losses, Tensor(b!) saved")
+_GRAD = f"Tensor? errs, Tensor saved, {_BATCH}, bool mean, bool norm_by_times"
+_UNKNOWN = 2**31  # as a bound on the labels of a target
 
 
 def _new_saved(batch: _Batch, wanted: bool) -> Tensor:
     """Three values for each frame, and the occupancy of each label at each frame."""
     steps, streams, _ = batch.logits.shape
     by_label = batch.target_ends is not None and batch.starts is None
-    cells = batch.targets.shape[0] if by_label else streams * batch.most_labels
+    most_labels = torch.sym_min(batch.most_labels, torch.sym_min(batch.targets.shape[-1], steps))
+    cells = batch.targets.shape[0] if by_label else streams * most_labels
     return batch.logits.new_empty(steps * (3 * streams + cells) if wanted else 0, dtype=sum_dtype(batch.logits))
 
 
@@ -68,16 +65,14 @@ _loss = Op(
 )
 _grad = Op(
     "ctc_loss_grad",
-    f"Tensor? errs, Tensor saved, {_BATCH}, bool mean, bool norm_by_times",
+    _GRAD,
     lambda errs, saved, logits, *_: gradient_like(logits),
-    write=_write_grad,
 )
 _align = Op(
     "ctc_align",
     _BATCH,
     lambda logits, *args: (logits.new_empty(logits.shape[:2], dtype=torch.int64), _new_losses(_Batch(logits, *args))),
     outputs=("path", "scores"),
-    write=_write_path,
     differentiable=False,
 )
 
@@ -102,14 +97,11 @@ def _batch(
         logits = logits.unsqueeze(1)
         if first_rows is None and frames.shape[0] != 1:
             first_rows = frames.cumsum(0) - frames
-    # The bound sizes the workspaces and the grid. A target with more labels than there are frames needs neither.
-    most_labels = torch.sym_min(targets.shape[-1], logits.shape[0])
-    if known := on_host(name, target_lengths, logits):
-        most_labels = min(most_labels, max(0, *known))
+    # The shapes bound the workspaces and the grid. Lengths on the host may give a tighter bound.
+    known = on_host(name, target_lengths, logits)
+    most_labels = max(0, *known) if known else _UNKNOWN
     ends = labels.cumsum(0) if targets.dim() == 1 else None
-    return _Batch(
-        with_adjacent_classes(logits), moved(targets, logits), frames, labels, ends, first_rows, blank, most_labels
-    )
+    return _Batch(logits, moved(targets, logits), frames, labels, ends, first_rows, blank, most_labels)
 
 
 def _per_sequence(values: Tensor, logits: Tensor, targets: Tensor, starts: Lengths | None) -> Tensor:

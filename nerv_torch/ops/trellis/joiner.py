@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._library import bare, kernel
+from .._modes import check_one_device
 from .._op import Needs, Op
 from .._torch_private import fp32_precision
 from ..activation import ACTIVATIONS
@@ -56,6 +57,7 @@ def _evaluate(
     losses: Tensor,
 ) -> list[Tensor]:
     """Fills `losses`. With `errs`, returns the padded gradients of `losses @ errs` for f, g, weight and bias."""
+    check_one_device("joiner_loss", (f, g, weight, bias))
     classes = weight.shape[0]
     f, g, weight = _padded(f, 1), _padded(g, 1), _padded(weight, 2)
     bias = weight.new_zeros(len(weight)) if bias is None else _padded(bias, 1)

@@ -17,7 +17,6 @@ from ._arguments import (
     gradient_like,
     moved,
     sum_dtype,
-    with_adjacent_classes,
 )
 
 Transcripts = tuple[Tensor, Tensor, Tensor]
@@ -80,7 +79,7 @@ def _arguments(logits: Tensor, blank: int, *transcripts: Any) -> tuple[Any, ...]
     if logits.dim() != 4:
         raise RuntimeError(f"{name}: expected logits [B, T, U + 1, V], got {list(logits.shape)}")
     blank = class_of_blank(name, blank, int(logits.shape[3]))
-    return with_adjacent_classes(logits), blank, *transcripts_of(name, logits, logits.shape[2], *transcripts)
+    return logits, blank, *transcripts_of(name, logits, logits.shape[2], *transcripts)
 
 
 def transducer_loss(
