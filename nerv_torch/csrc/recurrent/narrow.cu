@@ -40,8 +40,9 @@ struct alignas(128) StepBuffer {
 template <class S, class T, int kUnits>
 struct Shared {
   static constexpr int kGates = std::max(S::kAccumulators, S::kPublished), kChunks = kUnits / kChunk<T>;
-  static constexpr int kInRegisters = std::min(kGates * kChunks, 16), kInShared = kGates * kChunks - kInRegisters;
-  static constexpr int kRing = kInShared ? 2 : 4;  // steps whose reads are here or on their way
+  static constexpr int kInRegisters = std::min(kGates * kChunks, S::kSums == kMaxSums ? 15 : 16);
+  static constexpr int kInShared = kGates * kChunks - kInRegisters;
+  static constexpr int kRing = kInShared > 1 ? 2 : 4;  // steps whose reads are here or on their way
 
   StepBuffer<T, kUnits, S::kReads> reads[kRing];
   StepBuffer<T, kUnits, S::kWrites> writes[2];
