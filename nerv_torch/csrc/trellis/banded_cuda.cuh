@@ -35,6 +35,7 @@ NERV_INLINE void sweep(const Trellis& trellis, const Tile<Trellis>& tile) {
       typename Trellis::Input inputs[kChunk];
       NERV_UNROLL
       for (int k = 0; k < kChunk; ++k) inputs[k] = ahead[k], ahead[k] = trellis.load(column, first_step + kChunk + k);
+      __syncwarp();  // keeps the compiler from putting those loads off
 
       const Weights received = warp > 0 ? between_warps[chunk % 2][warp - 1] : left_border[tile.left ? chunk : 0];
       Weights passed;

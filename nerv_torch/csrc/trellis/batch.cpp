@@ -20,6 +20,15 @@ NERV_INLINE int exchange(int* place, int value) {
 
 }  // namespace
 
+Integers::Integers(const char* name, Cells cells)
+    : data_(cells.data),
+      row_stride_(cells.row_stride),
+      col_stride_(cells.col_stride),
+      is_int64_(cells.dtype == Dtype::kInt64) {
+  NERV_CHECK(!cells || is_int64_ || cells.dtype == Dtype::kInt32, name, " must be int32 or int64, got ",
+             name_of(cells.dtype));
+}
+
 Batch::Batch(const Tensor& scores, const Tensor& lengths, const Tensor& starts)
     : steps_(checked(scores).size(0)),
       streams_(scores.size(1)),
@@ -32,8 +41,8 @@ Batch::Batch(const Tensor& scores, const Tensor& lengths, const Tensor& starts)
   NERV_CHECK(!is_ragged_ || scores.size(1) == 1, "offsets need a single stream, got ", scores);
   count_ = is_ragged_ ? offsets_.count() : starts ? starts.numel() : scores.size(1);
   NERV_CHECK(count_ <= kLongest, "there are too many sequences: ", count_);
-  lengths_ = index_cells("the input lengths", lengths, count_);
-  starts_ = index_cells("starts", starts, starts.numel());
+  lengths_ = Integers("the input lengths", lengths, count_);
+  starts_ = Integers("starts", starts, starts.numel());
 }
 
 Scratch<int> Batch::find_owners(const Tensor& beside) {
@@ -64,12 +73,6 @@ AdjacentClasses::AdjacentClasses(const Tensor& x) : scores_(x) {
   copy_ = x.dim() == 3 ? x.new_empty({x.size(0), x.size(1), x.size(2)}, x.dtype())
                        : x.new_empty({x.size(0), x.size(1), x.size(2), x.size(3)}, x.dtype());
   NERV_CHECK(aoti_torch_copy_(copy_.handle(), x.handle(), 0) == 0, "torch could not copy ", x);
-}
-
-Cells loss_cells(const char* name, const Tensor& losses, int64_t count, const Tensor& scores) {
-  const Dtype dtype = scores.dtype() == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
-  NERV_CHECK(losses.dtype() == dtype, name, " must be ", name_of(dtype), " for ", scores, ", got ", losses);
-  return column_cells(name, losses, count);
 }
 
 // Brings lengths from the host as a kernel's arguments. Unlike a copy from pageable memory, that waits for nothing, and

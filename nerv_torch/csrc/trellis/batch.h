@@ -14,6 +14,27 @@ namespace nerv::trellis {
 
 constexpr int kLongest = INT32_MAX - 4096;  // steps, labels and classes are counted in ints, with room to round up
 
+// Lengths or labels, in int32 or int64. Unlike Cells, which take any dtype, it costs a kernel only a few instructions.
+class Integers {
+ public:
+  Integers() = default;
+  Integers(const char* name, const Tensor& vector, int64_t count) : Integers(name, column_cells(name, vector, count)) {}
+  Integers(const char* name, const Tensor& matrix, Shape shape) : Integers(name, matrix_cells(name, matrix, shape)) {}
+
+  NERV_HD explicit operator bool() const { return data_ != nullptr; }
+  NERV_HD int64_t operator()(int64_t row, int64_t col = 0) const {
+    const int64_t at = row * row_stride_ + col * col_stride_;
+    return is_int64_ ? static_cast<const int64_t*>(data_)[at] : static_cast<const int32_t*>(data_)[at];
+  }
+
+ private:
+  Integers(const char* name, Cells cells);
+
+  const void* data_ = nullptr;
+  int64_t row_stride_ = 0, col_stride_ = 0;
+  bool is_int64_ = true;
+};
+
 // One with a bad start or length has been reported, and has no frames.
 struct Sequence {
   int64_t first_step, stream;
@@ -46,7 +67,7 @@ class Batch {
       const Range rows = offsets_.sequence(b);
       return {rows.begin, 0, static_cast<int>(std::max<int64_t>(rows.size(), 0)), rows.size() >= 0};
     }
-    const int64_t frames = lengths_ ? lengths_.index(b) : steps_, start = starts_ ? starts_.index(b) : b;
+    const int64_t frames = lengths_ ? lengths_(b) : steps_, start = starts_ ? starts_(b) : b;
     if (frames == 0) return {0, 0, 0, true};
     if (starts_ && !bad_start_.within(start, rows())) return {};
     const auto [step, stream] = starts_ ? streams_.divide(start) : Divisor::Result{0, b};
@@ -78,7 +99,7 @@ class Batch {
   Divisor streams_;
   int width_;
   bool has_streams_, is_ragged_;
-  Cells lengths_, starts_;
+  Integers lengths_, starts_;
   Offsets offsets_;
   const int* owners_ = nullptr;
   Fault bad_length_, bad_start_;
@@ -95,8 +116,11 @@ class AdjacentClasses {
   Tensor copy_;
 };
 
-// A vector of `count` results in the type that `scores` are summed in.
-Cells loss_cells(const char* name, const Tensor& losses, int64_t count, const Tensor& scores);
+// A loss, or the gradient of one, for each of `count` sequences, as a column. It is null for an absent tensor.
+template <class A>
+View<A> per_sequence(const char* name, const Tensor& vector, int64_t count) {
+  return {vector.data<A>(), count, 1, vector_stride(name, vector, count), 0};
+}
 
 // What a forward pass keeps for its backward pass: `count` values, or null if the tensor is empty and `optional`.
 template <class A>

@@ -6,12 +6,12 @@ namespace nerv::trellis {
 
 // The given tags of a batch.
 struct Tags {
-  Cells cells;
+  Integers values;
   Fault fault;
 
   // The tag of frame t, or -1 for a bad one.
   NERV_INLINE int at(const CrfBatch& batch, const Sequence& sequence, int t) const {
-    const int64_t tag = cells.index(sequence.first_step + t, sequence.stream);
+    const int64_t tag = values(sequence.first_step + t, sequence.stream);
     return fault.within(tag, batch.tags()) ? tag : -1;
   }
 
@@ -23,7 +23,7 @@ struct Tags {
 };
 
 template <class T>
-void write_crf_losses(const Crf<T>& crf, Tags tags, Cells losses) {
+void write_crf_losses(const Crf<T>& crf, Tags tags, View<Acc<T>> losses) {
   using A = Acc<T>;
   for_each_group(crf.batch.count(), kWarp, [=] NERV_DEVICE(const Group& group, int64_t b) {
     const CrfBatch& batch = crf.batch;
@@ -46,7 +46,7 @@ void write_crf_losses(const Crf<T>& crf, Tags tags, Cells losses) {
       const LogSoftmax<A> total = log_softmax_of<A>(group, batch.tags(), ended);
       loss = crf.subtracted[b] + total.shift + total.log_sum - given;
     }
-    if (group.leads()) losses.set(b, 0, loss);
+    if (group.leads()) losses(b, 0) = loss;
   });
 }
 
@@ -64,7 +64,7 @@ struct FrameTerms {
 
 // Writes the marginals or, with tags, the gradient of the emissions.
 template <class T>
-void write_marginals(const Crf<T>& crf, Tags tags, Cells errs, FrameTerms<Acc<T>> terms, View<T> out) {
+void write_marginals(const Crf<T>& crf, Tags tags, View<const Acc<T>> errs, FrameTerms<Acc<T>> terms, View<T> out) {
   using A = Acc<T>;
   for_each_group(crf.batch.rows(), crf.batch.tags(), [=] NERV_DEVICE(const Group& group, int64_t row) {
     const CrfBatch& batch = crf.batch;
@@ -84,8 +84,8 @@ void write_marginals(const Crf<T>& crf, Tags tags, Cells errs, FrameTerms<Acc<T>
     if (!is_live) return fill_zeros(group, result, count);
 
     const Sequence sequence = batch.sequence(frame.sequence);
-    const int t = frame.step - sequence.first_step, tag = tags.cells ? tags.at(batch, sequence, t) : -1;
-    const A scale = tags.cells && tag < 0 ? not_a_number<A>() : errs ? errs.get<A>(frame.sequence) : 1;
+    const int t = frame.step - sequence.first_step, tag = tags.values ? tags.at(batch, sequence, t) : -1;
+    const A scale = tags.values && tag < 0 ? not_a_number<A>() : errs ? errs(frame.sequence, 0) : 1;
     const A* const beta = crf.arrivals_at(slot, true);
     const auto through = [=, alpha = crf.alpha(sequence, t)](auto j) { return alpha(j) + beta[j]; };
     const LogSoftmax<A> softmax = log_softmax_of<A>(group, count, through);
@@ -157,7 +157,7 @@ void write_parameter_gradient(const CrfBatch& batch, const A* arrivals, FrameTer
 }
 
 Tags tags_of(const Tensor& tags, const Tensor& emissions) {
-  return {matrix_cells("tags", tags, {emissions.size(0), emissions.size(1)}), Fault("tag")};
+  return {Integers("tags", tags, Shape{emissions.size(0), emissions.size(1)}), Fault("tag")};
 }
 
 // `saved` takes the arrivals of both directions. If it is empty, there will be no gradient.
@@ -165,7 +165,6 @@ void crf_loss(const Tensor& emissions, const Tensor& transitions, const Tensor& 
               const OptionalTensor& starts, const OptionalTensor& mask, const Tensor& losses, const Tensor& saved) {
   const CrfBatch batch(emissions, transitions, lengths, starts, mask);
   const Tags given = tags_of(tags, emissions);
-  const Cells results = loss_cells("the losses", losses, batch.count(), emissions);
   check_apart(losses, {&emissions, &transitions, &tags, &lengths, &starts, &mask, &saved});
   const AdjacentClasses rows(emissions);
   dispatch_floating(emissions, [&](auto type) {
@@ -178,7 +177,7 @@ void crf_loss(const Tensor& emissions, const Tensor& transitions, const Tensor& 
     Crf<T> crf{batch, batch.rows_of<const T>("emissions", rows), kept ? kept : unkept.data(), {}, subtracted.data()};
     fill_bytes(kept, 0, saved.numel() * sizeof(A));
     crf.template sweep<true>(emissions, kept ? 2 : 1);
-    write_crf_losses(crf, given, results);
+    write_crf_losses(crf, given, per_sequence<A>("the losses", losses, batch.count()));
   });
 }
 
@@ -201,7 +200,7 @@ void crf_loss_grad(const OptionalTensor& errs, const Tensor& saved, const Tensor
     const FrameTerms<A> terms{scores.data() + slots * batch.row_pitch(), scores.data(), given.data()};
     const Crf<T> crf{batch, batch.rows_of<const T>("emissions", rows),
                      saved_values<A>(saved, 2 * batch.rows() * batch.row_pitch(), false)};
-    write_marginals(crf, tags_of(tags, emissions), column_cells("errs", errs, batch.count()), terms,
+    write_marginals(crf, tags_of(tags, emissions), per_sequence<const Acc<T>>("errs", errs, batch.count()), terms,
                     batch.rows_of<T>("the gradient of the emissions", emissions_grad));
     if (!both) return;
     const Shape shape{batch.tags() + kFirstTagRow, batch.tags()};

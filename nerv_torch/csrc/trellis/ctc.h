@@ -25,9 +25,9 @@ class CtcBatch : public Batch {
   CtcBatch(const Tensor& logits, const Tensor& targets, const Tensor& input_lengths, const Tensor& target_lengths,
            const Tensor& ends, const Tensor& starts, int64_t blank, int64_t most_labels)
       : Batch(logits, input_lengths, starts),
-        targets_(ends ? column_cells("targets", targets, targets.numel()) : padded_targets(targets)),
-        lengths_(index_cells("the target lengths", target_lengths, count())),
-        ends_(index_cells("the ends of the targets", ends, count())),
+        targets_(ends ? Integers("targets", targets, targets.numel()) : padded_targets(targets)),
+        lengths_("the target lengths", target_lengths, count()),
+        ends_("the ends of the targets", ends, count()),
         room_(ends ? targets.numel() : targets.size(1)),
         classes_(width()),
         blank_(blank),
@@ -47,10 +47,10 @@ class CtcBatch : public Batch {
 
   NERV_INLINE Utterance utterance(int64_t b) const {
     const Sequence frames = sequence(b);
-    const int64_t labels = lengths_.index(b), end = ends_ ? ends_.index(b) : labels;
+    const int64_t labels = lengths_(b), end = ends_ ? ends_(b) : labels;
     bool good = frames.good && bad_length_.within(labels, (labels <= frames.frames ? most_labels_ : room_) + 1);
     if (good && ends_ && (end < labels || end > room_ || (b == count() - 1 && end < room_)))
-      bad_total_.report(ends_.index(count() - 1), room_, room_ + 1), good = false;
+      bad_total_.report(ends_(count() - 1), room_, room_ + 1), good = false;
     if (!good) return {{frames.first_step, frames.stream, frames.frames, false}, 0, 0};
     return {frames, static_cast<int>(std::min<int64_t>(labels, kLongest + 1)), ends_ ? end - labels : b};
   }
@@ -72,14 +72,14 @@ class CtcBatch : public Batch {
   }
 
  private:
-  Cells padded_targets(const Tensor& targets) const {
-    return matrix_cells("targets", targets, {count(), matrix_shape("targets", targets).cols});
+  Integers padded_targets(const Tensor& targets) const {
+    return Integers("targets", targets, Shape{count(), matrix_shape("targets", targets).cols});
   }
   NERV_INLINE int64_t given_label(const Utterance& utterance, int u) const {
-    return ends_ ? targets_.index(utterance.first_label + u) : targets_.index(utterance.first_label, u);
+    return ends_ ? targets_(utterance.first_label + u) : targets_(utterance.first_label, u);
   }
 
-  Cells targets_, lengths_, ends_;
+  Integers targets_, lengths_, ends_;
   int64_t room_;
   int classes_, blank_, most_labels_;
   Fault bad_length_, bad_total_, bad_label_, blank_label_;

@@ -97,7 +97,7 @@ void trace_back(const Alignment<T>& alignment, const Tiling<BestPath<T>>& tiling
 
 // The score is summed anew along the path, in float64. An utterance with no path, or a bad one, gets -1 throughout.
 template <class T>
-void write_scores(const Alignment<T>& alignment, View<int64_t> path, Cells scores) {
+void write_scores(const Alignment<T>& alignment, View<int64_t> path, View<Acc<T>> scores) {
   for_each_group(alignment.batch.count(), kWarp, [=] NERV_DEVICE(const Group& group, int64_t b) {
     const CtcBatch& batch = alignment.batch;
     const Utterance utterance = batch.utterance(b);
@@ -110,7 +110,7 @@ void write_scores(const Alignment<T>& alignment, View<int64_t> path, Cells score
       score += softmax(value_of((&alignment.logits(step, utterance.stream))[emitted]));
     });
     score = group.all_reduce(score, std::plus<>());
-    if (group.leads()) scores.set(b, 0, score);
+    if (group.leads()) scores(b, 0) = score;
     if (!(score > -kInfinity<double>))
       group.each_scalar(utterance.frames, [&](int t) { path(utterance.first_step + t, utterance.stream) = -1; });
   });
@@ -123,7 +123,6 @@ void ctc_align(const Tensor& logits, const Tensor& targets, const Tensor& input_
   NERV_CHECK(batch.most_labels() < kLongest / 2, "a target cannot have ", batch.most_labels(), " labels");
   const View<int64_t> classes = matrix<int64_t>("the path", path, {logits.size(0), logits.size(1)});
   NERV_CHECK(path.is_contiguous(), "the path must be contiguous");
-  const Cells results = loss_cells("the scores", scores, batch.count(), logits);
   check_apart(path, {&logits, &targets, &input_lengths, &target_lengths, &starts, &scores});
   check_apart(scores, {&logits, &targets, &input_lengths, &target_lengths, &starts});
   const auto owners = batch.find_owners(logits);
@@ -141,7 +140,7 @@ void ctc_align(const Tensor& logits, const Tensor& targets, const Tensor& input_
     summarize_frames(batch, alignment.logits, alignment.frames);
     sweep_diagonals(tiling, tiling.diagonals() - 1, alignment);  // no tile needs the borders of the last
     trace_back(alignment, tiling, classes);
-    write_scores(alignment, classes, results);
+    write_scores(alignment, classes, per_sequence<A>("the scores", scores, batch.count()));
   });
 }
 

@@ -83,7 +83,7 @@ struct CtcLoss {
 // Also leaves in `totals` a zero for an utterance that has no path, and NaN for a bad one.
 template <class A>
 void write_losses(const CtcBatch& batch, const CtcFrame<A, Probability<A>>* frames, Probability<A>* totals, bool mean,
-                  bool zero_infinity, Cells losses) {
+                  bool zero_infinity, View<A> losses) {
   using Weight = Probability<A>;
   for_each_group(batch.count(), kWarp, [=] NERV_DEVICE(const Group& group, int64_t b) {
     const Utterance utterance = batch.utterance(b);
@@ -96,7 +96,7 @@ void write_losses(const CtcBatch& batch, const CtcFrame<A, Probability<A>>* fram
     totals[b] = total;
     const double loss = normalizer - total.log();
     const double divisor = mean ? static_cast<double>(batch.count()) * std::max(utterance.labels, 1) : 1;
-    losses.set(b, 0, zero_infinity && loss == kInfinity<double> ? 0 : loss / divisor);
+    losses(b, 0) = zero_infinity && loss == kInfinity<double> ? 0 : loss / divisor;
   });
 }
 
@@ -165,8 +165,8 @@ class ClassBins {
 };
 
 template <class T>
-void write_gradient(const CtcBatch& batch, CellLayout cells, View<const T> logits, const Acc<T>* saved, Cells errs,
-                    bool mean, bool norm_by_times, View<T> grad) {
+void write_gradient(const CtcBatch& batch, CellLayout cells, View<const T> logits, const Acc<T>* saved,
+                    View<const Acc<T>> errs, bool mean, bool norm_by_times, View<T> grad) {
   using A = Acc<T>;
   for_each_group(batch.rows(), kWarp, [=] NERV_DEVICE(const Group& group, int64_t row) {
     NERV_SHARED ClassBins<A> bins_of_warps[kWarpsPerBlock];
@@ -178,7 +178,7 @@ void write_gradient(const CtcBatch& batch, CellLayout cells, View<const T> logit
     const Utterance utterance = batch.utterance(frame.sequence);
     const SavedFrame<A> own = reinterpret_cast<const SavedFrame<A>*>(saved)[batch.slot(frame)];
     const A* const occupancy = saved + 3 * batch.rows() + cells.at(batch, utterance, frame.step - utterance.first_step);
-    A scale = errs ? errs.get<A>(frame.sequence) : 1;
+    A scale = errs ? errs(frame.sequence, 0) : 1;
     if (mean) scale /= static_cast<A>(batch.count()) * std::max(utterance.labels, 1);
     if (norm_by_times) scale /= utterance.frames;
 
@@ -209,7 +209,6 @@ void ctc_loss(const Tensor& logits, const Tensor& targets, const Tensor& input_l
               bool mean, bool zero_infinity, const Tensor& losses, const Tensor& saved) {
   CtcBatch batch(logits, targets, input_lengths, target_lengths, target_ends, starts, blank, most_labels);
   const CellLayout cells(batch, target_ends && !starts);
-  const Cells results = loss_cells("the losses", losses, batch.count(), logits);
   check_apart(losses, {&logits, &targets, &input_lengths, &target_lengths, &starts, &saved});
   const auto owners = batch.find_owners(logits);
   const AdjacentClasses rows(logits);
@@ -230,7 +229,7 @@ void ctc_loss(const Tensor& logits, const Tensor& targets, const Tensor& input_l
     fill_bytes(kept, 0, saved.numel() * sizeof(A));
     summarize_frames(batch, loss.logits, loss.frames);
     sweep_diagonals(tiling, tiling.diagonals(), loss);
-    write_losses(batch, loss.frames, totals, mean, zero_infinity, results);
+    write_losses(batch, loss.frames, totals, mean, zero_infinity, per_sequence<A>("the losses", losses, batch.count()));
     if (kept) save_occupancies(batch, cells, loss.frames, loss.alpha, loss.beta, totals, kept);
   });
 }
@@ -250,7 +249,8 @@ void ctc_loss_grad(const OptionalTensor& errs, const Tensor& saved, const Tensor
     using T = typename decltype(type)::type;
     write_gradient(batch, cells, batch.rows_of<const T>("logits", rows),
                    saved_values<const Acc<T>>(saved, 3 * batch.rows() + cells.size, false),
-                   column_cells("errs", errs, batch.count()), mean, norm_by_times, batch.rows_of<T>("grad", grad));
+                   per_sequence<const Acc<T>>("errs", errs, batch.count()), mean, norm_by_times,
+                   batch.rows_of<T>("grad", grad));
   });
 }
 

@@ -193,7 +193,8 @@ inline void fill_bytes(void* to, int byte, int64_t count) {
 template <class Vector>
 NERV_INLINE Vector load_vector(const Vector* from) {
 #ifdef __CUDACC__
-  return nerv::bit_cast<Vector>(*reinterpret_cast<const uint4*>(from));
+  const uint4 words = *reinterpret_cast<const uint4*>(from);  // a bit_cast straight from memory would read bytes
+  return nerv::bit_cast<Vector>(words);
 #else
   return *from;
 #endif
@@ -202,7 +203,7 @@ NERV_INLINE Vector load_vector(const Vector* from) {
 template <class Vector>
 NERV_INLINE void store_vector(Vector* to, const Vector& vector) {
 #ifdef __CUDACC__
-  *reinterpret_cast<uint4*>(to) = nerv::bit_cast<uint4>(vector);
+  __stwb(reinterpret_cast<uint4*>(to), nerv::bit_cast<uint4>(vector));
 #else
   *to = vector;
 #endif

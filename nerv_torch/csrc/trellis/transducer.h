@@ -29,8 +29,8 @@ class Lattices {
         steps_(steps),
         columns_(columns),
         wrap_(steps),
-        frames_(index_cells("the logit lengths", logit_lengths, count)),
-        labels_(index_cells("the target lengths", target_lengths, count)) {
+        frames_("the logit lengths", logit_lengths, count),
+        labels_("the target lengths", target_lengths, count) {
     NERV_CHECK(columns > 0 && steps + columns <= kLongest, "a lattice cannot be ", steps, " by ", columns);
   }
 
@@ -40,13 +40,13 @@ class Lattices {
   NERV_HD int64_t nodes() const { return count_ * steps_ * columns_; }
 
   NERV_INLINE Size size(int64_t b) const {
-    const uint64_t frames = frames_.index(b), labels = labels_.index(b);
+    const uint64_t frames = frames_(b), labels = labels_(b);
     const bool good = frames <= static_cast<uint64_t>(steps_) && labels < static_cast<uint64_t>(columns_);
     return {good ? static_cast<int>(frames) : 0, good ? static_cast<int>(labels) : 0, good};
   }
 
   NERV_INLINE bool check(int64_t b, const Fault& bad_frames, const Fault& bad_labels) const {
-    return bad_frames.within(frames_.index(b), steps_ + 1) && bad_labels.within(labels_.index(b), columns_);
+    return bad_frames.within(frames_(b), steps_ + 1) && bad_labels.within(labels_(b), columns_);
   }
 
   // Our arrays keep node (t, u) in row (t + u) mod T. A step of the sweep, which is one such diagonal, is then
@@ -60,7 +60,7 @@ class Lattices {
   int64_t count_;
   int steps_, columns_;
   Divisor wrap_;
-  Cells frames_, labels_;
+  Integers frames_, labels_;
 };
 
 // Numbers the nodes of some of the frames, in the order of a tensor [B, frames, U + 1].

@@ -12,13 +12,13 @@ class TransducerBatch : public Lattices {
   TransducerBatch(const Tensor& nodes, const Tensor& targets, const Tensor& logit_lengths, const Tensor& target_lengths,
                   int64_t classes)
       : Lattices(checked(nodes).size(0), nodes.size(1), nodes.size(2), logit_lengths, target_lengths),
-        targets_(matrix_cells("targets", targets, {count(), columns() - 1})),
+        targets_("targets", targets, Shape{count(), columns() - 1}),
         classes_(classes) {
     NERV_CHECK(0 < classes && classes <= kLongest, "there cannot be ", classes, " classes");
   }
 
   NERV_HD int classes() const { return classes_; }
-  NERV_INLINE int64_t given_label(int64_t b, int u) const { return targets_.index(b, u); }
+  NERV_INLINE int64_t given_label(int64_t b, int u) const { return targets_(b, u); }
 
   // Always a class, even in padding.
   NERV_INLINE int label(int64_t b, int u) const {
@@ -37,7 +37,7 @@ class TransducerBatch : public Lattices {
     return nodes;
   }
 
-  Cells targets_;
+  Integers targets_;
   int classes_;
 };
 
@@ -159,7 +159,7 @@ struct TransducerLoss {
 
 // Also leaves NaN in the total of an utterance with a bad length or label.
 template <class A>
-void write_losses(const TransducerLoss<A>& loss, Cells losses) {
+void write_losses(const TransducerLoss<A>& loss, View<A> losses) {
   const Fault bad_frames("logit length"), bad_labels("target length"), bad_label("label");
   for_each_group(loss.batch.count(), kWarp, [=] NERV_DEVICE(const Group& group, int64_t b) {
     const TransducerBatch& batch = loss.batch;
@@ -171,7 +171,7 @@ void write_losses(const TransducerLoss<A>& loss, Cells losses) {
     Probability<A>& total = loss.totals[b];
     if (size.frames == 0) total = size.labels == 0 ? total.one() : total.zero();
     if (!good) total.mantissa = not_a_number<A>();
-    losses.set(b, 0, 0 - total.log());
+    losses(b, 0) = 0 - total.log();
   });
 }
 
@@ -204,13 +204,13 @@ void write_occupancies(const TransducerLoss<A>& loss) {
 
 template <class T>
 void write_gradient(const TransducerBatch& batch, const NodeRange& range, NodeRows<const T> logits, int blank,
-                    const Node<Acc<T>>* nodes, Cells errs, Acc<T> limit, NodeRows<T> grad) {
+                    const Node<Acc<T>>* nodes, View<const Acc<T>> errs, Acc<T> limit, NodeRows<T> grad) {
   using A = Acc<T>;
   for_each_group(range.count(), lanes_for_row<T>(batch.classes()), [=] NERV_DEVICE(const Group& group, int64_t number) {
     const NodeRange::Place at = range[number];
     const Node<A> node = nodes[batch.at(at.b, at.t, at.u)];
     const int label = batch.label(at.b, at.u);
-    const A scale = errs ? errs.get<A>(at.b) : 1, occupancy = node.blank + node.label;
+    const A scale = errs ? errs(at.b, 0) : 1, occupancy = node.blank + node.label;
     T* const out = grad[at];
     if (occupancy == 0) return fill_zeros(group, out, batch.classes());
 
@@ -253,7 +253,6 @@ void transducer_arcs(const Tensor& logits, int64_t first_frame, int64_t blank, c
 void transducer_loss(int64_t classes, bool for_gradient, const Tensor& targets, const Tensor& logit_lengths,
                      const Tensor& target_lengths, const Tensor& losses, const Tensor& nodes) {
   const TransducerBatch batch(nodes, targets, logit_lengths, target_lengths, classes);
-  const Cells results = loss_cells("the losses", losses, batch.count(), nodes);
   check_apart(losses, {&targets, &logit_lengths, &target_lengths, &nodes});
   dispatch<float, double>(nodes, [&](auto type) {
     using A = typename decltype(type)::type;
@@ -264,7 +263,7 @@ void transducer_loss(int64_t classes, bool for_gradient, const Tensor& targets, 
                                         batch.columns(), false);
     const auto borders = tiling.allocate(nodes);
     sweep_diagonals(tiling, tiling.diagonals(), loss);
-    write_losses(loss, results);
+    write_losses(loss, per_sequence<A>("the losses", losses, batch.count()));
     if (for_gradient) write_occupancies(loss);
   });
 }
@@ -281,7 +280,7 @@ void transducer_loss_grad(const OptionalTensor& errs, const Tensor& nodes, const
   dispatch_floating(logits, [&](auto type) {
     using T = typename decltype(type)::type;
     write_gradient<T>(batch, range, {rows, batch, logits.size(1)}, blank, batch.nodes_of<Acc<T>>(nodes),
-                      column_cells("errs", errs, batch.count()), limit > 0 ? limit : kInfinity<double>,
+                      per_sequence<const Acc<T>>("errs", errs, batch.count()), limit > 0 ? limit : kInfinity<double>,
                       {grad, batch, logits.size(1)});
   });
 }

@@ -41,7 +41,9 @@ def beside(name: str, lengths: Lengths, scores: Tensor) -> Tensor:
 
 
 def moved(tensor: Tensor, scores: Tensor) -> Tensor:
-    """`tensor` on the device of `scores`."""
+    """Labels or lengths as int32 or int64, on the device of `scores`. Floats are rounded to nearest."""
+    if tensor.dtype not in (torch.int64, torch.int32):
+        tensor = (tensor.round().nan_to_num(-1) if tensor.is_floating_point() else tensor).long()
     return tensor if tensor.device == scores.device else tensor.to(scores.device, non_blocking=not scores.is_cpu)
 
 

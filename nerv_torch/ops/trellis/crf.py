@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._library import kernel
 from .._op import Needs, Op
-from ._arguments import Lengths, beside, expects_backward, gradient_like, sum_dtype
+from ._arguments import Lengths, beside, expects_backward, gradient_like, moved, sum_dtype
 
 # The kernels take emissions [T, B, K], and csrc/trellis/batch.h tells how these three place the sequences in them.
 _LAYOUT = "Tensor? lengths, Tensor? starts, Tensor? mask"
@@ -119,7 +119,9 @@ def crf_loss(
         `[B]`, in float32, or in float64 for float64 emissions. An empty sequence costs 0.
     """
     streams, layout = _in_streams("crf_loss", emissions, offsets, lengths, starts, mask)
-    return _loss(streams, transitions, _as_streams(tags), *layout, expects_backward(emissions, transitions))[0]
+    return _loss(
+        streams, transitions, _as_streams(moved(tags, emissions)), *layout, expects_backward(emissions, transitions)
+    )[0]
 
 
 def crf_loss_with_grad(
@@ -136,7 +138,7 @@ def crf_loss_with_grad(
     """The losses of `crf_loss`, and the gradients of their sum for the emissions and the transitions. No autograd."""
     with torch.no_grad():
         streams, layout = _in_streams("crf_loss", emissions, offsets, lengths, starts, mask)
-        arguments = (streams, transitions, _as_streams(tags), *layout, True)
+        arguments = (streams, transitions, _as_streams(moved(tags, emissions)), *layout, True)
         losses, saved = _loss(*arguments, out=out and (out[0], _new_saved(streams, True)))
         backward_out = out and (out[1].unsqueeze(1) if emissions.dim() == 2 else out[1], out[2])
         emissions_grad, transitions_grad = _grads(None, saved, *arguments, out=backward_out)
