@@ -7,6 +7,7 @@ frames, whose logits are made twice.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -43,20 +44,9 @@ def _even_parts(total: int, most: int) -> int:
     return max(-(-total // max(-(-total // max(most, 1)), 1)), 1)
 
 
-def _evaluate(
-    f: Tensor,
-    g: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    blank: int,
-    activation: int,
-    errs: Tensor | None,
-    losses: Tensor,
-) -> list[Tensor]:
+def _evaluate(arguments: Sequence[Any], errs: Tensor | None, losses: Tensor) -> list[Tensor]:
     """Fills `losses`. With `errs`, returns the padded gradients of `losses @ errs` for f, g, weight and bias."""
+    f, g, weight, bias, targets, logit_lengths, target_lengths, blank, activation = arguments
     check_one_device("joiner_loss", (f, g, weight, bias))
     classes = weight.shape[0]
     f, g, weight = _padded(f, 1), _padded(g, 1), _padded(weight, 2)
@@ -107,14 +97,14 @@ def _write_sum(f: Tensor, *args: Any) -> None:
     *arguments, errs, total, f_grad, g_grad, weight_grad, bias_grad = args
     scale = _FLOAT16_SCALE if f.dtype == torch.float16 else 1.0
     losses = total.new_empty(f.shape[0])
-    grads = _evaluate(f, *arguments, torch.full_like(losses, scale) if errs is None else errs * scale, losses)
+    grads = _evaluate((f, *arguments), torch.full_like(losses, scale) if errs is None else errs * scale, losses)
     torch.sum(losses, 0, out=total)
     for padded, out in zip(grads, (f_grad, g_grad, weight_grad, bias_grad), strict=True):
         torch.mul(padded[tuple(map(slice, out.shape))], 1 / scale, out=out)
 
 
 def _write_losses(*args: Any) -> None:
-    _evaluate(*args[:-1], None, args[-1])  # type: ignore[call-arg]
+    _evaluate(args[:-1], None, args[-1])
 
 
 _JOINER = f"Tensor f, Tensor g, Tensor weight, Tensor? bias, {TRANSCRIPTS}, int blank, int activation"
