@@ -75,18 +75,18 @@ def _calls(case: Case, training: bool) -> tuple[Work, Work]:
     return work(case.ours), work(case.peer)
 
 
-def _memory_and_kernels(bench: Bench, case: Case, ours: Work, peer: Work) -> dict[str, Any]:
+def _memory_and_kernels(bench: Bench, case: Case, ours: Work, peer: Work, training: bool) -> dict[str, Any]:
     our_megabytes, peer_megabytes = bench.peak_megabytes(ours), bench.peak_megabytes(peer)
     return {
         "MB, ours / cuDNN": f"{our_megabytes:.0f} / {peer_megabytes:.0f}" + " above" * (our_megabytes > peer_megabytes),
-        "kernels": "cuDNN's" * case.handed_to_cudnn(),
+        "kernels": "cuDNN's" * case.handed_to_cudnn(training),
     }
 
 
 def eager_row(bench: Bench, case: Case, name: str, target: float, training: bool) -> None:
     ours, peer = _calls(case, training)
     our_time, peer_time = bench.race(ours, peer)
-    more = _memory_and_kernels(bench, case, ours, peer)
+    more = _memory_and_kernels(bench, case, ours, peer, training)
     bench.row(name, our_time, {"cuDNN, eager": peer_time}, target=target, more=more)
 
 
@@ -95,7 +95,7 @@ def graph_row(bench: Bench, case: Case, name: str, target: float, training: bool
     ours, peer = _calls(case, training)
     our_eager, peer_eager = bench.time(ours), bench.time(peer)
     more |= {"ours, eager": our_eager, "cuDNN, eager": peer_eager, "eager ratio": f"{peer_eager / our_eager:.2f}x"}
-    more |= _memory_and_kernels(bench, case, ours, peer)
+    more |= _memory_and_kernels(bench, case, ours, peer, training)
     bench.row(name, bench.time_graph(ours), {"cuDNN, graph": bench.time_graph(peer)}, target=target, more=more)
 
 

@@ -68,6 +68,12 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, Value value) {
   if constexpr (sizeof(Value) == 4) NERV_STORE("b32", "r", uint32_t);
   if constexpr (sizeof(Value) == 8) NERV_STORE("b64", "l", uint64_t);
 #undef NERV_STORE
+  if constexpr (sizeof(Value) == 16) {
+    const uint4 words = nerv::bit_cast<uint4>(value);
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1,%2,%3,%4}; }" ::"l"(to),
+        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(static_cast<int>(wanted)));
+  }
 }
 
 // Makes the compiler work a value out here, ahead of a wait, and not after it.

@@ -16,18 +16,19 @@ namespace nerv::affine {
 constexpr int kFewestBiasBlocks = 4;
 constexpr int kBlockThreads = 2 * kMmaThreads + 128;  // setmaxnreg works on whole warpgroups
 
-// Hopper has the shared memory and, through setmaxnreg, the registers for tiles of 128 x 128. Other GPUs take 64 x 128,
-// which fits 99 KB.
-template <class T, bool kHopper>
-struct Shared {
-  static constexpr int kRows = kHopper ? kTile : kTile / 2;
-  using X = tiled::Tile<T, tiled::Major::kMN, kRows>;
-  using Grad = tiled::Tile<T, tiled::Major::kMN>;
+template <class T>
+using OperandTile = tiled::Tile<T, tiled::Major::kMN>;
 
-  tiled::Pipeline<X, Grad, kHopper ? 4 : 2> pipeline;
-  GradientRow gradient[kRows];
-  Mbarrier computed, applied;
+// To fit 99 KB, GPUs other than Hopper have half the stages, and hand a tile's gradient over in two bands of rows. Each
+// band comes from its own half of the MMA warps. As a base, the pipeline lends its padding to the other members.
+template <class T, bool kHopper>
+struct Shared : tiled::Pipeline<OperandTile<T>, OperandTile<T>, kHopper ? 4 : 2> {
+  static constexpr int kBands = kHopper ? 1 : 2, kBandRows = kTile / kBands;
+
+  alignas(16) GradientRow gradient[kBandRows];
+  Mbarrier computed, applied[kBands];
 };
+static_assert(sizeof(Shared<float, false>) <= 99 << 10);
 
 template <class T, bool kTensorCores>
 __global__ void __launch_bounds__(kBlockThreads, 1)
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
                   const __grid_constant__ tiled::Source<T> grad, int blocks) {
   if constexpr (kTensorCores ? kCompiled.has_mma : kCompiled.has_wgmma) {
     using Memory = Shared<T, kCompiled.has_wgmma>;
-    constexpr int kRows = Memory::kRows, kK = Memory::X::kK;
+    constexpr int kBands = Memory::kBands, kBandRows = Memory::kBandRows, kK = OperandTile<T>::kK;
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Memory*>(memory);
     const unsigned warp = warp_index();
@@ -46,31 +47,42 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         update_bias(op, tile * kTile, shared.gradient);
       return;
     }
-    shared.pipeline.init();
-    if (threadIdx.x == 2 * kMmaThreads) shared.computed.init(kMmaThreads), shared.applied.init(kMmaThreads);
+    shared.init();
+    if (threadIdx.x == 2 * kMmaThreads) {
+      shared.computed.init(kMmaThreads / kBands);
+      for (Mbarrier& barrier : shared.applied) barrier.init(kMmaThreads);
+    }
     __syncthreads();
 
-    const auto corner = [&](int tile) { return Corner{tile / across * kRows, tile % across * kTile}; };
+    const auto corner = [&](int tile, int band = 0) {
+      return Corner{tile / across * kTile + band * kBandRows, tile % across * kTile};
+    };
     const auto each_tile = [&](auto body) {
-      const int tiles = ceil_div(static_cast<int>(op.weight.rows), kRows) * across;
+      const int tiles = ceil_div(static_cast<int>(op.weight.rows), kTile) * across;
       for (int tile = blockIdx.x, round = 0; tile < tiles; tile += blocks, ++round) body(round, tile);
     };
     if (warp < kMmaWarps) {
       grow_registers<128>();
       each_tile([&](int round, int) {
-        tiled::Accumulator<typename Memory::X, typename Memory::Grad, kTensorCores> accumulator{warp};
-        shared.pipeline.accumulate(accumulator, round * k_tiles, k_tiles);
-        if (round > 0) shared.applied.wait(round - 1);
-        accumulator.each(
-            [&](int row, int col, float2 pair) { reinterpret_cast<float2&>(shared.gradient[row][col]) = pair; });
+        tiled::Accumulator<OperandTile<T>, OperandTile<T>, kTensorCores> accumulator{warp};
+        shared.accumulate(accumulator, round * k_tiles, k_tiles);
+        const int band = warp * kBands / kMmaWarps;
+        shared.applied[(band + kBands - 1) % kBands].wait_idly(band ? round : round - 1);
+        accumulator.each([&](int row, int col, float2 pair) {
+          reinterpret_cast<float2&>(shared.gradient[row - band * kBandRows][col]) = pair;
+        });
         shared.computed.arrive();
       });
     } else if (warp < 2 * kMmaWarps) {
       const Rule<float> rule = op.rule.template fetch<float>();
       each_tile([&](int round, int tile) {
-        update_tile(op, rule, corner(tile), corner(tile + blocks), shared.gradient,
-                    [&] { shared.computed.wait(round); });
-        shared.applied.arrive();
+#pragma unroll 1
+        for (int band = 0; band < kBands; ++band) {
+          const Corner next = band + 1 < kBands ? corner(tile, band + 1) : corner(tile + blocks);
+          update_tile(op, rule, corner(tile, band), next, shared.gradient,
+                      [&] { shared.computed.wait_idly(round * kBands + band); });
+          shared.applied[band].arrive();
+        }
       });
     } else {
       shrink_registers<32>();
@@ -78,8 +90,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       each_tile([&](int round, int tile) {
         const auto [row, col] = corner(tile);
         for (int i = 0; i < k_tiles; ++i) {
-          shared.pipeline.load_a(round * k_tiles + i, x, row, i * kK);
-          shared.pipeline.load_b(round * k_tiles + i, grad, col, i * kK);
+          shared.load_a(round * k_tiles + i, x, row, i * kK);
+          shared.load_b(round * k_tiles + i, grad, col, i * kK);
         }
       });
       cp_async_wait_all();
@@ -87,17 +99,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   }
 }
 
-template <class Memory, bool kTensorCores, class T>
-void launch_update(const Operands<T>& op) {
-  const int sms = current_gpu().sm_count, across = ceil_div(op.weight.cols, kTile);
-  const int64_t tiles = ceil_div(op.weight.rows, Memory::kRows) * across;
-  const int blocks = ceil_div(tiles, ceil_div(tiles, std::max(sms - kFewestBiasBlocks, 1)));
-  const int bias_blocks = op.bias ? std::clamp(sms - blocks, 1, across) : 0;
-  loops::launch(update_kernel<T, kTensorCores>, blocks + bias_blocks, kBlockThreads, sizeof(Memory), op,
-                Memory::X::source(op.x, kTensorCores), Memory::Grad::source(op.grad, kTensorCores), blocks);
-}
-
-// False if the operands or the GPU do not suit the kernel. Strict float32 gains only on Hopper's larger tiles.
+// False if the operands or the GPU do not suit the kernel. Strict float32 needs the registers of setmaxnreg.
 template <bool kTensorCores, class T>
 bool try_update(const Operands<T>& op) {
   using tiled::has_aligned_rows;
@@ -106,7 +108,13 @@ bool try_update(const Operands<T>& op) {
                      op.weight.cols >= 4 && has_aligned_rows(op.x) && has_aligned_rows(op.grad) &&
                      has_aligned_rows(op.weight) && has_aligned_rows(op.velocity) && has_aligned_rows(op.copy, 8);
   if (!suits) return false;
-  gpu.has_wgmma ? launch_update<Shared<T, true>, kTensorCores>(op) : launch_update<Shared<T, false>, kTensorCores>(op);
+  const int across = ceil_div(op.weight.cols, kTile);
+  const int64_t tiles = ceil_div(op.weight.rows, kTile) * across;
+  const int blocks = ceil_div(tiles, ceil_div(tiles, std::max(gpu.sm_count - kFewestBiasBlocks, 1)));
+  const int bias_blocks = op.bias ? std::clamp(gpu.sm_count - blocks, 1, across) : 0;
+  loops::launch(update_kernel<T, kTensorCores>, blocks + bias_blocks, kBlockThreads,
+                gpu.has_wgmma ? sizeof(Shared<T, true>) : sizeof(Shared<T, false>), op,
+                OperandTile<T>::source(op.x, kTensorCores), OperandTile<T>::source(op.grad, kTensorCores), blocks);
   return true;
 }
 

@@ -1,0 +1,189 @@
+"""Running a model on whole utterances, in batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import UtteranceError
+from ..devices import pick_device
+from ..io.source import Array
+from ..layers import MSELayer
+from ..model import graph as graphs
+from ..model.heads import main_head, prediction_first
+from ..model.model import Model
+from ..network import Network
+from .chunks import run_chunks
+from .inputs import as_input, checked_frames
+from .streaming import Streamer
+from .threads import Turns, adapt_to_fork
+
+Output = Literal["loglikes", "posteriors", "network"]
+OUTPUTS = ("loglikes", "posteriors", "network")
+
+_PRIOR_FLOOR = 1e-10  # as in Kaldi, a rarer class counts as never seen
+_UNSEEN_LOG_PRIOR = math.sqrt(torch.finfo(torch.float32).max)
+_FRAMES, _STREAMS, _STEPS = 1024, 32, 64  # the batch of a model without state; the streams and steps of one with
+_WHOLE_FRAMES = 16_384  # the batch of a model that needs whole utterances
+_WINDOW_FRAMES, _WINDOW_VALUES = 2**16, 2**26  # how far the input is read ahead, to batch utterances of like length
+
+
+class Predictor:
+    """A model's output for whole utterances, with one row for each frame of the input.
+
+    `loglikes` is the log posterior minus the log prior. `network` is what the loss reads, or what a model without
+    one outputs. With several losses, it is the first in the list of layers; with none, the graph's first output.
+
+    Threads may share a predictor, and take turns. A copy or a pickle holds the model, and none of the buffers.
+    """
+
+    def __init__(
+        self, model: Model, output: Output = "loglikes", *, device: str | torch.device = "auto", precision: str = "fp32"
+    ) -> None:
+        if output not in OUTPUTS:
+            raise ValueError(f"the output must be one of {', '.join(OUTPUTS)}, not {output!r}")
+        self.model, self._output, self._device, self._precision = model, output, pick_device(device), precision
+        loss = main_head(model.build()).loss
+        if output != "network" and isinstance(loss, MSELayer):
+            raise ValueError(f"a model trained with mse has no {output}; ask for the output `network`")
+        self._graph = (
+            prediction_first(model.graph) if output == "network" or loss else graphs.without_softmax(model.graph)
+        )
+        self._has_softmax = main_head(graphs.build(self._graph)).is_probabilities  # as from a block_softmax
+        self._turns = Turns(self._device)
+        self._networks: dict[tuple[int, int], Network] = {}
+        with self._turns.take():
+            probe = self._build(1, 2)
+        self._is_recurrent, self._look_ahead = probe.is_recurrent, probe.look_ahead
+        self._ports = [torch.empty(0, *port.shape[2:], dtype=port.dtype, device="cpu") for port in probe.inputs]
+        self.dim_out: int = probe.outputs[0].shape[-1]
+        self._log_priors = _log_priors(model.class_counts, self.dim_out) if output == "loglikes" else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_networks": {}, "_turns": Turns(self._device)}
+
+    def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:
+        """`features` are as stored, before the model's transforms; `cmvn` holds the speaker's statistics.
+
+        `others` are the graph's further inputs, if it has any besides the labels.
+        """
+        return self._run([self._prepare(features, cmvn, others)])[0]
+
+    def map(self, utterances: Iterable[Sequence[Any]]) -> Iterator[tuple[str, Array]]:
+        """From `(key, features)`, `(key, features, cmvn)` or with `others` too, each key and its output, in order."""
+        limit = min(_WINDOW_FRAMES, _WINDOW_VALUES // self.dim_out) if self._is_recurrent else 8 * _FRAMES
+        keys: list[str] = []
+        window: list[list[Tensor]] = []
+        frames = 0
+        for key, *arguments in utterances:
+            try:
+                window.append(self._prepare(*arguments))
+            except ValueError as error:
+                raise UtteranceError(key, str(error)) from None
+            keys.append(key)
+            if (frames := frames + len(window[-1][0]) + 1) >= limit:
+                yield from zip(keys, self._run(window), strict=True)
+                keys, window, frames = [], [], 0
+        yield from zip(keys, self._run(window), strict=True)
+
+    def stream(self, cmvn: Array | None = None) -> Streamer:
+        """For one speaker's utterances, a few frames at a time."""
+        return Streamer(self, cmvn)
+
+    def _build(self, streams: int, steps: int) -> Network:
+        graph, params = graphs.build(self._graph), self.model.params
+        return Network(graph, params, streams, steps, self._device, self._precision, predict=True).eval()
+
+    def _prepared(self, streams: int, steps: int) -> Network:
+        """A new network that any thread may run.
+
+        On a GPU, its first pass loads the kernels and its second captures them. One thread must make both, because
+        each thread has its own cuBLAS handle, which cannot be created during a capture.
+        """
+        network, ones = self._build(streams, steps), [1] * streams
+        for _ in range(2 if self._device.type == "cuda" else 0):
+            network.propagate(network.inputs, ones, advance=ones if 0 < self._look_ahead < math.inf else None)
+        return network
+
+    def _network(self, streams: int, steps: int) -> Network:
+        if (streams, steps) not in self._networks:
+            if len(self._networks) >= 4:  # each holds a copy of the weights
+                del self._networks[next(iter(self._networks))]
+            self._networks[streams, steps] = self._prepared(streams, steps)
+        return self._networks[streams, steps]
+
+    def _prepare(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> list[Tensor]:
+        """The network's inputs for one utterance, with the last frame repeated to cover the target delay."""
+        adapt_to_fork()
+        ports = self._ports
+        if 1 + len(others) != len(ports):
+            raise ValueError(f"the model takes {len(ports)} input(s), not {1 + len(others)}")
+        inputs = [as_input(self._transform(features, cmvn), ports[0])]
+        inputs += [as_input(checked_frames(values), port) for values, port in zip(others, ports[1:], strict=True)]
+        if len({len(values) for values in inputs}) > 1:
+            raise ValueError(f"the inputs have unequal lengths: {[len(values) for values in inputs]}")
+        return [torch.cat([values, *[values[-1:]] * self.model.target_delay]) for values in inputs]
+
+    def _transform(self, features: Any, cmvn: Array | None) -> Array:
+        values = checked_frames(features)
+        return self.model.transforms(values, cmvn) if len(values) and len(self.model.transforms) else values
+
+    def _run(self, window: list[list[Tensor]]) -> list[Array]:
+        with self._turns.take():
+            return self._run_batches(window) if window else []
+
+    def _run_batches(self, window: list[list[Tensor]]) -> list[Array]:
+        lengths = [len(inputs[0]) for inputs in window]
+        if not self._is_recurrent:  # frames are independent, so all the utterances are one sequence
+            joined = [torch.cat(port) for port in zip(*window, strict=True)]
+            outputs = list(self._run_streams(self._network(1, _FRAMES), [joined])[0].split(lengths))
+        else:
+            outputs = [torch.empty(0)] * len(window)
+            waiting = sorted(range(len(window)), key=lengths.__getitem__, reverse=True)
+            while waiting:
+                streams, steps = min(_STREAMS, _round_up(len(waiting))), _STEPS + 2 * self._look_ahead
+                if steps == math.inf:
+                    steps = _round_up(max(lengths[waiting[0]], _STEPS))
+                    streams = min(streams, max(1, _WHOLE_FRAMES // steps))
+                group, waiting = waiting[:streams], waiting[streams:]
+                results = self._run_streams(self._network(streams, int(steps)), [window[index] for index in group])
+                for index, result in zip(group, results, strict=True):
+                    outputs[index] = result
+        return [output[self.model.target_delay :].numpy() for output in outputs]
+
+    def _run_streams(self, network: Network, sequences: list[list[Tensor]]) -> list[Tensor]:
+        network.reset_state()
+        return run_chunks(network, sequences, self._scores)
+
+    def _scores(self, output: Tensor) -> Tensor:
+        """What was asked for, on the host."""
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        if self._log_priors is not None:
+            logs = (
+                output.clamp_min(torch.finfo(output.dtype).tiny).log() if self._has_softmax else output.log_softmax(-1)
+            )
+            output = logs.sub_(self._log_priors.to(output))
+        return (output.softmax(-1) if self._output == "posteriors" and not self._has_softmax else output).cpu()
+
+
+def _round_up(count: int) -> int:
+    """To a power of two, so that few shapes of network are needed."""
+    return 1 << (count - 1).bit_length()
+
+
+def _log_priors(counts: Array | None, classes: int) -> Tensor:
+    if counts is None:
+        raise ValueError(
+            "the model has no class counts, which log-likelihoods need: give --class-frame-counts, or another --output"
+        )
+    if np.shape(counts) != (classes,):
+        raise ValueError(f"the model has {classes} classes, but the class counts have the shape {np.shape(counts)}")
+    if not (np.isfinite(counts).all() and counts.min() >= 0 and counts.any()):
+        raise ValueError("the class counts must be finite, not negative and not all zero")
+    priors = torch.tensor(counts, dtype=torch.float64) / float(counts.sum(dtype=np.float64))
+    return torch.where(priors < _PRIOR_FLOOR, _UNSEEN_LOG_PRIOR, priors.log())

@@ -1,0 +1,100 @@
+"""Running a model on one utterance as its frames arrive."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..io.source import Array
+from ..network import Network
+from .chunks import run_chunks
+from .inputs import as_input, checked_frames
+from .threads import Turns
+
+if TYPE_CHECKING:
+    from .predictor import Predictor
+
+
+class Streamer:
+    """Gives the rows of one whole pass, whatever the pieces. Each comes once the frames that it needs have arrived.
+
+    Each streamer has its own state. A copy or a pickle goes on from the same frame, apart from the original.
+    """
+
+    def __init__(self, predictor: Predictor, cmvn: Array | None = None) -> None:
+        model, look_ahead = predictor.model, predictor._look_ahead
+        before, after = model.transforms.context
+        if math.inf in (before, after, look_ahead):
+            cause = "its network" if look_ahead == math.inf else "its CMVN"
+            raise ValueError(f"this model cannot stream, because {cause} needs the whole utterance")
+        if len(predictor._ports) != 1:
+            raise ValueError(f"streaming needs a model with one input, not {len(predictor._ports)}")
+        self._predictor, self._cmvn = predictor, None if cmvn is None else np.array(cmvn)
+        self._before, self._after = int(before), int(after)
+        self.latency = self._after + int(look_ahead) + model.target_delay  # in frames
+        self._turns = Turns(predictor._device)
+        self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
+        self._network: Network | None = None
+        with self._turns.take():
+            self._restart()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The network stays behind: its buffers are views of each other, which a pickle would part or share."""
+        with self._turns.take():
+            saved = self._saved
+            if self._network is not None:
+                state = self._network.forward_state()
+                saved = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            return {**vars(self), "_network": None, "_saved": saved, "_turns": Turns(self._predictor._device)}
+
+    def push(self, frames: Any) -> Array:
+        """Takes the next `[frames, width]` features, and returns the rows that are now ready."""
+        piece = checked_frames(frames)
+        with self._turns.take():
+            held = np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
+            return self._run([self._transform(held, len(held) - self._after)], final=False)
+
+    def finish(self) -> Array:
+        """Ends the utterance, and returns the rows held back. The next push starts a new one."""
+        with self._turns.take():
+            rest = self._transform(self._held, len(self._held))
+            rows = self._run([rest, *[self._last] * self._predictor.model.target_delay], final=True)
+            self._restart()
+            return rows
+
+    def _running(self) -> Network:
+        if self._network is None:
+            self._network = self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead))
+            for name, tensor in self._network.forward_state().items() if self._saved else ():
+                tensor.copy_(self._saved[name])
+        return self._network
+
+    def _restart(self) -> None:
+        self._running().reset_state()
+        self._held: Array = np.empty(0)  # stored features: `_sent` frames of left context, then those not yet sent
+        self._sent = 0
+        self._last = as_input(self._held, self._predictor._ports[0])
+        self._waiting = self._last  # the network's inputs whose look-ahead is yet to come
+        self._to_skip = self._predictor.model.target_delay
+
+    def _transform(self, held: Array, end: int) -> Tensor:
+        """The network's inputs for the frames of `held` up to `end`."""
+        end, inputs = max(end, self._sent), self._last[:0]
+        ready = self._predictor._transform(held, self._cmvn)[self._sent : end]
+        if len(ready):
+            inputs = as_input(ready, self._predictor._ports[0])
+            self._last = inputs[-1:]
+        self._sent = min(end, self._before)
+        self._held = held[end - self._sent :].copy()  # the caller may reuse its buffer
+        return inputs
+
+    def _run(self, pieces: list[Tensor], *, final: bool) -> Array:
+        inputs = torch.cat([self._waiting, *pieces])
+        (rows,) = run_chunks(self._running(), [[inputs]], self._predictor._scores, final=final)
+        skipped = min(self._to_skip, len(rows))
+        self._waiting, self._to_skip = inputs[len(rows) :], self._to_skip - skipped
+        return rows[skipped:].numpy()

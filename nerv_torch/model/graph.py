@@ -1,0 +1,191 @@
+"""Graphs as plain data, the form in which recipes and model files hold them.
+
+A description is a layer's `type` and its constructor's keywords. A graph's has `layers` and `connections`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from ..layers import LAYER_TYPES, GraphLayer, Layer, LossLayer, SoftmaxCELayer
+from ..layers.graph import INPUT, OUTPUT
+from ..network.flat import flatten
+from ..network.naming import parameter_ids
+from ..recipe.builder import Builder, RecipeError, keyed, result_class
+from ..recipe.schema import Table
+
+MAX_LAYERS = 10_000
+LAYERS = Builder(Layer, LAYER_TYPES)
+
+
+def build(description: Mapping[str, Any], key: str = "model") -> Any:
+    """The layer or graph of a full description."""
+    options = dict(description)
+    maker = LAYERS.find(options.get("type"), key)
+    if maker is GraphLayer:
+        del options["type"]
+        layers = [build(layer, f"{key}.layers[{i}]") for i, layer in enumerate(options.pop("layers", ()))]
+        with keyed(key):
+            return GraphLayer(layers=layers, **options)
+    if "params" not in options or "params" in inspect.signature(maker).parameters:
+        return LAYERS(options, key)
+    with keyed(f"{key}.params"):  # a user's class need not take this keyword
+        ids = msgspec.convert(options.pop("params"), dict[str, str] | None)
+    layer = LAYERS(options, key)
+    layer.param_ids |= ids or {}
+    return layer
+
+
+def leaves(root: Layer) -> dict[str, Layer]:
+    """The layers of a built graph and of the graphs nested in it, by path."""
+    return {node.name: node.layer for node in flatten(root).nodes if node.layer}
+
+
+def slot_ids(layer: Layer) -> dict[str, str]:
+    """The id of the parameter in each of a layer's slots."""
+    return {slot: layer.param_ids.get(slot, f"{layer.id}_{slot}") for slot in layer.slots()}
+
+
+def stack(dim_in: int, layers: Sequence[Table]) -> Table:
+    """The full description of layers that each feed the next."""
+    return complete({"layers": layers}, [dim_in])
+
+
+def complete(
+    graph: Mapping[str, Any], dim_in: Sequence[int | None], key: str = "model", names: Mapping[str, int] | None = None
+) -> Table:
+    """Fills in what a recipe may leave out of a graph: repeats, ids, a stack's connections, and input widths.
+
+    `dim_in` holds the widths of the graph's inputs, where known. `names` gives the widths that options may name.
+    """
+    if not isinstance(graph.get("layers"), list | tuple) or not graph["layers"]:
+        raise RecipeError(f"{key}.layers: expected a list of one or more layers")
+    layers = _named(list(_unrolled(graph["layers"], f"{key}.layers")))
+    wiring = graph.get("connections") or _chain(layers)
+    with keyed(f"{key}.connections"):
+        sources = {destination: source for source, destination, *_ in wiring}
+    widths = {f"{INPUT}[{port}]": width for port, width in enumerate(dim_in, 1)}
+    for index, (at, layer) in enumerate(layers):
+        fed: list[int | None] = []
+        while (port := f"{layer['id']}[{len(fed) + 1}]") in sources:
+            fed.append(widths.get(sources[port]))
+        layers[index] = at, (layer := _sized(layer, fed, at, names or {}))
+        built: Layer = build(layer, at)
+        widths |= {f"{built.id}[{port}]": width for port, width in enumerate(built.dim_out, 1)}
+    kinds = {f"{layer['id']}[1]": (at, layer["type"]) for at, layer in layers}
+    for port, (_, kind) in kinds.items():
+        at, before = kinds.get(sources.get(port, ""), ("", ""))
+        if (before, kind) == ("softmax", "softmax_ce"):
+            raise RecipeError(f"{at}: softmax_ce applies the softmax itself, so leave this one out")
+    filled = {"layers": [layer for _, layer in layers], "connections": [list(edge) for edge in wiring]}
+    return {"type": "graph", "id": "net", **graph, **filled}
+
+
+def with_parameter_ids(graph: Table, stored: Container[str] = ()) -> Table:
+    """A full description in which layers of equal ids state their `params`, as `parameter_ids` gives them."""
+    ids = parameter_ids(flatten(build(graph)), stored)
+
+    def stated(layer: Table, prefix: str) -> Table:
+        path = prefix + layer["id"]
+        if layer["type"] == "graph":
+            return {**layer, "layers": [stated(inner, f"{path}/") for inner in layer["layers"]]}
+        return {**layer, "params": ids[path]} if ids.get(path) else layer
+
+    return {**graph, "layers": [stated(layer, "") for layer in graph["layers"]]} if "layers" in graph else graph
+
+
+def with_loss(graph: Table) -> Table:
+    """`graph`, ready for training: cross-entropy takes the place of a final softmax, or follows the last layer."""
+    if flatten(build(graph)).losses():
+        return graph
+    graph = without_softmax(graph)
+    loss = {"type": "softmax_ce", "id": "ce", "dim": build(graph).dim_out[0], "compressed": True}
+    edges = [[source, "ce[1]" if to == f"{OUTPUT}[1]" else to, shift] for source, to, shift in graph["connections"]]
+    edges += [[f"{INPUT}[2]", "ce[2]", 0], ["ce[1]", f"{OUTPUT}[1]", 0]]
+    return {**graph, "layers": [*graph["layers"], loss], "connections": edges}
+
+
+def without_softmax(graph: Table, port: int = 1) -> Table:
+    """`graph` with the logits at an output that a softmax feeds, however deeply that is nested."""
+    wiring = build(graph).connections
+    last = next(edge for edge in wiring if edge.destination == (OUTPUT, port))
+    layers = {layer["id"]: layer for layer in graph["layers"]}
+    owner = last.source.owner
+    if owner != INPUT and layers[owner]["type"] == "graph":
+        layers[owner] = without_softmax(layers[owner], last.source.number)
+    elif owner != INPUT and layers[owner]["type"] == "softmax":
+        feed = next(edge for edge in wiring if edge.destination.owner == owner)
+        wiring[wiring.index(last)] = last._replace(source=feed.source, shift=feed.shift + last.shift)
+        if all(edge.source.owner != owner for edge in wiring):
+            wiring.remove(feed)
+            del layers[owner]
+    edges = [[str(source), str(destination), shift] for source, destination, shift in wiring]
+    return {**graph, "layers": list(layers.values()), "connections": edges}
+
+
+def consumers(graph: GraphLayer, port: int) -> Iterator[tuple[Layer, int]]:
+    """The layers that read one of a graph's inputs, each with its own port. Ports count from 1."""
+    for source, (owner, number), _ in graph.connections:
+        if source == (INPUT, port) and owner != OUTPUT:
+            layer = graph.layers[owner]
+            yield from consumers(layer, number) if isinstance(layer, GraphLayer) else [(layer, number)]
+
+
+def _unrolled(entries: Sequence[Any], key: str) -> Iterator[tuple[str, Table]]:
+    """Each layer with its key, where `{repeat = n, layers = [...]}` stands for those layers `n` times."""
+    for index, entry in enumerate(entries):
+        at = f"{key}[{index}]"
+        if not isinstance(entry, Mapping):
+            raise RecipeError(f'{at}: expected a table such as {{ type = "relu" }}, not {entry!r}')
+        entry = dict(entry)
+        repeat = entry.pop("repeat", 1)
+        is_group = list(entry) == ["layers"] and isinstance(entry["layers"], list)
+        group = list(_unrolled(entry["layers"], f"{at}.layers")) if is_group else [(at, entry)]
+        if type(repeat) is not int or not 0 <= repeat * len(group) <= MAX_LAYERS:
+            raise RecipeError(f"{at}.repeat: expected a count that gives up to {MAX_LAYERS:,} layers, not {repeat!r}")
+        yield from group * repeat
+
+
+def _named(layers: list[tuple[str, Table]]) -> list[tuple[str, Table]]:
+    """A layer with no id is named after its type and counted from 0, as in `affine0`."""
+    seen: Counter[str] = Counter()
+    named = []
+    for key, layer in layers:
+        LAYERS.find(kind := layer.get("type", ""), key)
+        named.append((key, {"type": kind, "id": f"{kind}{seen[kind]}", **layer}))
+        seen[kind] += 1
+    return named
+
+
+def _chain(layers: list[tuple[str, Table]]) -> list[list[Any]]:
+    """The connections of a stack. A loss reads its targets from the second input."""
+    ports = [f"{layer['id']}[1]" for _, layer in layers]
+    edges = zip([f"{INPUT}[1]", *ports], [*ports, f"{OUTPUT}[1]"], strict=True)
+    classes = {layer["id"]: result_class(LAYERS.find(layer["type"], key)) for key, layer in layers}
+    targets = [f"{id}[2]" for id, cls in classes.items() if issubclass(cls, LossLayer)]
+    return [[source, to, 0] for source, to in edges] + [[f"{INPUT}[2]", to, 0] for to in targets]
+
+
+def _sized(layer: Table, fed: list[int | None], key: str, names: Mapping[str, int]) -> Table:
+    """`layer` with its input widths taken from what feeds it."""
+    maker = LAYERS.find(layer["type"], key)
+    if maker is GraphLayer:
+        return complete(layer, fed, key, names)
+    layer = {
+        name: names.get(value, value) if isinstance(value, str) and name != "id" else value
+        for name, value in layer.items()
+    }
+    if inspect.isclass(maker) and issubclass(maker, SoftmaxCELayer):
+        layer.setdefault("compressed", True)
+    parameters = inspect.signature(maker).parameters
+    known = [width for width in fed if width is not None]
+    if "dim" in parameters and fed and fed[0] is not None:
+        layer.setdefault("dim", fed[0])
+    elif "dim_in" in parameters and known and known == fed:
+        layer.setdefault("dim_in", known if len(known) > 1 else known[0])
+    return layer
