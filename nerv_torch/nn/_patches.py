@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..ops import _torch_private as private
+from ..ops import recurrent_traced
 from ._classes import change_class, torch_class
 
 
@@ -40,10 +41,30 @@ def install(base: type[torch.nn.Module]) -> None:
         with _as_torchs(module, base, keep=lambda child: getattr(child, "qconfig", None) is not None):
             return original(module, *args, **kwargs)
 
+    def propagate_qconfig(
+        original: Callable[..., Any], module: Any, qconfig_dict: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Naming one of our classes chooses the modules that then have torch's."""
+        if qconfig_dict:
+            qconfig_dict = {
+                getattr(key, "__dict__", {}).get("_torch_class", key): qconfig for key, qconfig in qconfig_dict.items()
+            }
+        return choose_for_quantization(original, module, qconfig_dict, *args, **kwargs)
+
+    def decompose_for_onnx(
+        original: Callable[..., Any], program: Any, decomp_table: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A program from torch.export already holds our op, which ONNX lacks."""
+        if decomp_table is not None and torch.onnx.is_in_onnx_export():
+            decomp_table = {**decomp_table, torch.ops.nerv.recurrent.default: recurrent_traced.decompose}
+        return original(program, decomp_table, *args, **kwargs)
+
+    private.wrap("torch.export:ExportedProgram.run_decompositions", decompose_for_onnx)
     private.wrap(private.DYNAMO_WRAP_MODULE, trace_with_dynamo)
     private.wrap(private.CREATE_SCRIPT_MODULE, script)
     private.wrap("torch.fx:Tracer.is_leaf_module", is_fx_leaf)
-    private.wrap("torch.ao.quantization.quantize:propagate_qconfig_", choose_for_quantization)
+    private.wrap("torch.ao.quantization.quantize:propagate_qconfig_", propagate_qconfig)
+    private.wrap(private.PREPARE_FX, choose_for_quantization)
 
 
 @contextlib.contextmanager
@@ -53,6 +74,7 @@ def _as_torchs(model: torch.nn.Module, base: type, keep: Callable[[Any], bool] =
     changed = [(module, type(module), kind) for module in ours if (kind := torch_class(module)) and not module.extras()]
     try:
         for module, _, kind in changed:
+            private.update_flat_weights(module)  # TorchScript copies this cache, which our forward does not refresh.
             change_class(module, kind)
         yield
     finally:

@@ -91,6 +91,10 @@ class RecurrentBase(torch.nn.RNNBase):
     def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = input
         lengths, starts = describe_packed(data, batch_sizes)
+        if order is not None:  # Torch picks the rows that `order` names, so states may be those of a larger batch.
+            states = [
+                state[:, : len(order)] if state.dim() == 3 and state.size(1) > len(order) else state for state in states
+            ]
         self._check(data, states, lengths.shape)
         y, states = self._stack(data, reordered(states, order), lengths, starts)
         return PackedSequence(y, batch_sizes, order, inverse), reordered(states, inverse)
@@ -204,7 +208,8 @@ class LSTM(RecurrentBase, torch.nn.LSTM):
         self, input: Any, hx: States | None = None, lengths: Lengths | None = None, reset: Tensor | None = None
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
         if hx is not None and len(hx) != 2:
-            raise RuntimeError(f"LSTM: hx must be the pair (h_0, c_0), got {len(hx)} items")
+            error = IndexError if len(hx) < 2 else RuntimeError  # as in torch
+            raise error(f"LSTM: hx must be the pair (h_0, c_0), got {len(hx)} items")
         y, (h, c) = self._forward(input, () if hx is None else (hx[0], hx[1]), lengths, reset)
         return y, (h, c)
 
@@ -266,4 +271,6 @@ class RNN(_OneState, torch.nn.RNN):
         return {"nonlinearity": "sigmoid"} if self.nonlinearity == "sigmoid" else {}
 
     def _cell(self) -> Cell:
-        return Cell("rnn", ("identity", self.nonlinearity, "identity"))
+        # Torch goes by `mode`, whatever `nonlinearity` is later set to.
+        activation = "sigmoid" if self.nonlinearity == "sigmoid" else "relu" if self.mode == "RNN_RELU" else "tanh"
+        return Cell("rnn", ("identity", activation, "identity"))

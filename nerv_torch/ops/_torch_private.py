@@ -73,11 +73,15 @@ assume = find("torch:_check", lambda condition: None)
 # Without this, a stack's activations are freed after its backward pass, and not layer by layer.
 free_saved_tensors = find("torch._C:_FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
 
+# Without this, TorchScript may get the weights that a recurrent module had under `functional_call`.
+update_flat_weights = find("torch.nn:RNNBase._update_flat_weights", lambda module: None)
+
 # nn/_patches.py looks these up when the first recurrent module is made. Without the first two, torch.compile runs such
-# a module outside its graph. Without the third, torch.jit.script refuses it.
+# a module outside its graph. Without the third, torch.jit.script refuses it, and without the fourth prepare_fx does.
 DYNAMO_WRAP_MODULE = "torch._dynamo.variables.builder:VariableBuilder.wrap_module"
 DYNAMO_CONFIG = "torch._dynamo:config"
 CREATE_SCRIPT_MODULE = "torch.jit._recursive:create_script_module"
+PREPARE_FX = "torch.ao.quantization.quantize_fx:_prepare_fx"
 
 
 def eager(kernel: Callable[..., None]) -> Callable[..., None]:

@@ -19,9 +19,10 @@ from .ragged import batch2sequence, longest, offsets_of, sequence2batch
 States = Sequence[Any]  # tensors [..., batch, width], or None
 
 
-@torch.compiler.disable
 def describe_packed(data: Tensor, batch_sizes: Tensor) -> Sequence[Tensor]:
     """The lengths and the starts of a PackedSequence, on the device of its data."""
+    if torch.compiler.is_dynamo_compiling():  # As a decorator, `disable` would import Dynamo with this package.
+        return torch.compiler.disable(describe_packed)(data, batch_sizes)
     sizes = batch_sizes.numpy()
     if not len(sizes) or sizes[-1] <= 0 or sizes.sum() != len(data) or (sizes[1:] > sizes[:-1]).any():
         raise RuntimeError(f"batch_sizes must be positive, never rise, and add up to {len(data)} rows; got {sizes}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from . import recurrent_unrolled
 from ._library import bare
@@ -99,7 +100,8 @@ class RecurrentStack(torch.autograd.Function):
     def backward(ctx: Any, dy: Any, dh_n: Any, dc_n: Any) -> tuple[Any, ...]:
         plan, needs = ctx.plan, ctx.needs_input_grad[1:]
         kept = list(ctx.saved_tensors)
-        free_saved_tensors(ctx)  # Each layer's activations are then freed as it is done.
+        if isinstance(ctx, FunctionCtx):  # Compiled autograd passes a stand-in.
+            free_saved_tensors(ctx)  # Each layer's activations are then freed as it is done.
         inputs, kept = kept[: len(needs)], kept[len(needs) :]
         if recurrent_unrolled.is_needed_backward(dy, dh_n, dc_n):
             return None, *recurrent_unrolled.backward(plan, inputs, needs, kept[4::3], (dy, dh_n, dc_n))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import recurrent_pass, recurrent_stack
+from . import recurrent_pass, recurrent_stack, recurrent_unrolled
 from ._library import library
 from ._modes import in_forward_ad
 from ._torch_private import cudnn_enabled, fp32_precision
@@ -63,6 +63,15 @@ def _forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return y, h_n, x.new_empty(0) if c_n is None else c_n, kept[-1] if train else x.new_empty(0)
 
 
+def decompose(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """The op `nerv::recurrent` in torch's own ops, for the number of steps that x has."""
+    *weights, h0, c0, lengths, reset, settings, clip, dtype, _train, starts = (*rest, None)[: SLOTS + 9]
+    y, h_n, c_n = recurrent_unrolled.forward(
+        Plan([settings], clip, dtype), x, h0, c0, (lengths, reset, starts), weights
+    )
+    return y, h_n, x.new_empty(0) if c_n is None else c_n, x.new_empty(0)
+
+
 def _backward(x: Tensor, *rest: Any) -> list[Tensor]:
     *weights, lengths, reset, settings, clip, activations, dy, dh_n, dc_n, wanted, starts = rest
     saved = Saved(x, weights, lengths, reset, _resolved(settings), clip, activations, starts)
@@ -71,24 +80,27 @@ def _backward(x: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    *tensors, _h0, _c0, lengths, reset, ctx.settings, ctx.clip, ctx.dtype, ctx.train, starts = inputs
-    ctx.save_for_backward(*tensors, lengths, reset, output[3], starts)
+    *tensors, ctx.settings, ctx.clip, ctx.dtype, ctx.train, starts = inputs
+    ctx.save_for_backward(*tensors, starts, output[3])
     ctx.mark_non_differentiable(output[3])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dy: Any, dh_n: Any, dc_n: Any, _: Any) -> tuple[Any, ...]:
-    x, w_ih, w_hh, *others, activations, starts = ctx.saved_tensors
-    if torch.is_grad_enabled():
-        raise RuntimeError("a compiled, exported or traced recurrent layer has no double backward; call it eagerly")
-    dy = recurrent_stack.output_gradient(dy, x, w_hh.size(1), ctx.dtype)
-    if not ctx.train:
-        raise RuntimeError("this recurrent layer was exported for inference: export it with gradients on to train it")
+    x, *weights, h0, c0, lengths, reset, starts, activations = ctx.saved_tensors
     dc_n = dc_n if recurrent_pass.has_cell(ctx.settings) else None
-    wanted = ctx.needs_input_grad[:9]
-    arguments = (x, w_ih, w_hh, *others, ctx.settings, ctx.clip, activations, dy, dh_n, dc_n, wanted, starts)
-    made = iter(torch.ops.nerv.recurrent_backward(*arguments))
-    return *[next(made) if want else None for want in wanted], *[None] * (len(ctx.needs_input_grad) - len(wanted))
+    wanted, options = ctx.needs_input_grad[:9], (lengths, reset, ctx.settings, ctx.clip)
+    rest = [None] * (len(ctx.needs_input_grad) - len(wanted))
+    if recurrent_unrolled.is_needed_backward(dy, dh_n, dc_n):
+        plan, inputs = Plan([ctx.settings], ctx.clip, ctx.dtype), (x, h0, c0, lengths, reset, starts, *weights)
+        needs = (wanted[0], *wanted[7:], False, False, False, *wanted[1:7])
+        dx, dh0, dc0, _, _, _, *d_weights = recurrent_unrolled.backward(plan, inputs, needs, (), (dy, dh_n, dc_n))
+        return dx, *d_weights, dh0, dc0, *rest
+    if not ctx.train:  # A program that was exported for inference keeps no activations.
+        activations = torch.ops.nerv.recurrent(x, *weights, h0, c0, *options, ctx.dtype, True, starts)[3]
+    dy = recurrent_stack.output_gradient(dy, x, weights[1].size(1), ctx.dtype)
+    made = iter(torch.ops.nerv.recurrent_backward(x, *weights, *options, activations, dy, dh_n, dc_n, wanted, starts))
+    return *[next(made) if want else None for want in wanted], *rest
 
 
 def _define(name: str, arguments: str, returns: str, run: Any) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.ao.quantization import QConfigMapping, default_dynamic_qconfig, quantize_fx
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
@@ -148,6 +149,65 @@ def test_torchscript_needs_no_op_of_ours_and_leaves_the_model_swapped(convert, d
     assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(longer), theirs(longer))
 
 
+def test_torchscript_gets_the_weights_of_now_and_not_those_of_a_functional_call():
+    ours, theirs, x = pair()
+    with FlopCounterMode(display=False):  # Torch's forward runs, and caches the weights that it is given.
+        torch.func.functional_call(ours, {name: 2 * p for name, p in ours.named_parameters()}, x)
+    assert_close(torch.jit.script(ours)(x), theirs(x))
+
+
+@pytest.mark.parametrize("use", [gradient_penalty, batched_gradients])
+def test_derivatives_of_an_exported_program(use, device):
+    ours, theirs, x = pair(device)
+    want = use(theirs.cpu(), x.cpu())
+    assert_close(use(torch.export.export(ours, (x,)).module(), x), want, check_device=False)
+
+
+def test_a_program_that_was_exported_for_inference_can_be_trained(device):
+    ours, theirs, x = pair(device)
+    with torch.no_grad():
+        program = torch.export.export(ours, (x,)).module()
+    x.requires_grad_()
+    assert_close(*[torch.autograd.grad(model(x).sin().sum(), [x, *model.parameters()]) for model in (program, theirs)])
+
+
+@pytest.mark.usefixtures("own_kernels")
+def test_compiled_autograd(device):
+    ours, theirs, x = pair(device)
+    loss = ours.rnn(x.new_ones(2, 5, 4))[0].sin().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    theirs.rnn(x.new_ones(2, 5, 4))[0].sin().sum().backward()
+    assert_close(ours.rnn.weight_hh_l0.grad, theirs.rnn.weight_hh_l0.grad)
+
+
+def test_a_packed_batch_under_compile(device):
+    ours, theirs, x = pair(device, kind=Packing)
+    torch.compiler.reset()
+    assert_close(torch.compile(ours, backend="eager")(x), theirs(x))
+
+
+def test_an_unsorted_packed_batch_takes_the_first_states_of_a_larger_batch(device):
+    ours, theirs, x = pair(device)
+    packed = pack_padded_sequence(x, torch.tensor([3, 5]), batch_first=True, enforce_sorted=False)
+    hx = torch.randn(2, 4, 3, 4).to(x).unbind()
+    assert_close(ours.lstm(packed, hx), theirs.lstm(packed, hx))
+
+
+@pytest.mark.parametrize(("name", "value"), [("nonlinearity", "relu"), ("mode", "RNN_RELU")])
+def test_an_rnn_whose_attributes_were_changed_computes_as_torchs(name, value):
+    ours, theirs, x = pair()
+    for model in (ours, theirs):
+        setattr(model.rnn, name, value)
+    assert_close(ours(x), theirs(x))
+
+
+def test_the_import_leaves_dynamo_unloaded():
+    subprocess.run(
+        [sys.executable, "-c", "import sys, nerv_torch; assert 'torch._dynamo' not in sys.modules"], check=True
+    )
+
+
 def test_torchscript_refuses_only_the_extra_options():
     x, plain = torch.randn(5, 2, 3), nn.GRU(3, 4)
     assert_close(torch.jit.trace(plain, x)(x), plain(x))
@@ -161,12 +221,13 @@ def test_torchscript_refuses_only_the_extra_options():
             call()
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_onnx(dynamo, tmp_path):
+@pytest.mark.parametrize("route", ["trace", "dynamo", "program"])
+def test_onnx(route, tmp_path):
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")
     ours, theirs, x = pair(dtype=torch.float32)
-    torch.onnx.export(ours.eval(), (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
+    model = torch.export.export(ours.eval(), (x,)) if route == "program" else ours.eval()
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=route != "trace")
     (y,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(y), theirs(x))
 
@@ -177,6 +238,21 @@ def test_quantize_dynamic(chosen):
     got, want = (torch.ao.quantization.quantize_dynamic(model, chosen) for model in (ours, theirs))
     assert repr(got).replace("nerv_torch.", "") == repr(want)
     assert (type(ours.lstm), type(got.rnn)) == (nn.LSTM, nn.RNN)
+    assert_close(got(x), want(x))
+
+
+def test_quantize_dynamic_takes_our_class_for_torchs():
+    ours, theirs, x = pair(dtype=torch.float32)
+    got, want = (torch.ao.quantization.quantize_dynamic(model, {type(model.lstm)}) for model in (ours, theirs))
+    assert type(got.lstm) is torch.ao.nn.quantized.dynamic.LSTM
+    assert_close(got(x), want(x))
+
+
+def test_quantization_through_fx():
+    *models, x = pair(dtype=torch.float32)
+    mapping = QConfigMapping().set_object_type(torch.nn.GRU, default_dynamic_qconfig)
+    got, want = (quantize_fx.convert_fx(quantize_fx.prepare_fx(model.eval(), mapping, (x,))) for model in models)
+    assert (type(got.gru), type(got.lstm)) == (torch.ao.nn.quantized.dynamic.GRU, nn.LSTM)
     assert_close(got(x), want(x))
 
 
@@ -218,9 +294,9 @@ def test_exceptions_have_torchs_types(device):
     ours, theirs, x = pair(device)
     h = x.new_zeros(4, 2, 4)
     for args in [(x[..., :2],), (x[None],), (x.float(),), (x.long(),), (x.tolist(),)] + [
-        (x, hx) for hx in [(h, h[:1]), (h[:, 0], h[:, 0]), (h.float(), h), (h, h, h)]
+        (x, hx) for hx in [(h, h[:1]), (h[:, 0], h[:, 0]), (h.float(), h), (h, h, h), (h,), h[:1]]
     ]:
-        with pytest.raises((RuntimeError, ValueError, AttributeError)) as want:
+        with pytest.raises((RuntimeError, ValueError, AttributeError, IndexError)) as want:
             theirs.lstm(*args)
         with pytest.raises(want.type):
             ours.lstm(*args)
