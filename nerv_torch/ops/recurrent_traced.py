@@ -65,7 +65,8 @@ def _forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 def decompose(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """The op `nerv::recurrent` in torch's own ops, for the number of steps that x has."""
-    *weights, h0, c0, lengths, reset, settings, clip, dtype, _train, starts = (*rest, None)[: SLOTS + 9]
+    arguments: Sequence[Any] = (*rest, None)  # The dispatcher leaves out a `starts` of None.
+    *weights, h0, c0, lengths, reset, settings, clip, dtype, _train, starts = arguments[: SLOTS + 9]
     y, h_n, c_n = recurrent_unrolled.forward(
         Plan([settings], clip, dtype), x, h0, c0, (lengths, reset, starts), weights
     )

@@ -221,7 +221,7 @@ def test_bad_arguments_are_clear_errors(device):
         ((x.half(),), "(?i)float16|half"),
         ((pack_sequence([x[:, 0]]), None, [5]), "neither lengths nor reset"),
     ]:
-        with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
+        with pytest.raises((RuntimeError, ValueError, IndexError), match=message):
             m(*args)
     with pytest.raises(ValueError, match="cell_clip"):
         nn.LSTM(3, 4, cell_clip=0)
