@@ -11,7 +11,7 @@ import torch
 
 from .. import extension
 from ._modes import check_one_device, refuse_torch_func
-from ._torch_private import register_for_torch_func
+from ._torch_private import register_for_key
 
 library = torch.library.Library("nerv", "DEF")
 
@@ -26,7 +26,8 @@ def kernel(name: str, arguments: str) -> Callable[..., None]:
 
     def load_then_run(*args: Any) -> None:
         # Serves any backend that has no kernel of its own, so it runs only until that backend's library is loaded.
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        items = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
+        tensors = [item for item in items if isinstance(item, torch.Tensor)]
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
                 raise NotImplementedError(f"{name}: no kernel for sparse, quantized, nested or oneDNN tensors")
@@ -38,9 +39,19 @@ def kernel(name: str, arguments: str) -> Callable[..., None]:
                 return op(*args)
         raise NotImplementedError(f"{name}: no kernel for tensors on {' and '.join(sorted(devices))}")
 
+    def run_on_copies(*args: Any) -> None:
+        # Torch materializes lazily negated and zero tensors for a kernel, but not those in a list of optional ones.
+        def copy(arg: Any) -> Any:
+            return list(map(copy, arg)) if isinstance(arg, list) else arg.clone() if torch.is_tensor(arg) else arg
+
+        op(*[arg if "!" in declared else copy(arg) for arg, declared in zip(args, arguments.split(","), strict=True)])
+
+    if "Tensor?[]" in arguments:
+        for key in ("Negative", "ZeroTensor"):
+            register_for_key(library, op, run_on_copies, key)
     library.impl(op, load_then_run, "CompositeExplicitAutograd")
     library.impl(op, lambda *args: check_one_device(name, args), "Meta")
-    register_for_torch_func(library, op, functools.partial(refuse_torch_func, name))
+    register_for_key(library, op, functools.partial(refuse_torch_func, name), "FuncTorchDynamicLayerFrontMode")
     library.impl(op, torch.library.fallthrough_kernel, "Autograd")
     setattr(bare, name, op)
     return op

@@ -89,7 +89,7 @@ def eager(kernel: Callable[..., None]) -> Callable[..., None]:
     return getattr(kernel, "_op", kernel)
 
 
-def register_for_torch_func(library: torch.library.Library, op: Any, kernel: Callable[..., None]) -> None:
-    """Makes `kernel` take every call of `op` inside a torch.func transform."""
-    with contextlib.suppress(RuntimeError):  # The dispatch key's name is private.
-        library.impl(op, kernel, "FuncTorchDynamicLayerFrontMode")
+def register_for_key(library: torch.library.Library, op: Any, kernel: Callable[..., None], key: str) -> None:
+    """Makes `kernel` take every call of `op` that has this private dispatch key, if this torch knows the key."""
+    with contextlib.suppress(RuntimeError):
+        library.impl(op, kernel, key)
