@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from nerv_torch import extension
-from nerv_torch.ops import recurrent
+from nerv_torch.ops import recurrent_cudnn
 
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=25)
 settings.load_profile("quick")
@@ -57,7 +57,7 @@ def kaldi():
 @pytest.fixture
 def own_kernels(monkeypatch):
     """Keeps a call with our kernels where cuDNN, which has no double backward, would be faster."""
-    monkeypatch.setattr(recurrent, "cudnn_is_faster", lambda *_: False)
+    monkeypatch.setattr(recurrent_cudnn, "is_faster", lambda *_: False)
 
 
 @pytest.hookimpl(wrapper=True)

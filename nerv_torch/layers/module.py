@@ -78,9 +78,7 @@ class ModuleLayer(Layer):
         self.id_ports = tuple([1] * isinstance(module, nn.Embedding) if id_ports is None else id_ports)
         self.whole_chunk = self.finds_sequences = self.unpacks = self.reads != "rows"
         if window is not None and (self.reads != "sequences" or self.id_ports or len(window) != 2 or min(window) < 0):
-            raise ValueError(
-                f"{self}: window is two counts, for a module of sequences and no ids; not {window}"
-            )
+            raise ValueError(f"{self}: window is two counts, for a module of sequences and no ids; not {window}")
         self._past, self.look_ahead = window or window_of(module) or (0, math.inf if self.whole_chunk else 0)
         if dim_out is None:
             caller = copy.deepcopy(self._caller).to(_CPU, torch.float32)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import recurrent, recurrent_unrolled
+from ..ops import recurrent_cudnn, recurrent_unrolled
 from ..ops._modes import is_ordinary
 from ..ops._torch_private import any_requires_grad, cudnn_enabled, is_jit_tracing
 from ..ops.recurrent_pass import has_bfloat16
@@ -36,15 +36,15 @@ def torch_is_better(module: Any, x: Tensor, states: Sequence[Tensor], batch_size
 
 
 def _cudnn_wins(module: Any, x: Tensor, states: Sequence[Tensor], batch_sizes: Tensor | None) -> bool:
-    if batch_sizes is not None:
+    if packed := batch_sizes is not None:
         steps, batch = len(batch_sizes), int(batch_sizes[0])
-    elif x.dim() == 3:
-        steps, batch = (x.size(1), x.size(0)) if module.batch_first else (x.size(0), x.size(1))
+    elif len(shape := x.shape) == 3:
+        steps, batch = (shape[1], shape[0]) if module.batch_first else (shape[0], shape[1])
     else:
-        steps, batch = x.shape[:1].numel(), 1
+        steps, batch = shape[:1].numel(), 1
     training = torch.is_grad_enabled() and (module.training or any_requires_grad(x, *states, *module.parameters()))
-    hidden = module.hidden_size
-    if not recurrent.cudnn_is_faster(module._cell(), x, hidden, module.proj_size or hidden, steps, batch, training):
+    mode = "LSTMP" if module.proj_size else module.mode
+    if not recurrent_cudnn.is_faster(mode, x, module.hidden_size, steps, batch, training, packed):
         return False
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16:
         return False  # Torch would compute in float16.

@@ -21,7 +21,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import extension
 from . import recurrent_folded, recurrent_stack, recurrent_traced, recurrent_unrolled
 from ._modes import is_ordinary
 from ._torch_private import any_requires_grad
@@ -85,15 +84,6 @@ def rnn(
     return _run(cell, x, Weights(w_ih, w_hh, None, bias, b_hh), h0, None, **options)[:2]
 
 
-def cudnn_is_faster(cell: Cell, x: Tensor, hidden: int, outputs: int, steps: int, batch: int, training: bool) -> bool:
-    """Whether cuDNN would beat our kernels on a module's call. Every eager call on a GPU asks, so it must be quick.
-
-    `x` is the input as the module got it, or a PackedSequence's data. `outputs` is the projection's width, or `hidden`.
-    `training` tells whether a backward pass may follow.
-    """
-    return not extension.gpu(x.get_device()).has_mma
-
-
 def _run(
     cell: Cell,
     x: Tensor,
@@ -154,13 +144,8 @@ def run_layers(
         reset = reset.contiguous()
     layout = lengths, reset, starts
 
-    if (
-        cell.kind == "lstmp"
-        and stacked
-        and not traced
-        and h0 is None
-        and recurrent_folded.pays(x, weights, layout, dtype)
-    ):
+    foldable = cell.kind == "lstmp" and stacked and not traced and h0 is None
+    if foldable and recurrent_folded.pays(x, weights, layout, dtype):
         plain = cell._replace(kind="lstm")
         run = functools.partial(run_layers, plain, h0=None, c0=None, layout=layout, reversals=reversals, stacked=True)
         return recurrent_folded.forward(run, x, weights, len(reversals), dtype, dropout)
@@ -188,7 +173,8 @@ _remembered_plan = functools.lru_cache(_plan)
 
 
 def _check_dtypes(cell: Cell, dtype: torch.dtype, weights_and_states: Sequence[Tensor | None]) -> None:
-    for at, tensor in enumerate(weights_and_states):
+    for tensor in weights_and_states:
         if tensor is not None and tensor.dtype is not dtype and (tensor.dtype != torch.float32 or dtype.itemsize > 4):
+            at = [other is tensor for other in weights_and_states].index(True)
             name = (*Weights._fields * (len(weights_and_states) // SLOTS), "h0", "c0")[at]
             raise RuntimeError(f"{cell.kind}: the dtype of {name} is {tensor.dtype}, but that of x is {dtype}")

@@ -29,7 +29,7 @@ def pays(x: Tensor, weights: Sequence[Any], layout: Layout, dtype: torch.dtype) 
         return False
     (gate_rows, outputs), rows = weights[1].shape, x.shape[:-1].numel()
     hidden, steps = gate_rows // 4, len(x) if starts is None else len(starts) - 1
-    if steps < 64 or rows < 6 * hidden or 4 * outputs < hidden or (hidden > 128 and rows > 64 * steps):
+    if steps < 64 or rows < 6 * hidden or 4 * outputs < hidden or rows > 64 * steps:
         return False
     gpu = extension.gpu(x.get_device())
     return gpu.has_mma and hidden <= (1024 if gpu.has_clusters and gpu.sm_count >= 128 else 512)

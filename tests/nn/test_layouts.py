@@ -1,6 +1,7 @@
 """The modules against torch's in float64, for each time loop: packed input, both directions, one step, folding."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -60,19 +61,39 @@ def packed_batch(lengths, width):
     return pack_sequence([torch.randn(n, width).bfloat16() for n in lengths], enforce_sorted=False)
 
 
+@functools.lru_cache(2)
+def drawn_calls(kind, dtype, small):
+    """Layers that every card's loops hold, each with calls and their exact results, which all loops share."""
+    draw, cases = random.Random(f"{kind}{dtype}"), []
+    for lengths in ([70, *draw.choices(range(1, 4), k=90)], draw.choices(range(1, 10), k=37), [5]):
+        hidden = draw.randint(2, 64 if small else 128)
+        _, exact = pair(kind, 13, hidden, "cpu", dtype, num_layers=2, bidirectional=True)
+        inputs = packed_batch(lengths, 13), torch.randn(4, len(lengths), 13).bfloat16()
+        calls = [
+            (x, states_for(exact, len(lengths)) if train else [], train) for x in inputs for train in (True, False)
+        ]
+        cases.append((hidden, exact, [(arguments, results(exact, *arguments)) for arguments in calls]))
+    return cases
+
+
 @pytest.mark.parametrize(("device", "path"), LOOPS)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_packed_and_padded_input_in_both_directions(device, path, kind, dtype):
-    draw = random.Random(f"{path}{kind}{dtype}")
-    widest = 64 if path == "narrow" or device == "cpu" else 300
-    for lengths in ([70, *draw.choices(range(1, 4), k=150)], draw.choices(range(1, 10), k=37), [5]):
-        hidden = draw.randint(2, widest)
-        module, exact = pair(kind, 13, hidden, device, dtype, path, num_layers=2, bidirectional=True)
-        states = states_for(module, len(lengths))
-        for x in (packed_batch(lengths, 13), torch.randn(4, len(lengths), 13).bfloat16()):
-            assert_near(results(module, x, states), results(exact, x, states), TOLERANCES[dtype])
-            assert_near(results(module, x, [], False), results(exact, x, [], False), TOLERANCES[dtype])
+    for hidden, exact, calls in drawn_calls(kind, dtype, small=path == "narrow" or device == "cpu"):
+        module, _ = pair(kind, 13, hidden, device, dtype, path, num_layers=2, bidirectional=True)
+        module.load_state_dict(exact.state_dict())
+        for arguments, want in calls:
+            assert_near(results(module, *arguments), want, TOLERANCES[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("hidden", [256, 500])
+def test_a_packed_batch_over_many_blocks(kind, hidden):
+    module, exact = pair(kind, 13, hidden, "cuda", torch.float16, bidirectional=True)
+    x, states = packed_batch([20, *random.Random(hidden).choices(range(1, 9), k=60)], 13), states_for(module, 61)
+    assert_near(results(module, x, states), results(exact, x, states), TOLERANCES[torch.float16])
 
 
 @pytest.mark.parametrize("kind", KINDS)

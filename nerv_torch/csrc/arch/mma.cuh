@@ -50,6 +50,10 @@ __device__ __forceinline__ uint32_t round_to_tf32(float value) {
   return bits;
 }
 
+// For a GEMM's main loop before Hopper, where that conversion takes two instructions and a predicate. This adds 0.35 to
+// 0.7 of a tf32 ulp for the tensor cores to cut off, which is as free of bias, with 6% more noise. Exact values stay.
+__device__ __forceinline__ uint32_t nudge_to_tf32(float value) { return __float_as_uint(value * (1 + 0x1.62p-12f)); }
+
 constexpr uint32_t kTf32Bits = 0xffffe000;
 
 // Two adjacent elements of a tensor core operand: a word of 16-bit values, or two words of tf32.

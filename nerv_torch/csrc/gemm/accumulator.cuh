@@ -94,7 +94,7 @@ struct Fragments {
     }
     if constexpr (sizeof(T) == 4 && !kCompiled.has_wgmma) {  // TMA would have rounded them
       NERV_UNROLL
-      for (int i = 0; i < 8; ++i) words[i / 2][i % 2] = round_to_tf32(__uint_as_float(words[i / 2][i % 2]));
+      for (int i = 0; i < 8; ++i) words[i / 2][i % 2] = nudge_to_tf32(__uint_as_float(words[i / 2][i % 2]));
     }
   }
 };

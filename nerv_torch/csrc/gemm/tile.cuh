@@ -90,9 +90,18 @@ struct alignas(1024) Tile {
   static __device__ __forceinline__ void copy_part(const View<const T>& from, int row, int col, uint32_t to) {
     constexpr int kRowsAtOnce = ceil_div(kProducerThreads, 8);
     const int piece = threadIdx.x % 8, first = threadIdx.x % kProducerThreads / 8;
+    const int rows = from.rows, cols = from.cols;
+    const bool inside = row + kPartRows <= rows && col + kK <= cols;
     row += first, col += piece * (kK / 8), to += first * 128 + (piece ^ first % 8) * 16;
-    const int rows = from.rows, bytes = clamp<int>(static_cast<int>(from.cols) - col, 0, kK / 8) * sizeof(T);
-    NERV_UNROLL
+    if (inside) {  // in a fifth of the instructions
+      const T* source = at<const T>(from, row, col);
+      NERV_UNROLL
+      for (int r = 0; r < kPartRows; r += kRowsAtOnce, source += kRowsAtOnce * from.row_stride)
+        cp_async_zero_fill(source, to + r * 128, 16);
+      return;
+    }
+    const int bytes = clamp(cols - col, 0, kK / 8) * sizeof(T);
+#pragma unroll 1
     for (int r = 0; r < kPartRows; r += kRowsAtOnce) {
       cp_async_zero_fill(at<const T>(from, min(row + r, rows - 1), bytes ? col : 0), to + r * 128,
                          row + r < rows ? bytes : 0);

@@ -13,6 +13,36 @@ struct CellPlace {
   const int index = threadIdx.x - kMmaThreads, slot = index / kUnits, unit = index % kUnits;
 };
 
+// Finds the rows of successive iterations. In a padded batch they lie a constant distance apart, and a step then takes
+// two instructions here, where the general way of Program takes dozens.
+template <class T>
+class Cursor {
+ public:
+  __device__ explicit Cursor(const Programs<T>& programs)
+      : program(programs.of[blockIdx.z]), common_(programs.of[0].schedule) {
+    row_ = program.time(0) * common_.batch, row_step_ = program.time(1) * common_.batch - row_;
+  }
+
+  __device__ bool running() const { return i < common_.steps; }
+  __device__ void advance() { ++i, row_ += row_step_; }
+  __device__ bool packed() const { return __builtin_expect(common_.packed(), false); }
+  __device__ int total_rows() const { return common_.rows; }
+
+  // Of a padded batch, `ahead` iterations later, or in the last iteration if there are fewer.
+  __device__ Rows padded_rows(int ahead = 0) const {
+    return {row_ + (ahead ? min(ahead, common_.steps - 1 - i) * row_step_ : 0), common_.batch};
+  }
+
+  __device__ Rows packed_rows(int ahead = 0) const { return program.rows(min(i + ahead, common_.steps - 1)); }
+
+  const Program<T>& program;
+  int i = 0;
+
+ private:
+  const Schedule& common_;
+  int row_, row_step_;
+};
+
 // A block's part in one stage: the units from `unit` on, for the streams [first, end) in tiles of `rows`.
 struct Share {
   int unit, mates_unit, first, end, rows;  // the mate is the other block of a pair

@@ -11,9 +11,24 @@ namespace nerv::recurrent {
 
 constexpr int kAhead = 3;  // steps between a prefetch into L2 and its use
 
-// The first rows of this step, the next and the one kAhead later, which stop at the last step; and this step's streams.
+// The first rows of this step, the next and the one kAhead later, which stop at the last step.
 struct StepRows {
-  int now, next, far, streams;
+  int now, next, far;
+  int emitted;  // where a stage that emits publishes
+  int streams;  // of this step
+
+  template <class T>
+  __device__ __forceinline__ explicit StepRows(const Cursor<T>& cursor) {
+    if (cursor.packed()) {
+      const Rows own = cursor.packed_rows();
+      now = own.first, streams = own.count;
+      emitted = next = cursor.packed_rows(1).first, far = cursor.packed_rows(kAhead).first;
+    } else {
+      const Rows own = cursor.padded_rows();
+      emitted = now = own.first, streams = own.count;
+      next = cursor.padded_rows(1).first, far = cursor.padded_rows(kAhead).first;
+    }
+  }
 };
 
 // One stage's reads and step bits, on their way to a cell thread.
@@ -67,6 +82,7 @@ class Feed : CellPlace<kUnits> {
 
   const Wiring<T>& io;
   const Share& share;
+  const int live_bit = share.unit + unit < io.units.real ? kLive : 0;  // a padded unit is never live
   T reads[kMaxReads];
 
  private:
@@ -101,14 +117,14 @@ class CellThread : CellPlace<kUnits> {
                                        StepRows rows) {
     const Share& share = feed.share;
     const int end = share.end_with(rows.streams), u = share.unit + unit;
-    const int published = S::kEmits && program_.schedule.packed() ? rows.next : rows.now;
+    const int published = S::kEmits ? rows.emitted : rows.now;
     int tiles_before = 0;
     share.each_tile(end, [&](int tile) {
       const bool more = tile + share.rows < end;
       const int stream = share.stream(tile, slot);
       float2& state = states_[tiles_before * kCellThreads];
       const int bits = feed.bits(iteration, tiles_before++);
-      unit_.flags = {bits & kLive && u < feed.io.units.real, (bits & kCut) != 0};
+      unit_.flags = {(bits & feed.live_bit) != 0, (bits & kCut) != 0};
       unit_.h = state.x, unit_.c = state.y;
       NERV_UNROLL
       for (int k = 0; k < S::kReads; ++k) compute_now(unit_.in[k] = unit_.when_live(feed.reads[k]));

@@ -36,6 +36,9 @@ class Choice {
     const Program<T>& first = programs.of[0];
     if (first.schedule.rows == 0) return;
     if constexpr (kOnTensorCores) {
+      if constexpr (sizeof(T) == 4) {
+        if (path_ == Path::kCompact) return run_persistent<T, true>(programs, placement_);
+      }
       if (polls()) return run_persistent(programs, placement_);
       if (path_ == Path::kNarrow) return run_narrow(programs);
       if (path_ == Path::kStreamed) return run_streamed(first, tiling_);

@@ -32,7 +32,6 @@ struct Placement : Estimate {
     int weights_at, flags_at;  // offsets in shared memory
   } stages[2];
   int states_at, shared_bytes;
-  bool compact;      // tf32 weights take half the space: see fragment.cuh
   bool paired;       // blocks come in clusters of two
   bool in_lockstep;  // some stage has one tile of streams, so a stage's first GEMM has no other work to overlap
   int pause;         // in that case, the cycles that the other blocks' words need to reach L2
@@ -41,8 +40,9 @@ struct Placement : Estimate {
 template <class T>
 std::optional<Placement> plan_persistent(const Program<T>& program, int directions, Path path);
 
-// Every word that a stage will publish must have been set by Rule::kUnwritten.
-template <class T>
+// Every word that a stage will publish must have been set by Rule::kUnwritten. kCompact is for Path::kCompact, in
+// which tf32 weights take half the space: see fragment.cuh.
+template <class T, bool kCompact = false>
 void run_persistent(const Programs<T>& programs, const Placement& placement);
 
 // narrow.cu: one block holds all the weights.

@@ -28,17 +28,18 @@ class MmaStage {
 
   // A tile's GEMM overlaps the cells of the tile before. In lockstep the first has none to overlap: its vector cannot
   // be complete before this block has published, and earlier polls would only crowd L2.
-  __device__ __forceinline__ void step(const Program<T>& program, int i, const Placement& at,
-                                       Producer<kUnits>& producer) const {
-    const int end = share_.end_with(program.rows(i).count);
+  __device__ __forceinline__ void step(const Cursor<T>& cursor, const Placement& at, Producer<kUnits>& producer) const {
+    Rows rows = cursor.padded_rows();
+    int end = share_.end;
+    if (cursor.packed())
+      rows = cursor.program.operand_rows(cursor.i, S::kReceives), end = share_.end_with(cursor.packed_rows().count);
     if (gemm_.idle())
       return share_.each_tile(end, [&](int) { producer.template produce<S>(typename Gemm::Accumulators{}); });
-    const Rows rows = program.operand_rows(i, S::kReceives);
     gemm_.with_round([&](auto chunks) {
       Poller<T, chunks()> poller(io_.operand.data);
       const auto place_of = [&](int tile) {
         return poller.place([&](int slot) {
-          const int b = share_.stream(tile, slot), first = b < rows.count ? rows.first : program.schedule.rows;
+          const int b = share_.stream(tile, slot), first = b < rows.count ? rows.first : cursor.total_rows();
           return static_cast<uint32_t>(first + b) * io_.operand.stride + gemm_.column();
         });
       };

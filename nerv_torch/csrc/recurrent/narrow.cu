@@ -275,7 +275,7 @@ std::optional<Estimate> plan_narrow(const Program<T>& program, int directions) {
     if (shared_bytes > gpu.shared_bytes_per_block || !offsets_fit_32_bits(program)) return;
     const int blocks = ceil_div(program.schedule.batch, kStreams);
     const int per_sm = std::min(128 / program.width, gpu.shared_bytes_per_block / shared_bytes);
-    const double weights = gates * program.width * program.width * sizeof(T), step = 0.45 + weights / 4e5;
+    const double weights = gates * program.width * program.width * sizeof(T), step = 1.05 + weights / 4e5;
     const int waves = ceil_div(blocks * directions, gpu.sm_count * per_sm);
     estimate = {waves * (4 + weights / 6e4 + program.schedule.steps * step) / directions, directions, blocks};
   });

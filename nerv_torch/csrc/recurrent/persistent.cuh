@@ -23,13 +23,12 @@ __device__ __forceinline__ void time_loop(const Programs<T>& programs, const Pla
   Signals& signals = *reinterpret_cast<Signals*>(shared);
   signals.init<kUnits, (kPaired<S> || ...)>();
   const Program<T>& program = programs.of[blockIdx.z];
-  const int steps = programs.of[0].schedule.steps;
   if (warp_index() < kMmaWarps) {
     grow_registers<mma_registers(kCompiled, kUnits)>();
     const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
     Producer<kUnits> producer(signals);
     [&](auto&&... stage) {
-      for (int i = 0; i < steps; ++i) (stage.step(program, i, at, producer), ...);
+      for (Cursor<T> cursor(programs); cursor.running(); cursor.advance()) (stage.step(cursor, at, producer), ...);
     }(MmaStage<T, kUnits, kCompact, S, S...>(program.stages[kIndex], shares[kIndex],
                                              shared + at.stages[kIndex].weights_at)...);
   } else {
@@ -40,12 +39,10 @@ __device__ __forceinline__ void time_loop(const Programs<T>& programs, const Pla
     CellThread<T, kUnits> cell(program, shares[kSums ? 0 : kLast], shares[kSums ? kLast : 0], signals,
                                shared + at.states_at);
     [&](auto&&... feed) {
-      for (int i = 0; i < steps; ++i) {
-        if (i % kFlagSteps == 0) (feed.fetch_bits(i), ...);
-        const auto after = [&](int count) { return program.rows(min(i + count, steps - 1)).first; };
-        const Rows now = program.rows(i);
-        const StepRows rows{now.first, after(1), after(kAhead), now.count};
-        (cell.step(feed, programs.of[0].options, i, rows), ...);
+      for (Cursor<T> cursor(programs); cursor.running(); cursor.advance()) {
+        if (cursor.i % kFlagSteps == 0) (feed.fetch_bits(cursor.i), ...);
+        const StepRows rows(cursor);
+        (cell.step(feed, programs.of[0].options, cursor.i, rows), ...);
       }
     }(Feed<T, kUnits, S>(program, program.stages[kIndex], shares[kIndex], shared + at.stages[kIndex].flags_at)...);
     cell.template finish<kSums>();
@@ -60,18 +57,19 @@ __global__ void __launch_bounds__(kMmaThreads + cell_threads(kUnits), 1)
     time_loop<kUnits, kCompact>(programs, placement, Stages<S...>{}, std::index_sequence_for<S...>{});
 }
 
-template <class T, class... S>
+template <class T, bool kCompact, class... S>
 void launch(const Programs<T>& programs, const Placement& at, Stages<S...>) {
   loops::Launch grid(dim3(at.blocks, at.groups, programs.count), kMmaThreads + cell_threads(at.units), at.shared_bytes);
   if (at.paired) grid.in_clusters(2);
-  auto kernel = at.units == 16 ? persistent_kernel<T, 16, false, S...> : persistent_kernel<T, 32, false, S...>;
-  if constexpr (sizeof(T) == 4) kernel = at.compact ? persistent_kernel<T, 16, true, S...> : kernel;
+  auto kernel = persistent_kernel<T, 16, kCompact, S...>;
+  if constexpr (!kCompact) kernel = at.units == 32 ? persistent_kernel<T, 32, false, S...> : kernel;
   grid.cooperative().run(kernel, programs, at);
 }
 
-template <class T>
+template <class T, bool kCompact>
 void run_persistent(const Programs<T>& programs, const Placement& placement) {
-  with_stages(programs.of[0].cell, programs.of[0].backward, [&](auto stages) { launch(programs, placement, stages); });
+  with_stages(programs.of[0].cell, programs.of[0].backward,
+              [&](auto stages) { launch<T, kCompact>(programs, placement, stages); });
 }
 
 }  // namespace nerv::recurrent

@@ -39,7 +39,7 @@ std::optional<Placement> place(const Problem& problem, int sms, int groups, bool
   const Gpu& gpu = current_gpu();
   const int units = problem.units;
   Placement at{{}, units};
-  at.paired = problem.paired, at.compact = problem.stages[0].budget.compact;
+  at.paired = problem.paired;
   at.streams = ceil_div(problem.batch, groups);
   at.groups = ceil_div(problem.batch, at.streams);
   const int most_parts = std::max(problem.stages[0].budget.parts, problem.stages[1].budget.parts);
@@ -71,9 +71,9 @@ std::optional<Placement> place(const Problem& problem, int sms, int groups, bool
     // The first group of a packed batch has the longest streams, and so the most tiles.
     const double busy = std::max(1.0, tiles * std::min(1.0, problem.fill * at.groups));
     const double read = 1.0 * problem.element_bytes * k / budget.blocks,
-                 weights = read * budget.parts * units * (at.compact ? 1.2 : 1);
+                 weights = read * budget.parts * units * (budget.compact ? 1.2 : 1);
     const double tile = std::max({0.1 + units / 45.0, weights / 2.1e5, stage.rows * read / 4.3e4});
-    setup += (1 + at.compact) * weights / 3e4;
+    setup += (1 + budget.compact) * weights / 3e4;
     work += busy * tile;
     round_trip += 0.46 + 0.12 * budget.blocks + weights / 2.2e5 + stage.rows * read / 1.3e5 +
                   (two_stages ? 0.7 : 0.35) * (busy - 1) * tile;

@@ -197,14 +197,14 @@ template <class T>
 std::pair<Tiling::Stage, double> best_split(const View<const T>& weight, int batch, int streams, const Gpu& gpu) {
   const int k_tiles = ceil_div(weight.cols, 128 / sizeof(T));
   const int64_t tiles = ceil_div(weight.rows, kTile) * ceil_div(batch, streams);
-  const double k_tile_time = gpu.has_wgmma ? 0.25 + streams / 550. : 0.35 + streams / 250.;
-  const double memory_time = sizeof(T) * weight.rows * weight.cols / 4e6;
+  const double k_tile_time = gpu.has_wgmma ? 0.25 + streams / 350. : 0.4 + streams / 200.;
+  const double memory_time = sizeof(T) * weight.rows * weight.cols / 5e6;
   std::pair<Tiling::Stage, double> best{{}, INFINITY};
   for (int splits = 1; splits <= kMostSplits && (splits == 1 || tiles * splits <= 3 * gpu.sm_count); ++splits) {
     const int each = ceil_div(k_tiles, splits);
     if ((splits - 1) * each >= k_tiles) continue;
     const double gemm = ceil_div(tiles * splits, gpu.sm_count) * (each * k_tile_time + std::min(batch, streams) / 100.);
-    const double cells = 0.05 * splits + (splits + 2.) * batch * weight.rows * sizeof(float) / (3e4 * gpu.sm_count);
+    const double cells = 0.05 * splits + (splits + 3.) * batch * weight.rows * sizeof(float) / (3e4 * gpu.sm_count);
     const double time = 5 + std::max(gemm, memory_time) + 0.1 * gemm + cells;
     if (time < best.second) best = {{splits, each}, time};
   }

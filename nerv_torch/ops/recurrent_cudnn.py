@@ -1,0 +1,40 @@
+"""Where cuDNN beats our recurrent kernels. The limits were measured on an H200, natively and emulating an RTX 3090."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import extension
+from .recurrent_traced import cudnn_uses_tf32
+
+
+def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, training: bool, packed: bool) -> bool:
+    """Every eager call of a module on a GPU asks this, so it must be quick.
+
+    `mode` is the module's, or "LSTMP". `x` is its input, or the data of a PackedSequence. `training` tells whether a
+    backward pass may follow.
+    """
+    gpu = extension.gpu(x.get_device())
+    if not gpu.has_mma:
+        return True
+    if steps == 1 and batch <= 64 and not packed:
+        return False
+    autocast = torch.is_autocast_enabled("cuda")
+    dtype = torch.float16 if autocast else x.dtype
+    if dtype is torch.bfloat16 or hidden * dtype.itemsize % 16:
+        return False  # cuDNN's best kernels take neither.
+
+    # Large GEMMs are all the work, and cuDNN keeps their results in 16 bits where we keep float32.
+    large = batch * hidden >= (2**21 if gpu.has_wgmma else 2**20) or (hidden >= 2048 and batch >= 256)
+    if large and hidden > 128 and steps >= 4 and mode != "LSTMP":
+        return True
+    if training or autocast:
+        return False
+    # Launches are all the work, and cuDNN has fewer for each layer.
+    if steps <= (8 if mode.startswith("RNN") else 4 if packed else 1):
+        return True
+    # cuDNN has a persistent kernel for small layers, also in strict float32.
+    if dtype is torch.float32 and not cudnn_uses_tf32():
+        return hidden <= 256
+    return dtype is torch.float16 and hidden <= 64 and batch <= 8 and not packed
