@@ -40,8 +40,9 @@ struct alignas(128) StepBuffer {
 template <class S, class T, int kUnits>
 struct Shared {
   static constexpr int kGates = std::max(S::kAccumulators, S::kPublished), kChunks = kUnits / kChunk<T>;
-  static constexpr int kInRegisters = std::min(kGates * kChunks, 16), kInShared = kGates * kChunks - kInRegisters;
-  static constexpr int kRing = kInShared ? 2 : 4;  // steps whose reads are here or on their way
+  static constexpr int kInRegisters = std::min(kGates * kChunks, S::kSums == kMaxSums ? 15 : 16);
+  static constexpr int kInShared = kGates * kChunks - kInRegisters;
+  static constexpr int kRing = kInShared > 1 ? 2 : 4;  // steps whose reads are here or on their way
 
   StepBuffer<T, kUnits, S::kReads> reads[kRing];
   StepBuffer<T, kUnits, S::kWrites> writes[2];
@@ -274,7 +275,7 @@ std::optional<Estimate> plan_narrow(const Program<T>& program, int directions) {
     if (shared_bytes > gpu.shared_bytes_per_block || !offsets_fit_32_bits(program)) return;
     const int blocks = ceil_div(program.schedule.batch, kStreams);
     const int per_sm = std::min(128 / program.width, gpu.shared_bytes_per_block / shared_bytes);
-    const double weights = gates * program.width * program.width * sizeof(T), step = 0.45 + weights / 4e5;
+    const double weights = gates * program.width * program.width * sizeof(T), step = 1.05 + weights / 4e5;
     const int waves = ceil_div(blocks * directions, gpu.sm_count * per_sm);
     estimate = {waves * (4 + weights / 6e4 + program.schedule.steps * step) / directions, directions, blocks};
   });

@@ -189,6 +189,26 @@ inline void fill_bytes(void* to, int byte, int64_t count) {
 
 #endif
 
+// A vector of 16 bytes on the GPU, or of any size on the CPU. nvcc would move a struct of 16-bit floats one at a time.
+template <class Vector>
+NERV_INLINE Vector load_vector(const Vector* from) {
+#ifdef __CUDACC__
+  const uint4 words = *reinterpret_cast<const uint4*>(from);  // a bit_cast straight from memory would read bytes
+  return nerv::bit_cast<Vector>(words);
+#else
+  return *from;
+#endif
+}
+
+template <class Vector>
+NERV_INLINE void store_vector(Vector* to, const Vector& vector) {
+#ifdef __CUDACC__
+  __stwb(reinterpret_cast<uint4*>(to), nerv::bit_cast<uint4>(vector));
+#else
+  *to = vector;
+#endif
+}
+
 // Uninitialised room for `count` values, on the device of `beside`.
 template <class V>
 class Scratch {
