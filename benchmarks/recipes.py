@@ -91,17 +91,17 @@ class Peer(nn.Module):
 
 
 def _batch(bench: Bench, name: str, frames: int, even: bool) -> tuple[data.Batch, list[dict[str, Tensor]]]:
-    """The trainer's first batch of made-up utterances, and those that it holds."""
+    """A batch of made-up utterances from the middle of an epoch, and those that it holds."""
     (width, classes), random = RECIPES[name], np.random.default_rng(bench.seed)
     steps = MEAN_FRAMES if even else MOST_FRAMES
-    lengths = random.gamma(5, MEAN_FRAMES / 5, 4 * frames // MEAN_FRAMES).clip(FEWEST_FRAMES, MOST_FRAMES).astype(int)
+    lengths = random.gamma(5, MEAN_FRAMES / 5, 12 * frames // MEAN_FRAMES).clip(FEWEST_FRAMES, MOST_FRAMES).astype(int)
     utterances = [
         {"feats": torch.randn(n, width), "labels": torch.randint(classes, (1 if name == "sex" else n,)), "number": at}
         for at, n in enumerate([steps] * len(lengths) if even else lengths)
     ]
     reader = data.DatasetReader(utterances, per_utterance=["number", *["labels"] * (name == "sex")])
     options: Any = {"batch_size": frames // steps, "chunk_size": steps, "device": bench.device}
-    batch = next(iter(data.SeqBuffer(reader, whole=True, fill=True, **options)))
+    batch = next(data.SeqBuffer(reader, whole=True, fill=True, **options).epoch(0, start=6))
     assert batch.reset is not None
     numbers = batch.slots["number"]
     held = numbers[torch.arange(len(numbers), device=bench.device)[:, None] < batch.reset.sum(0)]
