@@ -59,3 +59,11 @@ def test_values_and_gradients(name, device):
 @pytest.mark.parametrize("name", ["context", "softmax", "max"])
 def test_train_step_follows_new_lengths_and_resets(name, device):
     assert_trains_alike(LAYERS[name][0], device)
+
+
+def test_outside_streaming_a_chunks_edge_ends_the_context_and_an_old_state_loads():
+    net, x = nt.Network(LAYERS["context"][0](), None, 2, 4), torch.randn(4, 2, 3)
+    assert_close(net.propagate([x]), net.propagate([x]))
+    old = {name: tensor.clone() for name, tensor in net.state_dict().items() if not name.startswith("state/")}
+    net.load_state_dict(old)
+    assert not any(tensor.any() for name, tensor in net.state_dict().items() if name.startswith("state/"))

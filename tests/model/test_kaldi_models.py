@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import nerv_torch as nt
 from nerv_torch.cli import main
 from nerv_torch.data import Cmvn, Deltas
 from nerv_torch.infer import Predictor
 from nerv_torch.io import FormatError, read_kaldi, read_nerv, read_nnet1, write_kaldi, write_nnet1
+from nerv_torch.model import graph
 from nerv_torch.model.convert import convert, load_model, save_model
 from nerv_torch.model.kaldi_folder import read_feature_options
 from nerv_torch.train import Recipe, Trainer
@@ -286,3 +288,23 @@ def test_training_starts_from_the_features_that_kaldi_used():
     recipe = {"model": {"init": "exp/final.nnet"}, "data": {"train": corpus, "valid": corpus}, "train": {"lrate": 0}}
     Trainer(Recipe.from_dict({**recipe, "schedule": {"max_iter": 1}}), "run", data=".").run()
     assert_forward("run", "data", "--class-frame-counts=exp/ali_train_pdf.counts")
+
+
+def test_learning_rate_coefficients_train_as_in_kaldi(kaldi, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rated = line("AffineTransform", 6, 5, "<ParamStddev> 0.4 <LearnRateCoef> 0.3 <BiasLearnRateCoef> 2")
+    Path("proto").write_text(rated + line("Sigmoid", 5, 5) + affine(5, 4) + line("Softmax", 4, 4))
+    features, labels = FEATS["a"][:64], np.arange(64) % 4
+    write_kaldi("ark:feats.ark", {"a": features})
+    write_kaldi("ark:ali.ark", {"a": labels})
+    kaldi(
+        "nnet-initialize proto start.nnet && nnet-train-frmshuff --use-gpu=no --randomize=false --minibatch-size=16 "
+        "--learn-rate=0.02 ark:feats.ark 'ark:ali-to-post ark:ali.ark ark:- |' start.nnet end.nnet"
+    )
+    convert("start.nnet", "start.safetensors")
+    model = load_model("start.safetensors")
+    net = nt.Network(graph.build(graph.with_loss(model.graph)), model.params, 16)
+    for batch in zip(np.split(features, 4), np.split(labels, 4), strict=True):
+        net.train_step(batch, nt.SGD(0.02, batch_size=1))
+    for id, param in load_model("end.nnet").params.items():
+        np.testing.assert_allclose(net.get_params()[id].trans, param.trans, atol=1e-5)
