@@ -55,7 +55,8 @@ constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, boo
   const bool tight = element_bytes == 4 && units == 16, deep = tight && First::kWide && gpu.has_wgmma;
   const int longest = deep && S::kWide ? 16 : tiles > 4 ? 4 : 8;
   const int work = deep ? 12 + compact : stages == 2 ? 10 - compact : tight ? 8 : 9;
-  const int sets = mma_registers(gpu, units) / 8 - 3 - work,
+  const int overhead = 3 + (!gpu.has_wgmma && First::kAccumulators > 2);  // the least at which no loop spills
+  const int sets = mma_registers(gpu, units) / 8 - overhead - work,
             weights = compact ? 2 * (sets - 1) : sets;  // one for scales
   const int later = std::min(2, weights / 2), own = std::is_same_v<S, First> ? weights - later * (stages - 1) : later;
   return {blocks, parts, tiles, longest, work, std::min(own, (1 + compact) * longest * tiles), compact};
