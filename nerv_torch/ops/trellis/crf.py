@@ -33,7 +33,7 @@ def _new_saved(emissions: Tensor, wanted: bool) -> Tensor:
 
 def _loss_outputs(emissions: Tensor, transitions: Tensor, tags: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     lengths, starts, _, save = options
-    count = emissions.shape[1] if starts is None else starts.shape[0] - (lengths is None)
+    count = emissions.shape[1] if starts is None else starts.shape[0] - int(lengths is None)
     return emissions.new_empty(count, dtype=sum_dtype(emissions)), _new_saved(emissions, save)
 
 
