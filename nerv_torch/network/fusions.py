@@ -133,7 +133,8 @@ class InHalves(LayerOperation):
     def finish(self) -> Iterator[Step]:
         if self.trained:
             run = partial(self.layer.add_gradients, self.errors[0], self.wiring.inputs)
-            yield Step(self.name, "backward", run, aside=self.wiring.sets_aside)
+            aside = self.wiring.sets_aside
+            yield Step(self.name, "backward", run, aside=aside, independent=aside and not self.updates)
         yield from super().finish()
 
 

@@ -23,7 +23,7 @@ class Step(NamedTuple):
     run: Callable[[], Any]
     t: int | None = None
     aside: bool = False  # no later step but another such reads its results or writes its arguments: it may overlap them
-    independent: bool = False  # no later step at all does
+    independent: bool = False  # no later step of the same pass does
     last: bool = False  # an independent step that is better run after the backward pass
 
 
