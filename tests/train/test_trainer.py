@@ -139,7 +139,7 @@ def test_an_autoencoder_is_judged_by_its_loss(train):
     model, history = train(f"model.layers={layers}", "model.inputs=['feats', 'feats']", "data.transforms=[]")
     assert history[-1]["valid_accuracy"] is None
     assert history[-1]["valid_loss"] < 0.01
-    with pytest.raises(ValueError, match="mse has no loglikes"):
+    with pytest.raises(ValueError, match="MSELayer 'mse0' has no loglikes"):
         Predictor(model)
 
 
