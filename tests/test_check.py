@@ -7,8 +7,8 @@ import torch
 from click.testing import CliRunner
 
 from nerv_torch import nn
-from nerv_torch.check import command
 from nerv_torch.check.recurrent import Case, Shape
+from nerv_torch.cli import check as command
 from nerv_torch.cli import main
 
 
