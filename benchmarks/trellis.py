@@ -131,8 +131,8 @@ def crf(bench: Bench, steps: int, batch: int, count: int, target: float | None, 
     def training(model: torch.nn.Module) -> Callable[[], tuple[Tensor, ...]]:
         return lambda: torch.autograd.grad(model(emissions, tags, mask), [emissions, *model.parameters()])
 
-    exact = copy.deepcopy(module).double()(emissions.double(), tags, mask)
-    bench.check(name, training(module)()[0], torch.autograd.grad(exact, emissions)[0].double(), 1e-5)
+    (exact,) = torch.autograd.grad(copy.deepcopy(module).double()(emissions.double(), tags, mask), emissions)
+    bench.check(name, training(module)()[0], exact.double(), 1e-5)
     peer = (torchcrf := _installed("torchcrf")) and torchcrf.CRF(count).to(bench.device)
     _compare(bench, name, training(module), {"pytorch-crf": training(peer)} if peer else {}, target)
     peers = (
@@ -196,10 +196,11 @@ def joiner(
 
     last = logits(*(x[-1:].double() for x in inputs[:2]), *(x.double() for x in inputs[2:]))
     exact = torch.autograd.grad(nt.ops.transducer_loss(last, *(x[-1:] for x in rest), 0), inputs[:2])
+    del last  # An autograd graph that was made on this stream would stop the capture.
     for got, want in zip(ours(), exact, strict=False):
         bench.check(name, got[-1], want[-1].double(), 2e-2 if bench.cuda else 1e-4)
     peers = {"torchaudio": theirs(logits)} if (torchaudio := _installed("torchaudio")) else {}
-    if peers and bench.compile:
+    if peers and bench.compile and target and not uneven:
         peers["compiled"] = theirs(torch.compile(logits, dynamic=False))
     works = {"our MB": ours, "peer's MB": peers.get("torchaudio")} if bench.cuda else {}
     memory = {key: bench.peak_megabytes(work) for key, work in works.items() if work}

@@ -36,7 +36,7 @@ struct SumOfPaths : CtcTrellis<T, Probability<Acc<T>>> {
   using Base = CtcTrellis<T, Probability<Acc<T>>>;
   using Record = typename Base::Weight;
 
-  Record* history;  // [frames, labels] in this direction's order, or null
+  Record* history;  // [frames, labels], or null
   Record* total;    // or null
 
   // Alpha has the frame's emission and beta has not, so their product has it once.
@@ -48,9 +48,11 @@ struct SumOfPaths : CtcTrellis<T, Probability<Acc<T>>> {
 
   NERV_INLINE void store(int u, int first_step, const Record (&records)[kChunk]) const {
     const int labels = this->utterance.labels, count = history && u < labels ? this->utterance.frames - first_step : 0;
-    Record* to = history + int64_t{first_step} * labels + u;
+    const int64_t at = int64_t{first_step} * labels + u, last = int64_t{this->utterance.frames} * labels - 1;
+    const int stride = this->reversed() ? -labels : labels;
+    Record* to = history + (this->reversed() ? last - at : at);
     NERV_UNROLL
-    for (int k = 0; k < kChunk; ++k, to += labels)
+    for (int k = 0; k < kChunk; ++k, to += stride)
       if (k < count) *to = records[k];
   }
 
@@ -119,9 +121,9 @@ void save_occupancies(const CtcBatch& batch, CellLayout cells, const CtcFrame<A,
     } else {
       const int t = frame.step - utterance.first_step;
       const Probability<A>* const alpha = alphas + cells.at(batch, utterance, t);
-      const Probability<A>* const beta = betas + cells.at(batch, utterance, utterance.frames - t) - 1;
+      const Probability<A>* const beta = betas + cells.at(batch, utterance, t);
       A* const occupancy = saved + 3 * batch.rows() + cells.at(batch, utterance, t);
-      const auto term = [=](auto u) { return occupancy[u] = (alpha[u] * beta[-u]).share_of(total); };
+      const auto term = [=](auto u) { return occupancy[u] = (alpha[u] * beta[u]).share_of(total); };
       const A of_labels = group.reduce(utterance.labels, A{0}, term, std::plus<>());
       if (blank.exponent > blank.kLowest) result.blank_occupancy = Larger()(1 - of_labels, A{0});
     }

@@ -138,6 +138,8 @@ inline void fill_bytes(void* to, int byte, int64_t count) {
 constexpr int kWarp = 32, kWarpsPerBlock = 1;
 
 struct Group {
+  static constexpr int size = 1, lane = 0;
+
   bool leads() const { return true; }
   int warp() const { return 0; }
   void synchronize() const {}

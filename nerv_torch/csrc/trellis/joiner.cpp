@@ -109,15 +109,16 @@ void write_hidden(const Joiner<T>& joiner, typename Joiner<T>::Vector* hidden) {
   });
 }
 
-// A thread adds to one vector of g's gradient its sum over the frames, or to one of f's its sum over the labels.
+// A few lanes add to one vector of g's gradient its sum over the frames, or to one of f's its sum over the labels.
 template <class T>
 void add_hidden_gradient(const Joiner<T>& joiner, const typename Joiner<T>::Vector* errs,
                          Pack<Acc<T>, Joiner<T>::N>* f_grad, Pack<Acc<T>, Joiner<T>::N>* g_grad) {
   using Vector = typename Joiner<T>::Vector;
-  constexpr int kInFlight = 4;
+  constexpr int kLanes = 4, kInFlight = 4;
+  using Sums = Pack<Acc<T>, Joiner<T>::N>;
   const int columns = joiner.lattices.columns(), vectors = joiner.vectors;
   const int64_t g_rows = joiner.lattices.count() * columns, f_rows = joiner.lattices.count() * joiner.frames;
-  for_each_group((g_rows + f_rows) * vectors, 1, [=] NERV_DEVICE(const Group&, int64_t item) {
+  for_each_group((g_rows + f_rows) * vectors, kLanes, [=] NERV_DEVICE(const Group& group, int64_t item) {
     const int64_t row = item / vectors, v = item % vectors;
     const bool of_g = row < g_rows;  // these come first, because their sums are the longer
     const int64_t b = of_g ? row / columns : (row - g_rows) / joiner.frames;
@@ -133,19 +134,19 @@ void add_hidden_gradient(const Joiner<T>& joiner, const typename Joiner<T>::Vect
     const int64_t err_stride = of_g ? int64_t{columns} * vectors : vectors;
     const int count = of_g ? std::min(size.frames - t, joiner.frames) : size.labels + 1;
     auto* const total = of_g ? g_grad + in_g : f_grad + in_f;
-    auto sum = *total;
+    Sums sum = group.leads() ? *total : Sums{};
     joiner.with_activation([&](auto kind) {
       NERV_ROLLED
-      for (int first = 0; first < count; first += kInFlight) {
+      for (int first = group.lane; first < count; first += kInFlight * group.size) {
         Vector err_at[kInFlight], other_at[kInFlight];
         NERV_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
-          const int64_t i = std::min(first + n, count - 1);
+          const int64_t i = std::min(first + n * group.size, count - 1);
           err_at[n] = load_vector(err + i * err_stride), other_at[n] = load_vector(others + i * vectors);
         }
         NERV_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
-          const Vector err_here = first + n < count ? err_at[n] : Vector{};
+          const Vector err_here = first + n * group.size < count ? err_at[n] : Vector{};
           each_lane<Joiner<T>::N>([&](int k) {
             sum.at[k] +=
                 activation_grad(kind, value_of(err_here.at[k]), joiner.join(kind, own.at[k], other_at[n].at[k]));
@@ -153,7 +154,11 @@ void add_hidden_gradient(const Joiner<T>& joiner, const typename Joiner<T>::Vect
         }
       }
     });
-    *total = sum;
+    sum = group.all_reduce(sum, [](Sums a, const Sums& b) {
+      each_lane<Joiner<T>::N>([&](int k) { a.at[k] += b.at[k]; });
+      return a;
+    });
+    if (group.leads()) *total = sum;
   });
 }
 

@@ -67,7 +67,7 @@ struct alignas(2 * sizeof(A)) Probability {
     return {mantissa * power_of_two(-excess), exponent + excess};
   }
 
-  friend NERV_INLINE Probability operator*(Probability a, Probability b) {
+  friend NERV_INLINE Probability operator*(const Probability& a, const Probability& b) {
     return {a.mantissa * b.mantissa, a.exponent + b.exponent};
   }
 
@@ -79,7 +79,7 @@ struct alignas(2 * sizeof(A)) Probability {
 
   // This one's share of a total that is not zero. It stays within [0, 1] even if the exponents are too large to be
   // exact.
-  NERV_INLINE A share_of(Probability total) const {
+  NERV_INLINE A share_of(const Probability& total) const {
     const A share = divide(mantissa, total.mantissa) * power_of_two(clamp<A>(exponent - total.exponent, kLowest, 64));
     return share > 1 ? 1 : share;
   }

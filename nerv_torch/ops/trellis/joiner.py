@@ -44,15 +44,18 @@ def _even_parts(total: int, most: int) -> int:
     return max(-(-total // max(-(-total // max(most, 1)), 1)), 1)
 
 
-def _evaluate(arguments: Sequence[Any], errs: Tensor | None, losses: Tensor) -> list[Tensor]:
-    """Fills `losses`. With `errs`, returns the padded gradients of `losses @ errs` for f, g, weight and bias."""
-    f, g, weight, bias, targets, logit_lengths, target_lengths, blank, activation = arguments
+def _padded_inputs(f: Tensor, g: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
     check_one_device("joiner_loss", (f, g, weight, bias))
-    classes = weight.shape[0]
-    f, g, weight = _padded(f, 1), _padded(g, 1), _padded(weight, 2)
-    bias = weight.new_zeros(len(weight)) if bias is None else _padded(bias, 1)
+    weight = _padded(weight, 2)
+    return [_padded(f, 1), _padded(g, 1), weight, weight.new_zeros(len(weight)) if bias is None else _padded(bias, 1)]
+
+
+def _evaluate(
+    padded: list[Tensor], classes: int, rest: Sequence[Any], errs: Tensor | None, losses: Tensor, grads: list[Tensor]
+) -> None:
+    """Fills `losses`, and adds the gradients of `losses @ errs` to `grads`, if there are any. `errs` default to 1."""
+    (f, g, weight, bias), (targets, logit_lengths, target_lengths, blank, activation) = padded, rest
     (count, steps, width), columns = f.shape, g.shape[1]
-    grads = [] if errs is None else [torch.zeros_like(x, dtype=losses.dtype) for x in (f, g, weight, bias)]
     tf32 = f.is_cuda and fp32_precision("cuda", "matmul") == "tf32"
 
     frames_that_fit = PIECE_BYTES // (columns * (width + len(weight)) * f.element_size())
@@ -75,13 +78,14 @@ def _evaluate(arguments: Sequence[Any], errs: Tensor | None, losses: Tensor) -> 
         for first in range(0, steps, run):
             projected = project(first)
             write_arcs(projected[3], first, blank, *transcripts, nodes)
-        write_losses(classes, errs is not None, *transcripts, losses[some], nodes)
-        if errs is None:
+        write_losses(classes, bool(grads), *transcripts, losses[some], nodes)
+        if not grads:
             return
+        scales = None if errs is None else errs[some]
         for first in reversed(range(0, steps, run)):
             # Each gradient takes the place of its value. The last run's values are still there.
             hidden, logits, hidden_by_node, logits_by_node = projected if first + run >= steps else project(first)
-            write_gradient(errs[some], nodes, logits_by_node, first, blank, *transcripts, -1.0, logits_by_node)
+            write_gradient(scales, nodes, logits_by_node, first, blank, *transcripts, -1.0, logits_by_node)
             gemm(logits.t(), hidden, grads[2], 1.0, 1.0, tf32)
             bare.colsum(logits, bias_grad := losses.new_empty(1, len(weight)))
             grads[3] += bias_grad[0]
@@ -90,21 +94,26 @@ def _evaluate(arguments: Sequence[Any], errs: Tensor | None, losses: Tensor) -> 
 
     for start in range(0, count, together):
         piece(slice(start, start + together))
-    return grads
 
 
-def _write_sum(f: Tensor, *args: Any) -> None:
-    *arguments, errs, total, f_grad, g_grad, weight_grad, bias_grad = args
-    scale = _FLOAT16_SCALE if f.dtype == torch.float16 else 1.0
-    losses = total.new_empty(f.shape[0])
-    grads = _evaluate((f, *arguments), torch.full_like(losses, scale) if errs is None else errs * scale, losses)
+def _write_sum(*args: Any) -> None:
+    padded, (errs, total, *outs) = _padded_inputs(*args[:4]), args[9:]
+    losses = total.new_empty(padded[0].shape[0])
+    scale = _FLOAT16_SCALE if padded[0].dtype == torch.float16 else 1
+    if scale != 1:
+        errs = torch.full_like(losses, scale) if errs is None else errs * scale
+    grads = [
+        out.zero_() if out.shape == x.shape else out.new_zeros(x.shape) for x, out in zip(padded, outs, strict=True)
+    ]
+    _evaluate(padded, args[2].shape[0], args[4:9], errs, losses, grads)
     torch.sum(losses, 0, out=total)
-    for padded, out in zip(grads, (f_grad, g_grad, weight_grad, bias_grad), strict=True):
-        torch.mul(padded[tuple(map(slice, out.shape))], 1 / scale, out=out)
+    for grad, out in zip(grads, outs, strict=True):
+        if grad is not out or scale != 1:
+            torch.mul(grad[tuple(map(slice, out.shape))], 1 / scale, out=out)
 
 
 def _write_losses(*args: Any) -> None:
-    _evaluate(args[:-1], None, args[-1])
+    _evaluate(_padded_inputs(*args[:4]), args[2].shape[0], args[4:9], None, args[9], [])
 
 
 _JOINER = f"Tensor f, Tensor g, Tensor weight, Tensor? bias, {TRANSCRIPTS}, int blank, int activation"
