@@ -125,3 +125,11 @@ def test_a_cuda_graph_follows_its_inputs(name):
     torch.cuda.synchronize()
     nt.ops.raise_faults()
     assert_close(got, results(CALLS[name][0], args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["ctc_loss", "crf_loss", "transducer_loss", "joiner_loss"])
+def test_scores_that_repeat_along_an_axis(name, device):
+    scores, *rest = arguments(name, device)
+    for axis in range(scores.dim()):
+        repeated = scores.narrow(axis, 0, 1).expand_as(scores)
+        assert_close(*(results(CALLS[name][0], [x, *rest]) for x in (repeated, repeated.contiguous())))

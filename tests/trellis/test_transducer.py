@@ -72,7 +72,7 @@ def test_equals_torchaudios(options, device):
         op(logits, targets + 1, frames, counts, **options) for op in (transducer_loss, functional.rnnt_loss)
     )
     assert_close(ours, theirs)
-    if "clamp" not in options or device == "cpu":  # Its CUDA kernel clamps from above only.
+    if "clamp" not in options or device == "cpu":  # Its CUDA kernel clamps from below only.
         assert_close(torch.autograd.grad(ours, logits), torch.autograd.grad(theirs, logits), rtol=1e-4, atol=1e-5)
 
 

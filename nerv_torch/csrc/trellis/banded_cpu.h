@@ -3,8 +3,7 @@
 
 namespace nerv::trellis {
 
-// An array of structs whose fields are all Words, stored as an array for each field, so that neighbours fill a
-// register.
+// Structs whose fields are all Words, stored as an array for each field, so that neighbours fill a SIMD register.
 template <class V, class Word, int kCount>
 class FieldArrays {
  public:

@@ -1,5 +1,4 @@
-// Viterbi for the CRF. The sweep keeps scores and no choices: the traceback makes anew the one choice a frame that it
-// needs.
+// Viterbi for the CRF. The sweep keeps no backpointers: the traceback finds the one that it needs at each frame.
 #include "trellis/crf.h"
 
 namespace nerv::trellis {

@@ -85,8 +85,7 @@ class CtcBatch : public Batch {
   Fault bad_length_, bad_total_, bad_label_, blank_label_;
 };
 
-// The weights in the trellis are relative to the frame's largest logit. The rest of the softmax is the same for all
-// paths.
+// Weights are relative to the frame's largest logit. The rest of the softmax is the same for all paths.
 template <class A, class Weight>
 struct alignas(4 * sizeof(A)) CtcFrame {
   LogSoftmax<A> softmax;

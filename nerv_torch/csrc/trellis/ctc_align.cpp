@@ -1,14 +1,13 @@
 // Forced alignment: the best path through CTC's trellis.
 //
-// The choices of a whole trellis would take gigabytes for an hour of audio. So the first sweep keeps only the borders
-// of its tiles. The traceback then sweeps again the few tiles that the path crosses, with their choices in shared
-// memory.
+// The backpointers of an hour of audio would take gigabytes. So the first sweep keeps only the borders of its tiles.
+// The traceback sweeps again the few tiles that the path crosses, with their backpointers in shared memory.
 #include "trellis/ctc.h"
 
 namespace nerv::trellis {
 
 // Two bits for each step of a chunk: whether the blank was entered from the left, and whether the label was entered.
-using Choices = uint16_t[kTileSteps / kChunk][kTileColumns];
+using Backpointers = uint16_t[kTileSteps / kChunk][kTileColumns];
 constexpr int kEnteredBlank = 1, kEnteredLabel = 2;
 
 template <class T>
@@ -18,7 +17,7 @@ struct BestPath : CtcTrellis<T, BestScore<Acc<T>>> {
   using Record = int;
 
   Weight* total;
-  Choices* choices;  // of the tile that is being swept, or null
+  Backpointers* backpointers;  // of the tile that is being swept, or null
 
   // A tie keeps the path in its state.
   NERV_INLINE Record advance(typename Base::Column column, typename Base::Cell& cell, Weight left,
@@ -30,11 +29,11 @@ struct BestPath : CtcTrellis<T, BestScore<Acc<T>>> {
   }
 
   NERV_INLINE void store(int u, int first_step, const Record (&records)[kChunk]) const {
-    if (!choices) return;
+    if (!backpointers) return;
     int bits = 0;
     NERV_UNROLL
     for (int k = 0; k < kChunk; ++k) bits |= records[k] << 2 * k;
-    (*choices)[first_step % kTileSteps / kChunk][u % kTileColumns] = bits;
+    (*backpointers)[first_step % kTileSteps / kChunk][u % kTileColumns] = bits;
   }
 
   NERV_INLINE void finish(typename Base::Cell cell) const { *total = cell.blank; }
@@ -58,11 +57,11 @@ struct Alignment {
 template <class T>
 void trace_back(const Alignment<T>& alignment, const Tiling<BestPath<T>>& tiling, View<int64_t> path) {
   for_each_block<kTileColumns>(tiling.count, tiling.most_columns, 0, [=] NERV_DEVICE(const Block& block, int64_t b) {
-    NERV_SHARED Choices choices;
+    NERV_SHARED Backpointers backpointers;
     NERV_SHARED bool may_skip[kTileColumns];
     NERV_SHARED int states[kTileSteps], reached[2];
     BestPath<T> trellis = alignment[b];
-    trellis.choices = &choices;
+    trellis.backpointers = &backpointers;
     const Utterance& utterance = trellis.utterance;
     if (trellis.columns() == 0) return;
 
@@ -77,7 +76,7 @@ void trace_back(const Alignment<T>& alignment, const Tiling<BestPath<T>>& tiling
         int k = step - tile.first_step, s = state - 2 * tile.first_column;
         for (; k >= 0 && s >= 0; --k) {
           states[k] = s;
-          const int bits = choices[k / kChunk][s / 2] >> k % kChunk * 2, entered_blank = bits & kEnteredBlank;
+          const int bits = backpointers[k / kChunk][s / 2] >> k % kChunk * 2, entered_blank = bits & kEnteredBlank;
           const int from_label = bits & kEnteredLabel ? 1 + (entered_blank & may_skip[s / 2]) : 0;
           s -= s % 2 ? from_label : entered_blank;
         }

@@ -7,8 +7,7 @@
 namespace nerv::trellis {
 
 // Where the [frames, labels] matrix of each utterance lies in an array of `size` cells. ops/trellis/ctc.py sizes the
-// saved tensor by the same rule. The labels of concatenated targets are counted on the host even if their lengths are
-// not.
+// saved tensor by the same rule. Concatenated targets go by label, because the host knows only their total length.
 struct CellLayout {
   bool by_label;
   int64_t most_labels, size;

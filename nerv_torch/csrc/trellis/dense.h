@@ -5,7 +5,7 @@
 //
 //   struct Trellis {
 //     int steps();
-//     bool is_live(int step);                    a step that is not is skipped
+//     bool is_live(int step);                    false skips the step
 //     T emission(int step, int j);
 //     A start(int j);
 //     void store(int step, int j, A arrival);    the score before the emission, less the best of the step before

@@ -1,7 +1,6 @@
 // The joiner's hidden layer, activation(f[b, t] + g[b, u]), and its gradient, for some of the frames at a time.
 //
-// ops/trellis/joiner.py puts the GEMMs between them. It makes every tensor contiguous, with a width that is a multiple
-// of 16.
+// ops/trellis/joiner.py puts the GEMMs between them. It makes every tensor contiguous, and pads H to a multiple of 16.
 #include "common/activation.h"
 #include "loops/lanes.h"
 #include "trellis/transducer.h"

@@ -77,8 +77,7 @@ struct alignas(2 * sizeof(A)) Probability {
             Larger()(a.exponent, b.exponent)};
   }
 
-  // This one's share of a total that is not zero. It stays within [0, 1] even if the exponents are too large to be
-  // exact.
+  // This divided by a nonzero total. It stays within [0, 1] even if the exponents are too large to be exact.
   NERV_INLINE A share_of(const Probability& total) const {
     const A share = divide(mantissa, total.mantissa) * power_of_two(clamp<A>(exponent - total.exponent, kLowest, 64));
     return share > 1 ? 1 : share;

@@ -49,8 +49,7 @@ class Lattices {
     return bad_frames.within(frames_(b), steps_ + 1) && bad_labels.within(labels_(b), columns_);
   }
 
-  // Our arrays keep node (t, u) in row (t + u) mod T. A step of the sweep, which is one such diagonal, is then
-  // contiguous.
+  // Our arrays keep node (t, u) in row (t + u) mod T, so that a diagonal, which is a step of the sweep, is contiguous.
   NERV_INLINE int64_t diagonal(int64_t b, int t_plus_u) const {
     return (b * steps_ + wrap_.divide_small(t_plus_u).remainder) * columns_;
   }

@@ -78,8 +78,7 @@ void write_arcs(const TransducerBatch& batch, const NodeRange& range, NodeRows<c
 }
 
 // A Trellis of banded.h, whose steps are the lattice's diagonals. The backward recursion starts from (T, U), where a
-// path ends, and follows the arcs against their direction. Outside the lattice a blank is certain, so a cell keeps its
-// value.
+// path ends, and follows the arcs against their direction. Outside the lattice, a cell keeps its value.
 template <class Sum>
 struct TransducerTrellis {
   using A = Sum;

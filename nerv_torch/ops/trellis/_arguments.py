@@ -26,7 +26,7 @@ def on_host(name: str, lengths: Lengths, scores: Tensor) -> list[int] | None:
     return values if values is not None and set(map(type, values)) <= {int} else None
 
 
-def beside(name: str, lengths: Lengths, scores: Tensor) -> Tensor:
+def device_lengths(name: str, lengths: Lengths, scores: Tensor) -> Tensor:
     """The lengths as a vector on the device of `scores`. Nothing waits for that device."""
     if not isinstance(lengths, Tensor) or lengths.device != scores.device:
         if scores.is_cuda and (values := on_host(name, lengths, scores)) is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._library import kernel
 from .._op import Needs, Op
-from ._arguments import Lengths, beside, expects_backward, gradient_like, moved, sum_dtype
+from ._arguments import Lengths, device_lengths, expects_backward, gradient_like, moved, sum_dtype
 
 # The kernels take emissions [T, B, K], and csrc/trellis/batch.h tells how these three place the sequences in them.
 _LAYOUT = "Tensor? lengths, Tensor? starts, Tensor? mask"
@@ -82,8 +82,8 @@ def _in_streams(
         raise RuntimeError(f"{name}: offsets go with emissions [R, K], and with neither lengths nor starts")
     if starts is not None and lengths is None:
         raise RuntimeError(f"{name}: starts need lengths")
-    counts = None if lengths is None else beside(name, lengths, emissions)
-    first_rows = offsets if starts is None else beside(name, starts, emissions)
+    counts = None if lengths is None else device_lengths(name, lengths, emissions)
+    first_rows = offsets if starts is None else device_lengths(name, starts, emissions)
     if emissions.dim() == 2:
         emissions, mask = emissions.unsqueeze(1), None if mask is None else mask.unsqueeze(1)
     return emissions, (counts, first_rows, mask)

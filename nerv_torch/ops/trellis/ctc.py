@@ -11,8 +11,8 @@ from .._library import kernel
 from .._op import Needs, Op
 from ._arguments import (
     Lengths,
-    beside,
     check_reduction,
+    device_lengths,
     expects_backward,
     gradient_like,
     moved,
@@ -91,8 +91,8 @@ def _batch(
             f"{name}: expected logits [T, B, V] or [T, V], and targets [B, L] or [L]; "
             f"got {list(logits.shape)} and {list(targets.shape)}"
         )
-    frames, labels = beside(name, input_lengths, logits), beside(name, target_lengths, logits)
-    first_rows = None if starts is None else beside(name, starts, logits)
+    frames, labels = device_lengths(name, input_lengths, logits), device_lengths(name, target_lengths, logits)
+    first_rows = None if starts is None else device_lengths(name, starts, logits)
     if logits.dim() == 2:
         logits = logits.unsqueeze(1)
         if first_rows is None and frames.shape[0] != 1:

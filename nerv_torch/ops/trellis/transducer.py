@@ -11,8 +11,8 @@ from .._library import kernel
 from .._op import Needs, Op
 from ._arguments import (
     Lengths,
-    beside,
     check_reduction,
+    device_lengths,
     expects_backward,
     gradient_like,
     moved,
@@ -56,7 +56,7 @@ def transcripts_of(
     name: str, scores: Tensor, columns: int, targets: Tensor, logit_lengths: Lengths, target_lengths: Lengths
 ) -> Transcripts:
     """Checked, and on the device of `scores`. The targets are cut or padded to `columns - 1`, which is U."""
-    frames, labels = beside(name, logit_lengths, scores), beside(name, target_lengths, scores)
+    frames, labels = device_lengths(name, logit_lengths, scores), device_lengths(name, target_lengths, scores)
     count = scores.shape[0]
     if frames.shape[0] != count or labels.shape[0] != count:
         raise RuntimeError(f"{name}: expected {count} lengths of each kind, got {len(frames)} and {len(labels)}")
