@@ -144,7 +144,8 @@ def run_layers(
         reset = reset.contiguous()
     layout = lengths, reset, starts
 
-    foldable = cell.kind == "lstmp" and stacked and not traced and h0 is None
+    training = not traced and torch.is_grad_enabled() and any_requires_grad(*tensors)
+    foldable = cell.kind == "lstmp" and stacked and not (traced or training) and h0 is None
     if foldable and recurrent_folded.pays(x, weights, layout, dtype):
         plain = cell._replace(kind="lstm")
         run = functools.partial(run_layers, plain, h0=None, c0=None, layout=layout, reversals=reversals, stacked=True)
@@ -160,7 +161,7 @@ def run_layers(
         return recurrent_unrolled.forward(plan, x, h0, c0, layout, weights)
     if traced:
         return recurrent_traced.forward(plan, x, h0, c0, layout, weights)
-    if torch.is_grad_enabled() and any_requires_grad(*tensors):
+    if training:
         return RecurrentStack.apply(plan, x, h0, c0, *layout, *weights)
     return recurrent_stack.forward(plan, x, h0, c0, layout, weights, math.inf)[:3]
 

@@ -22,19 +22,22 @@ def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, trainin
         return False
     autocast = torch.is_autocast_enabled("cuda")
     dtype = torch.float16 if autocast else x.dtype
+    # cuDNN has a persistent kernel for small layers in strict float32, where ours go step by step.
+    if dtype is torch.float32 and hidden <= (64 if training else 384) and not cudnn_uses_tf32():
+        return True
     if dtype is torch.bfloat16 or hidden * dtype.itemsize % 16:
         return False  # cuDNN's best kernels take neither.
 
     # Large GEMMs are all the work, and cuDNN keeps their results in 16 bits where we keep float32.
     large = batch * hidden >= (2**21 if gpu.has_wgmma else 2**20) or (hidden >= 2048 and batch >= 256)
+    if dtype is torch.float16 and not (training or gpu.has_wgmma):
+        large = batch * hidden >= (2**18 if hidden >= 2048 else 2**19)
     if large and hidden > 128 and steps >= 4 and mode != "LSTMP":
         return True
     if training or autocast:
         return False
     # Launches are all the work, and cuDNN has fewer for each layer.
-    if steps <= (8 if mode.startswith("RNN") else 4 if packed else 1):
+    if steps <= (12 if mode.startswith("RNN") else 4 if packed else 1):
         return True
-    # cuDNN has a persistent kernel for small layers, also in strict float32.
-    if dtype is torch.float32 and not cudnn_uses_tf32():
-        return hidden <= 256
-    return dtype is torch.float16 and hidden <= 64 and batch <= 8 and not packed
+    # Its persistent kernel also wins on the very smallest layers.
+    return hidden <= 64 and batch <= 8 and not packed

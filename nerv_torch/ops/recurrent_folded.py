@@ -1,8 +1,11 @@
-"""An LSTM whose projection is folded into its recurrent weights.
+"""Inference with an LSTM whose projection is folded into its recurrent weights.
 
 `w_hh @ (w_proj @ h)` is `(w_hh @ w_proj) @ h`. So the time loop can be a plain LSTM's, with one exchange between SMs in
 a step where a projection needs two, and the outputs are projected afterwards by one large GEMM. It cannot start from a
 given state, because no unprojected output is known for that.
+
+Training is not folded. `dy @ w_proj` would be rounded to 16 bits before the time loop, and where rows of `dy` repeat,
+those errors add up in the weights' gradients.
 """
 
 from __future__ import annotations
@@ -23,9 +26,8 @@ def pays(x: Tensor, weights: Sequence[Any], layout: Layout, dtype: torch.dtype) 
 
     In tf32 the larger recurrent weights cost nearly all that the exchange saves.
     """
-    lengths, _, starts = layout
-    padded = lengths is not None and starts is None  # A NaN in the padding's gradient would reach the projection's.
-    if not x.is_cuda or dtype.itemsize != 2 or padded:
+    starts = layout[2]
+    if not x.is_cuda or dtype.itemsize != 2:
         return False
     (gate_rows, outputs), rows = weights[1].shape, x.shape[:-1].numel()
     hidden, steps = gate_rows // 4, len(x) if starts is None else len(starts) - 1

@@ -173,4 +173,5 @@ def test_a_long_projected_lstm_in_16_bits(dtype):
     module, exact = pair("LSTMP", 24, 160, "cuda", dtype)
     x = torch.randn(100, 16, 24).bfloat16()
     assert recurrent_folded.pays(x.cuda(), module._weights(), (None, None, None), dtype) == extension.gpu().has_mma
-    assert_near(results(module, x, []), results(exact, x, []), TOLERANCES[dtype])
+    for train in (True, False):
+        assert_near(results(module, x, [], train), results(exact, x, [], train), TOLERANCES[dtype])

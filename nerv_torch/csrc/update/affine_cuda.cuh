@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         const int band = warp * kBands / kMmaWarps;
         shared.applied[(band + kBands - 1) % kBands].wait_idly(band ? round : round - 1);
         accumulator.each([&](int row, int col, float2 pair) {
-          reinterpret_cast<float2&>(shared.gradient[row - band * kBandRows][col]) = pair;
+          reinterpret_cast<float2&>(shared.gradient[row - band * kBandRows][swizzled(row, col)]) = pair;
         });
         shared.computed.arrive();
       });

@@ -9,6 +9,9 @@ namespace nerv::affine {
 using tiled::at, tiled::kMmaThreads, tiled::kMmaWarps, tiled::kTile;  // as many threads apply a gradient as compute it
 using GradientRow = float[kTile + 8];
 
+// Where a tile's gradient keeps an element. Rows 16 apart, which adjacent lanes write in tf32, are in different banks.
+__device__ constexpr int swizzled(int row, int col) { return col ^ (row & 16); }
+
 struct Corner {
   int row, col;
 };
@@ -48,7 +51,8 @@ struct Rows {
     for (int i = 0; i < kCount; ++i) {
       const int row = first + 8 * i;
       if (row >= static_cast<int>(op.weight.rows)) break;
-      const Floats gradient = reinterpret_cast<const Floats&>(tile[first % kRows + 8 * i][col % kTile]);
+      const float& start = tile[first % kRows + 8 * i][swizzled(8 * i, col % kTile)];  // first % 32 is below 8
+      const Floats gradient = reinterpret_cast<const Floats&>(start);
       Pack<BFloat16, kWidth> copy;
       NERV_UNROLL
       for (int j = 0; j < kWidth; ++j) {
