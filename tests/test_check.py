@@ -63,5 +63,4 @@ def test_packed_input_with_a_state(cell, training, device):
 
 def test_a_call_of_cudnn_is_noticed(device):
     case = Case(Shape("LSTM", 16, 3, 2), "fp32", device)
-    case.ours = case.peer
     assert case.handed_to_cudnn() == (device == "cuda")
