@@ -7,8 +7,8 @@ import torch
 from click.testing import CliRunner
 
 from nerv_torch import nn
-from nerv_torch.check import command
 from nerv_torch.check.recurrent import Case, Shape
+from nerv_torch.cli import check as command
 from nerv_torch.cli import main
 
 
@@ -63,5 +63,4 @@ def test_packed_input_with_a_state(cell, training, device):
 
 def test_a_call_of_cudnn_is_noticed(device):
     case = Case(Shape("LSTM", 16, 3, 2), "fp32", device)
-    case.ours = case.peer
     assert case.handed_to_cudnn() == (device == "cuda")
