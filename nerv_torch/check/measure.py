@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import platform
 import random
 import statistics
@@ -91,6 +92,7 @@ class Timer:
 
     def peak_megabytes(self, work: Work) -> float:
         """The most GPU memory that a call holds beyond what was held before it."""
+        gc.collect()  # Garbage that was freed during the call would hide its memory.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()

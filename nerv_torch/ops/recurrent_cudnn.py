@@ -25,7 +25,8 @@ def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, trainin
     # cuDNN has a persistent kernel for small layers in strict float32, where ours go step by step.
     if dtype is torch.float32 and hidden <= (64 if training else 384) and not cudnn_uses_tf32():
         return True
-    if dtype is torch.bfloat16 or hidden * dtype.itemsize % 16:
+    one_packed_step = packed and steps == 1 and not training
+    if dtype is torch.bfloat16 or (hidden * dtype.itemsize % 16 and not one_packed_step):
         return False  # cuDNN's best kernels take neither.
 
     # Large GEMMs are all the work, and cuDNN keeps their results in 16 bits where we keep float32.

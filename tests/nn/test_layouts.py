@@ -12,7 +12,7 @@ import nerv_torch as nt
 from nerv_torch import extension
 from nerv_torch.ops import recurrent_folded
 from nerv_torch.ops.recurrent_pass import PATHS
-from tests.ops.test_recurrent import MAIN, assert_near, expected, ours, problem, run
+from tests.ops.test_recurrent import MAIN, assert_near, expected, ours, problem, run, skip_unless_the_loop_takes
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
 
@@ -23,10 +23,7 @@ LOOPS = [pytest.param("cpu", "fastest"), *(pytest.param("cuda", path, marks=pyte
 
 def pair(kind, inputs, hidden, device, dtype, path="fastest", **options):
     """Our module, and torch's in float64 on the CPU with the same weights."""
-    if path not in ("fastest", "stepped") and not extension.gpu().has_mma:
-        pytest.skip("needs a GPU since Ampere")
-    if path == "narrow" and kind == "LSTMP":
-        pytest.skip("the narrow loop takes cells of one stage")
+    skip_unless_the_loop_takes(kind.lower(), path)
     if path == "compact" and dtype != torch.float32:
         pytest.skip("only tf32 weights are made compact")
     options |= {"proj_size": hidden // 2} if kind == "LSTMP" else {}
@@ -108,8 +105,7 @@ def test_large_directions_run_one_after_the_other(kind, device):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("max_length", [None, 11])
 def test_a_ragged_batch_equals_the_padded_one(device, path, cell, reverse, max_length):
-    if path not in ("fastest", "stepped") and (not extension.gpu().has_mma or (path == "narrow" and len(cell) > 4)):
-        pytest.skip("this loop cannot run it")
+    skip_unless_the_loop_takes(cell, path)
     args = problem(cell, device, 7, 45, 40, dtype=torch.float32, masks=True, reverse=reverse, precision="tf32")
     args.pop("cell_clip", None)
     del args["reset"]

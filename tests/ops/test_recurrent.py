@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
+from nerv_torch import extension
 from nerv_torch.ops import recurrent
 from tests import paddle_results
 from tests.ops import recurrent_reference as reference
@@ -85,6 +86,15 @@ def run(function, args):
 def expected(cell, args):
     exact = {k: v.cpu() if torch.is_tensor(v) else v for k, v in args.items() if k != "precision"}
     return run(getattr(reference, CELLS[cell][0]), exact | {k: v.double() for k, v in floats(exact).items()})
+
+
+def skip_unless_the_loop_takes(cell, path):
+    if path not in ("fastest", "stepped") and not extension.gpu().has_mma:
+        pytest.skip("needs a GPU since Ampere")
+    if path == "narrow" and cell in ("lstmp", "gru-before"):
+        pytest.skip("the narrow loop takes cells of one stage")
+    if path == "persistent32" and cell == "lstmp" and extension.gpu().shared_bytes_per_block <= 99 << 10:
+        pytest.skip("two stages of 32 units need more shared memory")
 
 
 def assert_near(got, want, tolerance):

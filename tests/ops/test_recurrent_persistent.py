@@ -7,7 +7,7 @@ import torch
 
 from nerv_torch import extension
 from nerv_torch.ops import recurrent_pass
-from tests.ops.test_recurrent import MAIN, assert_near, floats, ours, problem, run
+from tests.ops.test_recurrent import MAIN, assert_near, floats, ours, problem, run, skip_unless_the_loop_takes
 
 pytestmark = pytest.mark.gpu
 
@@ -35,6 +35,7 @@ def stepped_in_float64(cell, args):
 
 def fitting_problem(cell, path, steps, batch, width, *more, **options):
     """The sizes in this file fit Hopper. A smaller card gets the widest layer that it holds, in steps of 32 units."""
+    skip_unless_the_loop_takes(cell, path)
     for narrower in range(width, 0, -32):
         args = smooth_problem(cell, steps, batch, narrower, *more, **options)
         try:
@@ -145,8 +146,7 @@ def test_masks_past_the_window_of_flags(reverse):
 @pytest.mark.parametrize("path", [*LOOPS, "narrow", "streamed"])
 def test_the_loops_alone_against_the_cpu(kind, dtype, path):
     """No library GEMM runs on the GPU, so racecheck can follow all of this. A block has several tiles."""
-    if path == "narrow" and kind in ("lstmp", "gru_before"):
-        pytest.skip("the narrow loop takes cells of one stage")
+    skip_unless_the_loop_takes(kind.replace("_", "-"), path)
     steps, batch, hidden, gates = 2, 400, 50 if path == "narrow" else 70, recurrent_pass.CELLS[kind][0]
     outputs = 40 if kind == "lstmp" else hidden
     x, dy = torch.randn(steps, batch, gates * hidden), torch.randn(steps, batch, outputs)
@@ -204,7 +204,8 @@ def test_a_layer_too_wide_for_the_chip_takes_another_loop():
 def test_a_thousand_replays_on_changing_inputs_beside_a_busy_stream(cell, dtype, path, steps):
     """A word left by the last launch would be right if the input repeated, so the inputs take turns."""
     problems = [
-        smooth_problem(cell, steps, 32, 128 if path == "narrow" else 512, 64, dtype, masks=True) for _ in range(3)
+        fitting_problem(cell, path, steps, 32, 128 if path == "narrow" else 512, 64, dtype, masks=True)
+        for _ in range(3)
     ]
     static = {k: v.clone() if torch.is_tensor(v) else v for k, v in problems[0].items()} | {"path": path}
     expected = [run(ours(cell), args | {"path": path}) for args in problems]
