@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 
@@ -72,7 +74,9 @@ class CRF(nn.Module):
         """The best tags of each sequence, as lists. This waits for the device, and `best_path` does not."""
         path = self.best_path(emissions, mask)
         sequences = (path if self.batch_first else path.t()).cpu().numpy()
-        return sequences.tolist() if mask is None else [tags[tags >= 0].tolist() for tags in sequences]
+        live = sequences >= 0
+        tags, ends = sequences[live].tolist(), live.sum(1).cumsum().tolist()
+        return [tags[begin:end] for begin, end in itertools.pairwise([0, *ends])]
 
     def best_path(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
         """The best tags as int64, in the shape of the mask, with -1 where that is zero."""

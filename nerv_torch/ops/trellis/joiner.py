@@ -7,7 +7,8 @@ frames, whose logits are made twice.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,11 +33,28 @@ _write_hidden = kernel("joiner_hidden", f"{_HIDDEN}, Tensor(a!) hidden")
 _add_hidden_grad = kernel("joiner_hidden_grad", f"{_HIDDEN}, Tensor errs, Tensor(a!) f_grad, Tensor(b!) g_grad")
 
 
-def _padded(x: Tensor, axes: int) -> Tensor:
-    """Contiguous and aligned, with zeros that round the last `axes` up."""
-    padding = [amount for size in x.shape[: -axes - 1 : -1] for amount in (0, -size % _ALIGNMENT)]
-    x = (F.pad(x, padding) if any(padding) else x).contiguous()
-    return x.clone() if x.data_ptr() % 16 else x
+def _padded_shapes(f: Tensor, g: Tensor, weight: Tensor) -> list[tuple[int, ...]]:
+    """Of f, g, the weight and the bias."""
+    classes, width = ((size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT for size in weight.shape)
+    return [(*f.shape[:2], width), (*g.shape[:2], width), (classes, width), (classes,)]
+
+
+def _corner(padded: Tensor, shape: Sequence[int]) -> Tensor:
+    return padded if padded.shape == shape else padded[tuple(slice(size) for size in shape)]
+
+
+def _padded(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Contiguous and aligned, in `dtype`, and filled up to `shape` with zeros."""
+    if x.shape == shape and x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x.to(dtype)
+    _corner(padded := x.new_zeros(shape, dtype=dtype), x.shape).copy_(x)
+    return padded
+
+
+def _parts(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    """The four gradients lie in one tensor, which one kernel clears and one scales."""
+    parts = flat.split_with_sizes([math.prod(shape) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _even_parts(total: int, most: int) -> int:
@@ -44,89 +62,81 @@ def _even_parts(total: int, most: int) -> int:
     return max(-(-total // max(-(-total // max(most, 1)), 1)), 1)
 
 
-def _padded_inputs(f: Tensor, g: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+def _evaluate(arguments: Sequence[Any], errs: Tensor | None, losses: Tensor, flat_grads: Tensor | None) -> None:
+    """Fills `losses` and, if they are given, the gradients of `losses @ errs`. `errs` default to 1."""
+    f, g, weight, bias, targets, logit_lengths, target_lengths, blank, activation, dtype = arguments
     check_one_device("joiner_loss", (f, g, weight, bias))
-    weight = _padded(weight, 2)
-    return [_padded(f, 1), _padded(g, 1), weight, weight.new_zeros(len(weight)) if bias is None else _padded(bias, 1)]
-
-
-def _evaluate(
-    padded: list[Tensor], classes: int, rest: Sequence[Any], errs: Tensor | None, losses: Tensor, grads: list[Tensor]
-) -> None:
-    """Fills `losses`, and adds the gradients of `losses @ errs` to `grads`, if there are any. `errs` default to 1."""
-    (f, g, weight, bias), (targets, logit_lengths, target_lengths, blank, activation) = padded, rest
+    classes, shapes = weight.shape[0], _padded_shapes(f, g, weight)
+    inputs = f, g, weight, weight.new_zeros(shapes[3]) if bias is None else bias
+    f, g, weight, bias = (_padded(x, shape, dtype) for x, shape in zip(inputs, shapes, strict=True))
+    grads = [] if flat_grads is None else _parts(flat_grads.zero_(), shapes)
     (count, steps, width), columns = f.shape, g.shape[1]
     tf32 = f.is_cuda and fp32_precision("cuda", "matmul") == "tf32"
 
-    frames_that_fit = PIECE_BYTES // (columns * (width + len(weight)) * f.element_size())
+    frames_that_fit = PIECE_BYTES // (columns * (width + weight.shape[0]) * f.element_size())
     together, run = _even_parts(count, frames_that_fit // max(steps, 1)), _even_parts(steps, frames_that_fit)
-    hidden_buffer, logits_buffer = (f.new_empty(together * run * columns, size) for size in (width, len(weight)))
+    buffers = [f.new_empty(together * run * columns, size) for size in (width, shapes[3][0])]
 
-    def piece(some: slice) -> None:
-        transcripts = targets[some], logit_lengths[some], target_lengths[some]
-        inputs, size = (f[some], g[some], *transcripts[1:], activation), len(transcripts[0])
+    def piece(some: Callable[[Tensor], Tensor]) -> None:
+        transcripts = some(targets), some(logit_lengths), some(target_lengths)
+        joined, size = (some(f), some(g), *transcripts[1:], activation), transcripts[0].shape[0]
         nodes = losses.new_empty(size, steps, columns, 4)
 
         def project(first: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             """The hidden values and the logits of a run of frames, as matrices and as `[B, frames, U + 1, *]`."""
             shape = size, min(run, steps - first), columns
-            hidden, logits = (buffer[: shape[0] * shape[1] * columns] for buffer in (hidden_buffer, logits_buffer))
-            _write_hidden(*inputs, first, hidden_by_node := hidden.view(*shape, width))
+            hidden, logits = (_corner(buffer, (math.prod(shape), buffer.shape[1])) for buffer in buffers)
+            _write_hidden(*joined, first, hidden_by_node := hidden.view(*shape, width))
             torch.addmm(bias, hidden, weight.t(), out=logits)
-            return hidden, logits, hidden_by_node, logits.view(*shape, len(weight))[..., :classes]
+            return hidden, logits, hidden_by_node, logits.view(*shape, -1).narrow(3, 0, classes)
 
         for first in range(0, steps, run):
             projected = project(first)
             write_arcs(projected[3], first, blank, *transcripts, nodes)
-        write_losses(classes, bool(grads), *transcripts, losses[some], nodes)
+        write_losses(classes, bool(grads), *transcripts, some(losses), nodes)
         if not grads:
             return
-        scales = None if errs is None else errs[some]
+        scales = None if errs is None else some(errs)
         for first in reversed(range(0, steps, run)):
             # Each gradient takes the place of its value. The last run's values are still there.
             hidden, logits, hidden_by_node, logits_by_node = projected if first + run >= steps else project(first)
             write_gradient(scales, nodes, logits_by_node, first, blank, *transcripts, -1.0, logits_by_node)
             gemm(logits.t(), hidden, grads[2], 1.0, 1.0, tf32)
-            bare.colsum(logits, bias_grad := losses.new_empty(1, len(weight)))
-            grads[3] += bias_grad[0]
+            bare.colsum(logits, bias_grad := losses.new_empty(1, logits.shape[1]))
+            grads[3].add_(bias_grad.view(-1))
             torch.mm(logits, weight, out=hidden)
-            _add_hidden_grad(*inputs, first, hidden_by_node, grads[0][some], grads[1][some])
+            _add_hidden_grad(*joined, first, hidden_by_node, some(grads[0]), some(grads[1]))
 
     for start in range(0, count, together):
-        piece(slice(start, start + together))
+        piece(lambda x: x if together == count else x[start : start + together])  # noqa: B023
 
 
 def _write_sum(*args: Any) -> None:
-    padded, (errs, total, *outs) = _padded_inputs(*args[:4]), args[9:]
-    losses = total.new_empty(padded[0].shape[0])
-    scale = _FLOAT16_SCALE if padded[0].dtype == torch.float16 else 1
-    if scale != 1:
-        errs = torch.full_like(losses, scale) if errs is None else errs * scale
-    grads = [
-        out.zero_() if out.shape == x.shape else out.new_zeros(x.shape) for x, out in zip(padded, outs, strict=True)
-    ]
-    _evaluate(padded, args[2].shape[0], args[4:9], errs, losses, grads)
+    *arguments, errs, total, grads = args
+    losses, is_float16 = total.new_empty(arguments[0].shape[0]), arguments[-1] == torch.float16
+    if is_float16:
+        errs = torch.full_like(losses, _FLOAT16_SCALE) if errs is None else errs * _FLOAT16_SCALE
+    _evaluate(arguments, errs, losses, grads)
     torch.sum(losses, 0, out=total)
-    for grad, out in zip(grads, outs, strict=True):
-        if grad is not out or scale != 1:
-            torch.mul(grad[tuple(map(slice, out.shape))], 1 / scale, out=out)
+    if is_float16:
+        grads /= _FLOAT16_SCALE
 
 
-def _write_losses(*args: Any) -> None:
-    _evaluate(_padded_inputs(*args[:4]), args[2].shape[0], args[4:9], None, args[9], [])
+def _sum_outputs(f: Tensor, g: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    size = sum(math.prod(shape) for shape in _padded_shapes(f, g, weight))
+    return f.new_empty((), dtype=sum_dtype(f)), f.new_empty(size, dtype=sum_dtype(f))
 
 
-_JOINER = f"Tensor f, Tensor g, Tensor weight, Tensor? bias, {TRANSCRIPTS}, int blank, int activation"
-_losses = Op("joiner_loss", _JOINER, lambda f, *_: f.new_empty(f.shape[0], dtype=sum_dtype(f)), write=_write_losses)
+_JOINER = f"Tensor f, Tensor g, Tensor weight, Tensor? bias, {TRANSCRIPTS}, int blank, int activation, ScalarType dtype"
+_losses = Op(
+    "joiner_loss",
+    _JOINER,
+    lambda f, *_: f.new_empty(f.shape[0], dtype=sum_dtype(f)),
+    write=lambda *args: _evaluate(args[:-1], None, args[-1], None),
+)
 # The sum of the losses, and the gradients of `losses @ errs`.
 _sum = Op(
-    "joiner_loss_with_grad",
-    f"{_JOINER}, Tensor? errs",
-    lambda f, g, weight, *_: tuple(
-        f.new_empty(shape, dtype=sum_dtype(f)) for shape in ((), f.shape, g.shape, weight.shape, weight.shape[:1])
-    ),
-    outputs=("total", "f_grad", "g_grad", "weight_grad", "bias_grad"),
-    write=_write_sum,
+    "joiner_loss_with_grad", f"{_JOINER}, Tensor? errs", _sum_outputs, outputs=("total", "grads"), write=_write_sum
 )
 
 
@@ -167,9 +177,10 @@ def joiner_loss(
     ):
         shapes = ", ".join(str(list(x.shape)) for x in inputs)
         raise RuntimeError(f"{name}: expected f [B, T, H], g [B, U + 1, H], weight [V, H] and bias [V]; got {shapes}")
+    dtype = f.dtype
     if not f.is_meta and torch.is_autocast_enabled(f.device.type) and f.dtype != torch.float64:
-        inputs = [x.to(torch.get_autocast_dtype(f.device.type)) for x in inputs]
-    if any(x.dtype != inputs[0].dtype for x in inputs):
+        dtype = torch.get_autocast_dtype(f.device.type)
+    elif any(x.dtype != dtype for x in inputs):
         raise RuntimeError(f"{name}: expected one dtype, got {', '.join(str(x.dtype) for x in inputs)}")
 
     arguments = (
@@ -177,6 +188,7 @@ def joiner_loss(
         *transcripts_of(name, f, g.shape[1], targets, logit_lengths, target_lengths),
         class_of_blank(name, blank, int(weight.shape[0])),
         ACTIVATIONS[activation].code,
+        dtype,
     )
     if reduction == "none":
         return _losses(*arguments)
@@ -184,19 +196,24 @@ def joiner_loss(
     return total / f.shape[0] if reduction == "mean" else total
 
 
-def _scaled(needs: Needs, scale: Tensor, grads: Any) -> tuple[Tensor | None, ...]:
+def _shapes(f: Tensor, g: Tensor, weight: Tensor) -> tuple[Any, Any]:
+    return (f.shape, g.shape, weight.shape, weight.shape[:1]), _padded_shapes(f, g, weight)
+
+
+def _scaled(needs: Needs, scale: Tensor, grads: Tensor, shapes: Any, padded_shapes: Any) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("joiner_loss has no second derivative, so its backward pass cannot create a graph")
-    return tuple(scale * grad if needed else None for needed, grad in zip(needs, grads, strict=False))
+    parts = zip(needs, _parts(scale * grads, padded_shapes), shapes, strict=False)
+    return tuple(_corner(part, shape) if needed else None for needed, part, shape in parts)
 
 
-@_sum.gradient(lambda *args: args[-4:])
-def _(needs: Needs, err: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    return _scaled(needs, err, grads)
+@_sum.gradient(lambda *args: (args[-1], *_shapes(*args[:3])))
+def _(needs: Needs, err: Tensor, *kept: Any) -> tuple[Tensor | None, ...]:
+    return _scaled(needs, err, *kept)
 
 
 @_losses.gradient(lambda *args: args[:-1])
 def _(needs: Needs, errs: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     # The logits' gradient may have 16 bits, so a loss scale stays out of it.
     largest = F.pad(errs.abs(), (1, 0), value=torch.finfo(errs.dtype).tiny).max()
-    return _scaled(needs, largest, _sum(*arguments, errs / largest)[1:])
+    return _scaled(needs, largest, _sum(*arguments, errs / largest)[1], *_shapes(*arguments[:3]))
