@@ -145,7 +145,7 @@ class FilePool:
 
 
 @contextlib.contextmanager
-def _running(command: str, base: PathLike | None, reading: bool) -> Iterator[IO[bytes]]:
+def running(command: str, base: PathLike | None, reading: bool) -> Iterator[IO[bytes]]:
     """A shell command's output or input. The failure of any stage of it is an error."""
     process = subprocess.Popen(
         ["bash", "-o", "pipefail", "-c", command],
@@ -190,7 +190,7 @@ def open_input(
     if is_command(name):
         if not pipes:
             raise CommandError(f"the command `{name}` was not run, because commands are not allowed here")
-        with _running(name.rstrip()[:-1], base, reading=True) as pipe, _Reading(pipe, f"`{name}`", expected) as source:
+        with running(name.rstrip()[:-1], base, reading=True) as pipe, _Reading(pipe, f"`{name}`", expected) as source:
             yield source
     elif name == "-":
         with _Reading(sys.stdin.buffer, "standard input", expected) as source:
@@ -256,7 +256,7 @@ def open_output(name: str) -> Iterator[IO[bytes]]:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     elif name.startswith("|"):
-        with _running(name[1:], None, reading=False) as pipe:
+        with running(name[1:], None, reading=False) as pipe:
             yield pipe
             pipe.flush()
     else:
