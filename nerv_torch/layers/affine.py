@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ops import bare
 from ..optim.updaters import MomentumUpdater
 from .activation import activation_code
-from .affine_kernels import fuses_product, fuses_update
+from .affine_kernels import fuses_product, fuses_update, groups_gradient
 from .layer import Dims, Errors, Layer
 from .params import BiasParam, LinearTransParam
 from .weight import Slot, Weight, glorot
@@ -90,15 +90,23 @@ class AffineLayer(Layer):
             elif dx is not None:
                 self._multiply_back(delta, weight.operand, x, (through or {}).get(port, "linear"), dx)
 
-    def add_gradients(self, delta: Tensor, input: Sequence[Tensor]) -> None:
-        """The other half."""
+    def add_gradients(self, delta: Tensor, input: Sequence[Tensor], skip: Container[Weight] = ()) -> None:
+        """Adds to the gradient of each weight that is not in `skip`."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
             if port in self.diagonal:
                 weight.add_colsum(x * delta)
-            else:
+            elif weight not in skip:
                 weight.add_product(x, delta)
-        if self.biased:
+        if self.biased and self.weights["bp"] not in skip:
             self.weights["bp"].add_colsum(delta)
+
+    def small_gradients(self, input: Sequence[Tensor]) -> dict[Weight, Tensor]:
+        """The weights whose gradients are best computed together with other layers', each with its input."""
+        return {
+            weight: x
+            for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1)
+            if port not in self.diagonal and groups_gradient(self.context, weight.trans)
+        }
 
     def update_in_turn(self, delta: Tensor, input: Sequence[Tensor], updater: MomentumUpdater) -> None:
         """`add_gradients` and the update together. Each gradient's memory is free for the next weight's."""

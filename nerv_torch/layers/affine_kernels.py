@@ -17,6 +17,9 @@ MOST_PRODUCT_TILES = {"bf16": 132, "tf32": 264, "fp32": 32, "fp64": 0}
 MOST_UPDATE_ROWS = {"bf16": (2048, 2048), "tf32": (512, 2048), "fp32": (256, 1024), "fp64": (2048, 2048)}
 """For a weight of under 64 tiles, and for a larger one. With more rows its gradient is bound by arithmetic."""
 
+MOST_GROUPED_TILES = {"bf16": 32, "tf32": 32, "fp32": 0, "fp64": 0}
+"""Of a weight whose gradient joins a grouped GEMM. A larger one fills the GPU by itself."""
+
 
 def fuses_product(context: Context, weight: Tensor, out: Tensor, *, plain: bool) -> bool:
     """Whether `affine_act`, or its gradient, should make `out`. A `plain` GEMM has no bias or activation."""
@@ -31,6 +34,12 @@ def fuses_product(context: Context, weight: Tensor, out: Tensor, *, plain: bool)
 def fuses_update(context: Context, weight: Tensor, rows: int) -> bool:
     """Whether `affine_update` should take that many rows."""
     return rows <= MOST_UPDATE_ROWS[context.precision][_tiles(weight) >= 64]
+
+
+def groups_gradient(context: Context, weight: Tensor) -> bool:
+    """Whether the weight's gradient should wait for the grouped GEMM at the end of the backward pass."""
+    has_kernel = weight.is_cuda and extension.gpu(weight.device).has_mma
+    return has_kernel and _tiles(weight) <= MOST_GROUPED_TILES[context.precision]
 
 
 def has_update_kernel(context: Context, out: Tensor) -> bool:

@@ -17,7 +17,7 @@ from .padding import padded_zeros, widened
 from .random import Random
 
 if TYPE_CHECKING:
-    from ..optim.updaters import Updater
+    from ..optim.updaters import MomentumUpdater
     from .weight import Weight
 
 PRECISIONS = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
@@ -32,7 +32,7 @@ class Run:
     t: int | None = None  # the step being run on a cycle, or None for the whole chunk
     running: bool = False  # whether the network is calling its layers
     padded: bool = False  # whether the matrices at hand are all its own padded buffers, as a user's may not be
-    updater: Updater | None = None  # for the layers that have an `update` of their own
+    updater: MomentumUpdater | None = None  # for the layers that have an `update` of their own
 
 
 class Context:

@@ -160,10 +160,14 @@ class DropoutLayer(Layer):
 
 
 def drop(layer: Layer, rate: float, x: Tensor, out: Tensor, place: str = "") -> None:
-    """Dropout in training, and a copy otherwise. Within a step, a layer gets the same mask for the same `place`."""
-    context = layer.context
-    if context.training:
-        salt = zlib.crc32(f"{context.name or layer.id}{place} {context.run.t}".encode())
-        bare.dropout(x, rate, context.random.state, salt, out)
+    """Dropout in training, and a copy otherwise."""
+    if layer.context.training:
+        bare.dropout(x, *dropout_mask(layer, rate, place), out)
     elif out is not x:
         out.copy_(x)
+
+
+def dropout_mask(layer: Layer, rate: float, place: str = "") -> tuple[float, Tensor, int]:
+    """The kernels' `rate`, `state` and `salt`. Within a step, a layer gets the same mask for the same `place`."""
+    context = layer.context
+    return rate, context.random.state, zlib.crc32(f"{context.name or layer.id}{place} {context.run.t}".encode())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..matrix import Matrix
 from ..optim import SGD
-from ..optim.updaters import MomentumUpdater, Updater
+from ..optim.updaters import MomentumUpdater
 from .axis import Axis
 from .context import PRECISIONS, Context
 from .ledger import Ledger
@@ -54,6 +54,7 @@ class Layer:
     fusion: ClassVar[str | None] = None  # the part that it can take in the planner's rewrites
 
     id_ports: tuple[int, ...] = ()  # the inputs, counted from 1, that take one int64 id a row
+    float32_ports: tuple[int, ...] = ()  # those that bf16 is too coarse for: a network input that they alone read
     targets: tuple[int, ...] = ()  # for a loss: the inputs that hold what its first should predict
     whole_chunk = False  # it must see all the steps at once, so it cannot be on a cycle
     look_ahead: float = 0  # the future steps that an output needs; inf if it needs the whole sequence
@@ -119,7 +120,7 @@ class Layer:
         self.context = context or Context()
         self.state = {}
         self._scratch: dict[str, Tensor] = {}
-        self._updater: Updater | None = None
+        self._updater: MomentumUpdater | None = None
         self._rule: tuple[Any, ...] = ()
         self._rows_alone: int | None = None
         slots = self.slots()
@@ -212,7 +213,7 @@ class Layer:
         weight.use(slot, frozen if isinstance(frozen, bool) else name in frozen)
         return weight
 
-    def _updater_alone(self, rule: SGD, weights: Sequence[Weight]) -> Updater:
+    def _updater_alone(self, rule: SGD, weights: Sequence[Weight]) -> MomentumUpdater:
         if not isinstance(rule, SGD) or (rule.clip_norm, rule.accumulate, rule.average) != (None, 1, None):
             raise TypeError(f"{self} alone takes a plain nerv_torch.SGD; {rule} needs a Network")
         rule.check()

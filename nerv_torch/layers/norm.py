@@ -3,20 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
+from .. import extension
 from ..ops import bare
+from .elementwise import DropoutLayer, dropout_mask
 from .layer import Errors, Layer
 from .params import BiasParam
+from .tdnn import StackLayer
 from .weight import Slot
+
+ROWS_IN_A_PARTIAL_SUM = 16  # at least
+CPU_PARTIAL_SUMS = 64  # at most; fixed, so that the result does not depend on the number of threads
+
+
+@dataclass
+class NormChain:
+    """The later layers whose work a layer norm's kernels do too, in order. A residual is added before the window."""
+
+    relu: bool = False
+    dropout: DropoutLayer | None = None
+    window: StackLayer | None = None
+
+    def arguments(self) -> tuple[Any, ...]:
+        """The kernels' arguments from `relu` to `dilation`."""
+        dropout, window = self.dropout, self.window
+        mask = dropout_mask(dropout, dropout.rate) if dropout and dropout.context.training else (0.0, None, 0)
+        if window is None:
+            return self.relu, *mask, None, None, 0, 1
+        return self.relu, *mask, window.context.axis.begin, window.context.axis.end, window.start, window.dilation
 
 
 class LayerNormLayer(Layer):
     """`(x - mean) / sqrt(variance + epsilon) * scale + bp` over each row, in one pass, as `torch.nn.LayerNorm`."""
 
     native = True
-    fusion = "halves"
+    fusion = "layer_norm"
 
     def __init__(
         self,
@@ -36,28 +61,49 @@ class LayerNormLayer(Layer):
         return {"scale": Slot(1, self.dim_in[0], BiasParam, fill=1.0), "bp": Slot(1, self.dim_in[0], BiasParam)}
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        scale, bias = self.weights["scale"].trans, self.weights["bp"].trans
-        bare.layer_norm(input[0], scale, bias, self.epsilon, output[0], self._statistics())
+        self.forward(NormChain(), input[0], output[0])
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
-        self.pass_error(bp_err[0], next_bp_err, input)
-        self.add_gradients(bp_err[0], input)
+        sums = self.new_partial_sums(len(input[0]))
+        self.backward(NormChain(), input[0], bp_err, next_bp_err, sums)
+        self.add_gradients(sums)
 
-    def pass_error(self, err: Tensor, next_bp_err: Errors, input: Sequence[Tensor]) -> None:
-        """The half of the backward pass that earlier layers wait for."""
-        if next_bp_err[0] is not None:
-            bare.layer_norm_grad(err, input[0], self.weights["scale"].trans, self._statistics(), next_bp_err[0])
+    # The parts, which a plan calls with the chain that it has folded in. csrc/norm/layer_norm.cpp has the details.
 
-    def add_gradients(self, err: Tensor, input: Sequence[Tensor]) -> None:
-        """The other half."""
-        weights = self.weights["scale"], self.weights["bp"]
-        grads = [weight.trans.new_empty(weight.shape) if weight.frozen else weight.blank_grad() for weight in weights]
-        bare.layer_norm_parameter_grads(err, input[0], self._statistics(), *grads)
-        for weight, grad in zip(weights, grads, strict=True):
-            if not weight.frozen:
-                weight.add_grad(grad)
+    def forward(
+        self, chain: NormChain, x: Tensor, y: Tensor, residual: Tensor | None = None, stacked: Tensor | None = None
+    ) -> None:
+        """`y` gets the chain's result before its window, and `stacked` the window's."""
+        history = chain.window and chain.window.history()
+        bare.layer_norm(*self._arguments(chain, x), self.epsilon, residual, history, y, stacked)
 
-    def _statistics(self) -> Tensor:
-        return self.scratch("statistics", 2, self.context.master_dtype)
+    def backward(
+        self,
+        chain: NormChain,
+        x: Tensor,
+        grads: Sequence[Tensor],
+        input_grads: Errors,
+        sums: Tensor,
+        stacked_grad: Tensor | None = None,
+        x_is_relu: bool = False,
+    ) -> None:
+        """From up to two gradients of `y` and that of `stacked`, gives those of `x` and the residual, and `sums`."""
+        given, wanted = [*grads, None, None][:2], [*input_grads, None][:2]
+        bare.layer_norm_grad(*self._arguments(chain, x), x_is_relu, *given, stacked_grad, *wanted, sums.flatten(1))
+
+    def new_partial_sums(self, rows: int) -> Tensor:
+        """[n, 3, width]: n parts each of the scale's gradient, the bias's, and the column sums of the input's."""
+        scale = self.weights["scale"].trans
+        most = extension.gpu(scale.device).sm_count if scale.is_cuda else CPU_PARTIAL_SUMS
+        return scale.new_empty(min(rows // ROWS_IN_A_PARTIAL_SUM + 1, most), 3, self.dim_in[0])
+
+    def add_gradients(self, sums: Tensor) -> None:
+        """Adds the partial sums to the weights' gradients."""
+        self.weights["scale"].add_colsum(sums[:, 0])
+        self.weights["bp"].add_colsum(sums[:, 1])
+
+    def _arguments(self, chain: NormChain, x: Tensor) -> tuple[Any, ...]:
+        statistics = self.scratch("statistics", 2, self.context.master_dtype)
+        return x, self.weights["scale"].trans, self.weights["bp"].trans, statistics, *chain.arguments()

@@ -15,6 +15,11 @@ from .axis import Axis, Ragged
 from .layer import Errors, Layer
 
 Mode = Literal["sum", "mean", "sqrt", "max", "first", "last"]
+_POWERS = {"sum": 0.0, "mean": 1.0, "sqrt": 0.5}  # the modes that divide a sum by this power of the length
+
+
+def _sequences_of(frames: Axis) -> tuple[Tensor, Tensor, Tensor]:
+    return frames.number, frames.begin, frames.end
 
 
 def _pool(ragged: Ragged, chunk: Tensor, mode: str) -> tuple[Tensor, Tensor | None]:
@@ -53,6 +58,9 @@ class GlobalPoolLayer(_SequenceLayer):
         return axis.sequences()
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+        if self.mode in _POWERS:
+            bare.pool_frames(input[0], *_sequences_of(self.context.axis), _POWERS[self.mode], output[0])
+            return
         sequences = self.context.axis.sequences()
         self._ragged = Ragged(self.context.axis, sequences.steps)
         pooled, self._argmax = _pool(self._ragged, input[0], self.mode)
@@ -61,7 +69,9 @@ class GlobalPoolLayer(_SequenceLayer):
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
-        if next_bp_err[0] is not None:
+        if next_bp_err[0] is not None and self.mode in _POWERS:
+            bare.spread_over_frames(bp_err[0], *_sequences_of(self.context.axis), _POWERS[self.mode], next_bp_err[0])
+        elif next_bp_err[0] is not None:
             err = bp_err[0].new_zeros(self._ragged.count, self.dim_in[0])
             self._ragged.by_sequence(err).copy_(self.context.axis.sequences().grid(bp_err[0]))
             _spread(self._ragged, err, self.mode, self._argmax, next_bp_err[0])
@@ -84,17 +94,13 @@ class RepeatLayer(Layer):
         return axis.root
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        sequences, frames = self.context.axis, self.output_axis(self.context.axis)
-        rows = torch.add(frames.stream_numbers, frames.number.clamp(max=sequences.steps - 1), alpha=frames.streams)
-        bare.copy_rows_by_idx(input[0], rows.flatten(), output[0])
+        bare.spread_over_frames(input[0], *_sequences_of(self.output_axis(self.context.axis)), 0.0, output[0])
 
     def back_propagate(
         self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
     ) -> None:
         if next_bp_err[0] is not None:
-            sequences = self.context.axis
-            ragged = Ragged(self.output_axis(sequences), sequences.steps)
-            sequences.grid(next_bp_err[0]).copy_(ragged.by_sequence(_pool(ragged, bp_err[0], "sum")[0]))
+            bare.pool_frames(bp_err[0], *_sequences_of(self.output_axis(self.context.axis)), 0.0, next_bp_err[0])
 
 
 class SequencePoolLayer(_SequenceLayer):

@@ -50,7 +50,7 @@ class StackLayer(Layer):
 
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
         super().init(params, context)
-        self._history()
+        self.history()
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         self.gather(input[0], output[0])
@@ -59,14 +59,14 @@ class StackLayer(Layer):
     def gather(self, x: Tensor, y: Tensor) -> None:
         """The half of the forward pass that later layers wait for."""
         axis, strided = self.context.axis, self._strided()
-        history = self._history() if self._carries() else None
+        history = self.history() if self._carries() else None
         table = self.weights["padding"].operand if self.weights else None
         taps = strided and strided.centres, self.start, self.dilation
         bare.stack_frames(x, axis.begin, axis.end, *taps, history, table, y)
 
     def carry(self, x: Tensor) -> None:
         """The other half: keeps the past frames for the next chunk."""
-        if self._carries() and (history := self._history()) is not None:
+        if self._carries() and (history := self.history()) is not None:
             bare.keep_history(x, self.context.axis.ends, history)
 
     def back_propagate(
@@ -77,11 +77,12 @@ class StackLayer(Layer):
             taps = strided and strided.kept, self.start, self.dilation
             bare.stack_frames_grad(bp_err[0], axis.begin, axis.end, *taps, next_bp_err[0])
 
+    def history(self) -> Tensor | None:
+        """The last frames of the chunk before, if the window reads any past frames."""
+        return self.carried("history", -self.start, self.dim_in[0], self.context.dtype) if self.start < 0 else None
+
     def _carries(self) -> bool:
         return True
-
-    def _history(self) -> Tensor | None:
-        return self.carried("history", -self.start, self.dim_in[0], self.context.dtype) if self.start < 0 else None
 
     def _strided(self) -> StridedAxis | None:
         axis = self.output_axis(self.context.axis)

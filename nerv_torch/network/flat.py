@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ..layers import Axis, GraphLayer, Layer, LossLayer
 from ..layers.graph import INPUT, OUTPUT
+from ..layers.norm import NormChain
 
 
 @dataclass(eq=False)
@@ -33,11 +34,13 @@ class Node:
     shift: int = 0
     axis: Axis = field(init=False, repr=False)  # that of its inputs
 
-    # What the planner has folded into an affine layer's node.
+    # What the fusions have decided.
     folded: list[str] = field(default_factory=list)  # the layers whose work it has taken over
     activation: str | None = None  # the one that it applies for them
     input_activations: dict[int, str] = field(default_factory=dict)  # by port: it takes its errors back through these
     given_delta: bool = False  # whether the next node does that for this one's activation
+    chain: NormChain | None = None  # of a layer norm: the steps after it that its kernels do
+    filled_by: Node | None = None  # of a window: the layer norm that writes its output
 
     @property
     def sources(self) -> list[Node]:

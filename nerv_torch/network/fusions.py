@@ -5,55 +5,88 @@ A layer takes part through the `fusion` that it declares. What a rewrite decides
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer
-from ..layers.affine_kernels import has_update_kernel, updates_last
-from ..ops import bare
-from ..ops.activation import activation_code
+from ..layers.norm import NormChain
 from .flat import FlatGraph, Node, Value
-from .operations import LayerOperation, Operation, Step, Wiring
+from .schedule import schedule
 
-FUSIONS = ("activation", "dropout", "loss", "update")
+FUSIONS = ("activation", "dropout", "loss", "norm", "update")
 
 
-def _layer(node: Node | None, *fusions: str) -> Any:
+def layer_of(node: Node | None, *fusions: str) -> Any:
     """The node's layer, if it declares one of these."""
     return node.layer if node and node.layer and node.layer.fusion in fusions else None
 
 
-def _activation(node: Node) -> str:
+def activation_of(node: Node) -> str:
     """That of an affine or activation layer's node."""
-    return node.activation or _layer(node, "affine", "activation").activation
+    return node.activation or layer_of(node, "affine", "activation").activation
 
 
 def fold_activations(graph: FlatGraph) -> None:
     """An affine layer applies, along with its bias, the activation that alone reads it."""
     readers = graph.readers()
     for node in list(graph.nodes):
-        if not (activation := _layer(node, "activation")):
+        if not (activation := layer_of(node, "activation")):
             continue
         (value,) = node.inputs
         if activation.needs_input or not activation.keeps_finite or len(readers[value]) > 1 or value in graph.outputs:
             continue
-        if (product := value.producer) and _layer(product, "affine") and _activation(product) == "linear":
-            product.activation, product.outputs = activation.activation, node.outputs
-            product.outputs[0].producer = product
-            product.folded.append(node.name)
-            graph.nodes.remove(node)
+        if (product := value.producer) and layer_of(product, "affine") and activation_of(product) == "linear":
+            product.activation = activation.activation
+            _take_over(graph, product, node)
+
+
+def fold_into_norms(graph: FlatGraph) -> None:
+    """A layer norm that is on no cycle takes over the relu, dropout and residual sum after it, and fills a window.
+
+    The residual becomes its second input. The window keeps its node, which still owns its output and its history.
+    """
+    free = {stage.nodes[0] for stage in schedule(graph.nodes) if stage.lags is None}
+    for node in [node for node in graph.nodes if node in free and layer_of(node, "layer_norm")]:
+        node.chain = chain = NormChain()
+        readers = graph.readers()
+        for kind in "activation", "dropout", "sum":
+            (value,) = node.outputs
+            after = readers[value][0] if len(readers[value]) == 1 and value not in graph.outputs else None
+            if after is None or after not in free or not (layer := layer_of(after, kind)):
+                continue
+            if kind == "activation" and layer.activation == "relu":
+                chain.relu = True
+            elif kind == "dropout":
+                chain.dropout = layer
+            elif is_plain_sum(after) and len(after.inputs) == 2:
+                node.inputs += [other for other in after.inputs if other is not value]
+            else:
+                continue
+            _take_over(graph, node, after)
+        for window in readers[node.outputs[0]]:
+            if (layer := layer_of(window, "window")) and window.outputs[0].axis is node.axis:
+                chain.window, window.filled_by = layer, node
+                break
+
+
+def _take_over(graph: FlatGraph, node: Node, after: Node) -> None:
+    """`node` writes the output of `after`, which leaves the graph."""
+    node.outputs = after.outputs
+    node.outputs[0].producer = node
+    node.folded.append(after.name)
+    graph.nodes.remove(after)
 
 
 def fold_activation_gradients(graph: FlatGraph) -> None:
-    """An affine layer that alone reads another's output takes the error back through that one's activation too."""
+    """The one reader of an affine layer's output takes the gradient back through that layer's activation too.
+
+    An affine layer can do that for any activation, and a layer norm for a relu.
+    """
     for value, (node, *others) in graph.readers().items():
-        before, after, port = value.producer, _layer(node, "affine"), node.inputs.index(value) + 1
-        alone = not others and value not in graph.outputs
-        if before and _layer(before, "affine") and after and alone and port not in after.diagonal:
-            node.input_activations[port], before.given_delta = _activation(before), True
+        before, port = value.producer, node.inputs.index(value) + 1
+        if others or value in graph.outputs or not (before and layer_of(before, "affine")):
+            continue
+        activation, affine = activation_of(before), layer_of(node, "affine")
+        if (affine and port not in affine.diagonal) or (node.chain and port == 1 and activation == "relu"):
+            node.input_activations[port], before.given_delta = activation, True
 
 
 def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
@@ -64,10 +97,10 @@ def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
     """
     readers, shared = graph.readers(), {}
     for node in graph.nodes:
-        if _layer(node, "dropout"):
+        if layer_of(node, "dropout"):
             (value,) = node.inputs
             before = value.producer
-            blind = before and _layer(before, "affine", "activation") and _activation(before) in ("linear", "relu")
+            blind = before and layer_of(before, "affine", "activation") and activation_of(before) in ("linear", "relu")
             if blind and len(readers[value]) == 1 and value not in graph.outputs:
                 shared[node.outputs[0]] = value
     return shared
@@ -75,137 +108,5 @@ def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
 
 def is_plain_sum(node: Node) -> bool:
     """Whether the node only adds its inputs, as at the end of a residual block."""
-    combiner = _layer(node, "sum")
+    combiner = layer_of(node, "sum")
     return bool(combiner) and len(node.outputs) == 1 and set(combiner.lambdas) == {1}
-
-
-class PlainSum(LayerOperation):
-    """Its inputs' errors are its own, so there is nothing to copy."""
-
-    def backward(self, t: int | None) -> Iterator[Step]:
-        yield from Operation.backward(self, t)
-
-
-class Window(LayerOperation):
-    """Keeps its history out of the way."""
-
-    layer: StackLayer
-
-    def forward(self, t: int | None) -> Iterator[Step]:
-        (x,), (y,) = self.wiring.inputs, self.wiring.outputs
-        yield Step(self.name, "forward", partial(self.layer.gather, x, y))
-        if self.layer.state:
-            yield Step(self.name, "forward", partial(self.layer.carry, x), aside=True, independent=True)
-
-
-class OnePassLoss(LayerOperation):
-    """The forward pass over the logits writes their gradient too, and the totals are added up out of the way."""
-
-    layer: SoftmaxCELayer
-
-    @property
-    def note(self) -> str:
-        return "softmax, loss, accuracy and gradient in one pass"
-
-    def forward(self, t: int | None) -> Iterator[Step]:
-        inputs, (output,) = self.wiring.inputs, self.wiring.outputs
-        yield Step(self.name, "forward", partial(self.layer.score, inputs, output, self.wiring.input_errors[0]))
-        yield Step(self.name, "forward", partial(self.layer.count, inputs, output), aside=True)
-
-    def backward(self, t: int | None) -> Iterator[Step]:
-        yield from ()
-
-
-class InHalves(LayerOperation):
-    """Passes the error on first. The weights' gradients follow out of the way, and on a cycle once, after the loop."""
-
-    layer: AffineLayer | LayerNormLayer
-
-    def backward(self, t: int | None) -> Iterator[Step]:
-        yield from Operation.backward(self, t)
-        err, y = self.at(t, [*self.errors, *self.wiring.outputs])
-        input_errors, inputs = self.at(t, self.wiring.input_errors), self.at(t, self.wiring.inputs)
-        yield Step(self.name, "backward", partial(self.pass_error, err, input_errors, inputs, y), t)
-
-    def pass_error(self, err: Tensor, input_errors: list[Any], inputs: list[Tensor], y: Tensor) -> None:
-        self.layer.pass_error(err, input_errors, inputs)
-
-    def finish(self) -> Iterator[Step]:
-        if self.trained:
-            run = partial(self.layer.add_gradients, self.errors[0], self.wiring.inputs)
-            aside = self.wiring.sets_aside
-            yield Step(self.name, "backward", run, aside=aside, independent=aside and not self.updates)
-        yield from super().finish()
-
-
-class Affine(InHalves):
-    """Applies the activations that were folded into its node. The error before its own replaces the one after it."""
-
-    layer: AffineLayer
-
-    @property
-    def note(self) -> str:
-        return "gradient, momentum, decay and update in one pass" if self._one_pass else super().note
-
-    @property
-    def _one_pass(self) -> bool:
-        updater = self.wiring.updater
-        return updater is not None and self.layer.updates_in_one_pass(len(self.wiring.outputs[0]), updater)
-
-    def forward(self, t: int | None) -> Iterator[Step]:
-        inputs, (y,) = self.at(t, self.wiring.inputs), self.at(t, self.wiring.outputs)
-        yield Step(self.name, "forward", partial(self.layer.forward, inputs, y, _activation(self.wiring.node)), t)
-
-    def pass_error(self, err: Tensor, input_errors: list[Any], inputs: list[Tensor], y: Tensor) -> None:
-        node = self.wiring.node
-        if _activation(node) != "linear" and not node.given_delta:
-            bare.act_grad(err, y, activation_code(_activation(node)), err)
-        self.layer.pass_error(err, input_errors, inputs, node.input_activations)
-
-    def finish(self) -> Iterator[Step]:
-        if self.wiring.updater is None:
-            yield from super().finish()
-            return
-        context, err = self.layer.context, self.errors[0]
-        update = self.layer.update_in_one_pass if self._one_pass else self.layer.update_in_turn
-        run = partial(update, err, self.wiring.inputs, self.wiring.updater)
-        # Any other way calls cuBLAS, which would need a workspace on each stream.
-        own_kernel = self._one_pass and has_update_kernel(context, err)
-        last = own_kernel and updates_last(context, err)
-        yield Step(self.name, "update", run, aside=True, independent=own_kernel, last=last)
-
-
-class UpdatingEmbedding(LayerOperation):
-    """Never builds the table's gradient."""
-
-    @property
-    def note(self) -> str:
-        return "updates the rows used, straight from their errors"
-
-    def backward(self, t: int | None) -> Iterator[Step]:
-        yield from Operation.backward(self, t)
-
-    def finish(self) -> Iterator[Step]:
-        wiring = self.wiring
-        assert wiring.updater
-        rows = wiring.inputs[0][:, 0], self.errors[0], wiring.node.axis.mask
-        yield Step(self.name, "update", partial(wiring.updater.apply_rows, self.updates[0], *rows), aside=True)
-
-
-def choose(wiring: Wiring, fusions: frozenset[str]) -> LayerOperation:
-    """The operation for a layer's node."""
-    node = wiring.node
-    if _layer(node, "affine"):
-        return Affine(wiring)
-    if wiring.passes_error:
-        return PlainSum(wiring)
-    if _layer(node, "window"):
-        return Window(wiring)
-    if _layer(node, "halves"):
-        return InHalves(wiring)
-    if _layer(node, "embedding") and wiring.updater:
-        return UpdatingEmbedding(wiring)
-    one_pass = "loss" in fusions and wiring.output_errors and wiring.unit_error
-    if _layer(node, "softmax_ce") and one_pass and wiring.input_errors[1] is None:
-        return OnePassLoss(wiring)
-    return LayerOperation(wiring)

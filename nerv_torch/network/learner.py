@@ -136,8 +136,8 @@ class Learner:
             self.hook(self.gradients, ledger.sums if self.updater.takes_mean else ledger.losses)
         return True
 
-    def begin(self) -> None:
-        self.updater.begin(self.gradients[: self._gradient_size])
+    def step(self) -> None:
+        self.updater.step(self.gradients[: self._gradient_size])
 
     def begin_average(self) -> None:
         """The average starts as the plain mean of the weights so far, so the first ones do not linger in it."""
@@ -200,7 +200,7 @@ class Learner:
         updater.adopt({name.removeprefix(STATE): tensor for name, tensor in state.items()})
         if self.version:
             updater.flags[0].copy_(torch.cat(self.updater.flags).max())
-        self.updater = self._run.updater = updater
+        self.updater, self._run.updater = updater, updater if isinstance(updater, MomentumUpdater) else None
         self._rule, self._structure, self._accumulate = copy.deepcopy(rule), rule.structure(), rule.accumulate
         self.version += 1
         if self._accumulate > 1:

@@ -14,6 +14,7 @@ from ..layers import Context, Layer, LossLayer, Weight
 from ..ops import bare
 from ..optim.updaters import MomentumUpdater
 from .flat import Node, Value
+from .gradients import DeferredGradients
 from .shift import Shift
 
 
@@ -43,8 +44,12 @@ class Wiring:
     totals: list[Tensor] = field(default_factory=list)  # for each output, the sum of those; perhaps the only one itself
     passes_error: bool = False  # it is a plain sum, so its total is also the error of each input
     unit_error: bool = False  # the only error is 1 for each row: the node is a loss, minimised as it is
-    sets_aside: bool = False  # nothing else uses its weights, so their gradients can be made beside the backward pass
-    updater: MomentumUpdater | None = None  # with which it should update them too
+    adds_errors: bool = False  # its kernel adds up its output's errors, so `totals` is just those
+    window: Wiring | None = None  # that of the window that it fills
+
+    # In a training step, a layer that shares no weight gets one of these.
+    updater: MomentumUpdater | None = None  # to update its weights beside the backward pass
+    deferred: DeferredGradients | None = None  # or else to list its gradients in
 
 
 class Operation:

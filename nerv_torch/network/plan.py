@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from ..layers import Context, Layer
-from . import fusions as rewrites
+from ..optim.updaters import MomentumUpdater
+from . import fused
 from .batch import clear_padding
 from .flat import Node, Value
+from .fusions import is_plain_sum
+from .gradients import DeferredGradients
 from .learner import Learner
 from .operations import Operation, ShiftOperation, Step, Wiring
 from .program import Program
@@ -54,24 +57,27 @@ class Plan:
         wirings = self._wire(input_errors=objective is not None and not step)
         self.input_errors = [self._errors[value] for value in graph.inputs]  # to be added up
         self.operations: dict[Node, Operation] = {}
+        updater, deferred = learner.fusable if "update" in fusions else None, DeferredGradients(program.context.tf32)
         for node, wiring in wirings.items():
             wiring.unit_error = all(value in ones and len(self._errors[value]) == 1 for value in node.outputs)
             if step and node.layer and wiring.output_errors and self._owns_its_weights(node.layer):
-                wiring.sets_aside, wiring.updater = True, learner.fusable if "update" in fusions else None
+                wiring.updater, wiring.deferred = (updater, None) if updater else (None, deferred)
             self.operations[node] = (
-                ShiftOperation(wiring, program.shifts[node]) if node.shift else rewrites.choose(wiring, fusions)
+                ShiftOperation(wiring, program.shifts[node]) if node.shift else fused.choose(wiring, fusions)
             )
 
         seeds = [
             Step(value.producer.name, "backward", partial(error.copy_, value.axis.mask[:, None]))
             for value, error in ones.items()
-            if value.producer and not isinstance(self.operations[value.producer], rewrites.OnePassLoss)
+            if value.producer and not isinstance(self.operations[value.producer], fused.OnePassLoss)
         ]
         if objective == "losses" and (learner.updater.takes_mean or not step):
             count = partial(torch.sum, program.loss_axis.scored, 0, True, dtype=torch.float64, out=program.ledger.rows)
             seeds.append(Step(_NETWORK, "backward", count, aside=step))
         self.forward = list(self._forward())
         self.backward = sorted([*seeds, *self._backward()], key=lambda step: step.last)
+        if deferred:
+            self.backward.append(Step(_NETWORK, "backward", deferred.compute))
         self.update, self.average = list(self._update()), list(self._average())
 
     def _owns_its_weights(self, layer: Layer) -> bool:
@@ -91,17 +97,23 @@ class Plan:
         wanted = graph.downstream([*wanted_inputs, *(value for node in learners for value in node.outputs)])
         reached, readers = graph.upstream(self._errors), graph.readers()
         wirings: dict[Node, Wiring] = {}
+        windows: dict[Node, Wiring] = {}  # by the layer norm that fills each
         shared: set[Tensor] = set()  # the errors that several nodes read, so that none may overwrite them
         for stage in reversed(program.stages):
             for node in reversed(stage.nodes):
                 inputs, outputs = ([program.buffers[value] for value in side] for side in (node.inputs, node.outputs))
                 wiring = wirings[node] = Wiring(node, program.context, inputs, outputs, [], [])
+                if node.filled_by:
+                    windows[node.filled_by] = wiring
+                wiring.window = windows.get(node)
                 if node not in reached or (node not in learners and wanted.isdisjoint(node.inputs)):
                     continue
                 parts, *_ = wiring.output_errors = [self._errors[value] for value in node.outputs]  # a loop adds more
                 native = node.layer is None or node.layer.native
                 sole = len(readers[node.outputs[0]]) <= 1 and len(parts) == 1 and node.outputs[0] not in graph.outputs
-                if stage.lags is None and rewrites.is_plain_sum(node):
+                if node.filled_by:
+                    wiring.input_errors = [None]
+                elif stage.lags is None and is_plain_sum(node):
                     wiring.totals, wiring.passes_error = [self._total(node.outputs[0], ())], True
                     shared.update(wiring.totals)
                     wiring.input_errors = [*wiring.totals] * len(node.inputs)
@@ -116,7 +128,9 @@ class Plan:
                         for value in node.inputs
                     ]
         for node, wiring in wirings.items():
-            if wiring.output_errors and not wiring.totals:
+            if node.chain and wiring.output_errors and len(parts := wiring.output_errors[0]) <= 2:
+                wiring.totals, wiring.adds_errors = parts, True
+            elif wiring.output_errors and not wiring.totals:
                 kept = () if node.layer and node.layer.in_place else shared
                 wiring.totals = [self._total(value, kept) for value in node.outputs]
         return wirings
@@ -155,7 +169,7 @@ class Plan:
 
     def _backward(self) -> Iterator[Step]:
         for stage in reversed(self._program.stages):
-            active = {node: self.operations[node] for node in stage.nodes if self.operations[node].errors}
+            active = {node: op for node in stage.nodes if (op := self.operations[node]).wiring.output_errors}
             yield from (step for operation in active.values() for step in operation.turn())
             for node, t in reversed(stage.calls()):
                 if node in active:
@@ -166,7 +180,9 @@ class Plan:
         """The weights that no operation and no layer updates itself."""
         layers, updater = self._program.layers, self._learner.updater
         if updater.needs_whole_gradient:
-            yield Step(_NETWORK, "update", self._learner.begin)
+            yield Step(_NETWORK, "update", self._learner.step)
+        if not isinstance(updater, MomentumUpdater):
+            return
         done = {weight for operation in self.operations.values() for weight in operation.updates}
         done |= {weight for layer in layers.values() if updates_itself(layer) for weight in layer.weights.values()}
         for name, layer in layers.items():

@@ -13,8 +13,8 @@ from ..layers import Axis, Context, Layer, LossLayer, Param
 from ..layers.ledger import Ledger
 from ..ops import bare
 from .axes import assign_axes
-from .flat import Value, flatten, mark_ids, remove_copies, remove_losses
-from .fusions import drop_in_place, fold_activation_gradients, fold_activations
+from .flat import Node, Value, flatten, mark_ids, remove_copies, remove_losses
+from .fusions import drop_in_place, fold_activation_gradients, fold_activations, fold_into_norms
 from .naming import parameter_ids
 from .schedule import look_ahead, schedule
 from .shift import Shift
@@ -63,6 +63,9 @@ class Program:
         self.uses = Counter(weight for layer in self.layers.values() for weight in layer.weights.values())
         if "activation" in fusions:
             fold_activations(graph)
+        if "norm" in fusions:
+            fold_into_norms(graph)
+        if "activation" in fusions:
             fold_activation_gradients(graph)
 
         self.objective = graph.objective()
@@ -75,7 +78,7 @@ class Program:
         readers = graph.readers()
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         self.in_place = drop_in_place(graph) if "dropout" in fusions else {}
-        self.buffers = {v: self._allocate(v, bool(readers[v])) for v in values if v not in self.in_place}
+        self.buffers = {v: self._allocate(v, readers[v]) for v in values if v not in self.in_place}
         self.buffers |= {output: self.buffers[input] for output, input in self.in_place.items()}
         self.shifts = {
             node: Shift(context.run, node.axis, node.shift, self.buffers[node.inputs[0]], self.buffers[node.outputs[0]])
@@ -97,10 +100,13 @@ class Program:
         rows = self.buffers[value].sum(1, dtype=self.context.master_dtype)
         bare.tally(rows, None, None, value.axis.mask, self.ledger.weighted, self._unread_loss)
 
-    def _allocate(self, value: Value, read: bool) -> Tensor:
+    def _allocate(self, value: Value, readers: list[Node]) -> Tensor:
         context, rows = self.context, value.axis.rows
         if value.ids:
             return torch.zeros(rows, 1, dtype=torch.int64, device=context.device)
-        if value.producer and isinstance(value.producer.layer, LossLayer) and not read:
+        ports = [(node.layer, i) for node in readers for i, read in enumerate(node.inputs, 1) if read is value]
+        if not value.producer and ports and all(layer and port in layer.float32_ports for layer, port in ports):
+            return context.zeros(rows, value.width, context.master_dtype)
+        if value.producer and isinstance(value.producer.layer, LossLayer) and not readers:
             return torch.zeros(rows, value.width, dtype=context.master_dtype, device=context.device)
         return context.zeros(rows, value.width)

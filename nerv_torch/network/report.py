@@ -36,12 +36,12 @@ def describe(program: Program, plan: Plan) -> list[str]:
             rows.append((f"loop {'backwards ' * stage.backwards}over {stage.nodes[0].axis.steps} steps:", "", "", ""))
         for node in stage.nodes:
             operation = plan.operations[node]
-            notes = [f"applies {name} with its bias" for name in node.folded] + [operation.note]
+            notes = [f"applies {name}" + " with its bias" * (not node.chain) for name in node.folded] + [operation.note]
             if node.outputs and node.outputs[0] in program.in_place:
                 notes.append("overwrites its input")
-            if plan.backward and not operation.errors:
+            if plan.backward and not operation.wiring.output_errors:
                 notes.append("no backward pass")
-            elif plan.backward and all(error is None for error in operation.wiring.input_errors):
+            elif plan.backward and not node.filled_by and all(error is None for error in operation.wiring.input_errors):
                 notes.append("no input error")
             inputs, outputs = (", ".join(str(value.width) for value in side) for side in (node.inputs, node.outputs))
             if node.outputs and (axis := node.outputs[0].axis) is not node.axis:

@@ -3,6 +3,7 @@
 from ._library import kernel
 
 _TAPS = "int start, int dilation"
+_SEQUENCES = "Tensor number, Tensor begin, Tensor end, float power"
 
 # csrc/axis
 kernel(
@@ -21,21 +22,33 @@ kernel(
 )
 kernel("stack_frames_grad", f"Tensor err, Tensor begin, Tensor end, Tensor? kept, {_TAPS}, Tensor(a!) out")
 kernel("keep_history", "Tensor x, Tensor ends, Tensor(a!) history")
+kernel("pool_frames", f"Tensor x, {_SEQUENCES}, Tensor(a!) pooled")
+kernel("spread_over_frames", f"Tensor pooled, {_SEQUENCES}, Tensor(a!) out")
 
 # csrc/norm
-kernel("layer_norm", "Tensor x, Tensor scale, Tensor bias, float epsilon, Tensor(a!) out, Tensor(b!) saved")
-kernel("layer_norm_grad", "Tensor err, Tensor x, Tensor scale, Tensor saved, Tensor(a!) out")
-kernel("layer_norm_parameter_grads", "Tensor err, Tensor x, Tensor saved, Tensor(a!) by_scale, Tensor(b!) by_bias")
+_STEPS = f"bool relu, float rate, Tensor? state, int salt, Tensor? begin, Tensor? end, {_TAPS}"
+kernel(
+    "layer_norm",
+    f"Tensor x, Tensor scale, Tensor bias, Tensor(a!) saved, {_STEPS}, "
+    "float epsilon, Tensor? residual, Tensor? history, Tensor(b!) out, Tensor(c!)? stacked",
+)
+kernel(
+    "layer_norm_grad",
+    f"Tensor x, Tensor scale, Tensor bias, Tensor saved, {_STEPS}, bool x_is_relu, Tensor? grad, Tensor? more_grad, "
+    "Tensor? stacked_grad, Tensor(a!)? x_grad, Tensor(b!)? residual_grad, Tensor(c!) partial_sums",
+)
 
 # csrc/softmax/smoothing.cpp
 kernel("smooth_labels", "Tensor logits, Tensor labels, Tensor? mask, float share, Tensor(a!) loss, Tensor(b!)? grad")
 
 # csrc/optim
+kernel("parameter_gradients", "Tensor?[] xs, Tensor?[] terms, Tensor(a!)?[] outs, bool tf32")
 kernel(
-    "judge_gradient", "Tensor norm, Tensor guard, Tensor? rows, Tensor clip_norm, Tensor(a!) verdict, Tensor(b!) flag"
+    "judge_gradient",
+    "Tensor gradient, Tensor guard, Tensor? rows, Tensor clip_norm, Tensor(a!) verdict, Tensor(b!) flag",
 )
 kernel(
     "adam_update",
-    "Tensor grad, Tensor(a!) weight, Tensor(b!) mean, Tensor(c!) square, Tensor(d!)? copy, Tensor settings, "
-    "Tensor verdict",
+    "Tensor?[] grads, Tensor(a!)?[] weights, Tensor(b!)?[] means, Tensor(c!)?[] squares, Tensor(d!)?[] copies, "
+    "Tensor settings, Tensor verdict",
 )

@@ -60,7 +60,7 @@ class _Numbers:
 
 
 class Updater:
-    """An update is one call of `begin`, and then one of `apply` for each weight, in any order or side by side.
+    """An update is one call of `step` or, for NERV's rule without clipping, one of `apply` for each weight.
 
     Args:
         rule: gives the structure of the step. `set` takes its numbers.
@@ -69,7 +69,7 @@ class Updater:
         rows: a float64 count of the rows whose losses were summed.
     """
 
-    needs_whole_gradient = True  # whether `begin` reads it, so that no weight can be updated in the backward pass
+    needs_whole_gradient = True  # whether `step` reads it, so that no weight can be updated in the backward pass
     takes_mean = True  # whether it reads `rows`
     can_be_captured = True  # whether a CUDA graph can hold an update
     _started = True  # whether its state exists
@@ -90,14 +90,10 @@ class Updater:
         """Takes the numbers of a rule of the same structure."""
         self._clip_norm.write(rule.clip_norm or math.inf)
 
-    def begin(self, gradient: Tensor) -> None:
-        """Decides from the whole `gradient`, as one vector, how to scale it and whether to step at all."""
+    def step(self, gradient: Tensor) -> None:
+        """Decides how to scale the whole `gradient`, one vector, and whether to step. A subclass then steps."""
         rows, clip_norm = self._rows if self.takes_mean else None, self._clip_norm.tensor
-        norm = torch.linalg.vector_norm(gradient, dim=0, keepdim=True)
-        bare.judge_gradient(norm, self._guard, rows, clip_norm, self._verdict, self.flags[0])
-
-    def apply(self, weight: Trainable) -> None:
-        raise NotImplementedError
+        bare.judge_gradient(gradient, self._guard, rows, clip_norm, self._verdict, self.flags[0])
 
     def state_dict(self) -> dict[str, Tensor]:
         """What it holds besides the weights' `velocity`."""
@@ -140,11 +136,13 @@ class MomentumUpdater(Updater):
         """The `rule` argument of the update kernels. Weights of one rate get the same tensor."""
         return self._coefficients[self._rates[weight.id]].tensor
 
-    def begin(self, gradient: Tensor) -> None:
-        super().begin(gradient)
+    def step(self, gradient: Tensor) -> None:
+        """Only scales the gradient: `apply` follows for each weight."""
+        super().step(gradient)
         gradient.mul_(self._verdict[0])
 
     def apply(self, weight: Trainable) -> None:
+        """Updates one weight. Several calls may run side by side."""
         grad = weight.grad
         if weight.sparse:
             self.apply_rows(weight, torch.arange(len(grad), device=grad.device), grad, weight.row_uses[:, 0] != 0)
@@ -165,7 +163,7 @@ class MomentumUpdater(Updater):
 
 
 class AdamUpdater(Updater):
-    """`torch.optim.Adam` and `AdamW`, with the mean, the clipping and the bf16 copy in the one pass over a weight."""
+    """`torch.optim.Adam` and `AdamW`, with the mean, the clipping and the bf16 copies, in one launch for each rate."""
 
     def __init__(self, rule: Optimizer, weights: Sequence[Trainable], guard: Tensor, rows: Tensor) -> None:
         super().__init__(rule, weights, guard, rows)
@@ -183,14 +181,15 @@ class AdamUpdater(Updater):
         options = self._options
         logs = [-math.log(beta) if beta else math.inf for beta in options["betas"]]
         decay = options["weight_decay"]
+        decays = (0.0, decay) if options["decoupled_weight_decay"] else (decay, 0.0)
         for rate, numbers in self._settings.items():
-            lr = rule.lr * rate
-            penalty, keep = (0.0, 1 - lr * decay) if options["decoupled_weight_decay"] else (decay, 1.0)
-            numbers.write(lr, *logs, options["eps"], penalty, keep)
+            numbers.write(rule.lr * rate, *logs, options["eps"], *decays)
 
-    def apply(self, weight: Trainable) -> None:
-        settings = self._settings[self._rates[weight.id]].tensor
-        bare.adam_update(weight.grad, weight.trans, *self._moments[weight.id], weight.copy, settings, self._verdict)
+    def step(self, gradient: Tensor) -> None:
+        super().step(gradient)
+        for rate, settings in self._settings.items():
+            rows = [(w.grad, w.trans, *self._moments[w.id], w.copy) for w in self._weights if self._rates[w.id] == rate]
+            bare.adam_update(*map(list, zip(*rows, strict=True)), settings.tensor, self._verdict)
 
     def state_dict(self) -> dict[str, Tensor]:
         state = super().state_dict()
@@ -200,7 +199,7 @@ class AdamUpdater(Updater):
 
 
 class TorchUpdater(Updater):
-    """Any other optimiser. It steps on contiguous copies in the parameters' own shapes, which `apply` writes back.
+    """Any other optimiser. It steps on contiguous copies in the parameters' own shapes, and writes them back.
 
     A graph cannot branch, so an optimiser that torch can capture always steps, and a bad step is then undone. For any
     other, and for the first step, which creates the state, the host reads the verdict and so waits for the GPU.
@@ -234,8 +233,8 @@ class TorchUpdater(Updater):
             group["lr"] = group["lr"].fill_(rule.lr * rate) if self._on_device else rule.lr * rate
         self._lr = rule.lr
 
-    def begin(self, gradient: Tensor) -> None:
-        super().begin(gradient)
+    def step(self, gradient: Tensor) -> None:
+        super().step(gradient)
         scale = self._verdict[0]
         torch.eq(scale, scale, out=self._good)
         if not (self.capturable or self._good.item()):
@@ -250,11 +249,10 @@ class TorchUpdater(Updater):
             self._optimizer.step()
         for value, old in before:
             torch.where(self._good, value, old, out=value)
+        for weight, param in zip(self._weights, self._params.values(), strict=True):
+            torch.where(self._good, param.view(weight.trans.shape), weight.trans, out=weight.trans)
+            weight.refresh()
         self._started = True
-
-    def apply(self, weight: Trainable) -> None:
-        torch.where(self._good, self._params[weight.id].view(weight.trans.shape), weight.trans, out=weight.trans)
-        weight.refresh()
 
     def state_dict(self) -> dict[str, Tensor]:
         state = super().state_dict()

@@ -274,7 +274,7 @@ def test_a_bad_batch_is_reported_and_changes_no_weight(device, fault, rule):
 
 
 def test_long_streams_find_their_sequences(device):
-    """Longer than the kernel's 64 segments, with sequences that span many of them and many within one."""
+    """Longer than the kernel's 256 segments, with sequences that span many of them and many within one."""
     net = nt.Network(L.SequencePoolLayer("pool", 1, "sum"), None, 3, 700, device, "fp64")
     reset, lengths = torch.rand(700, 3) < torch.tensor([0.003, 0.5, 0.05]), torch.tensor([700, 333, 641])
     (sizes,) = net.propagate([torch.ones(700, 3)], lengths, reset)

@@ -193,7 +193,8 @@ def test_profiling_leaves_the_optimiser_as_it_was(device):
     rule, nets = RULES["NAdam"], [network(device) for _ in range(2)]
     for _ in range(3):
         inputs, lengths = batch()
-        assert all(time.update > 0 for time in nets[0].profile(inputs, rule, lengths, repeats=1) if time.name == "a")
+        times = {time.name: time for time in nets[0].profile(inputs, rule, lengths, repeats=1)}
+        assert times["<network>"].update > 0
         for net in nets:
             net.train_step(inputs, rule, lengths)
     assert_close(*map(snapshot, nets), rtol=0, atol=0)

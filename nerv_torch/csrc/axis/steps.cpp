@@ -1,6 +1,6 @@
 // The bookkeeping of an axis: which rows of a time-major chunk are valid, and which sequence each belongs to.
 #include "common/operands.h"
-#include "loops/tiles.h"
+#include "loops/jobs.h"
 
 namespace nerv {
 namespace {
@@ -14,6 +14,8 @@ struct MaskSteps {
   double* guard;
   bool counts_sequences;
   Fault fault;
+
+  int64_t tiles() const { return ceil_div(mask.rows * mask.cols, +kTileItems); }
 
   NERV_HD void operator()(int64_t tile, void*) const {
     const int64_t first = tile * kTileItems, left = mask.rows * mask.cols - first;
@@ -36,45 +38,58 @@ struct MaskSteps {
   }
 };
 
-constexpr int kSegments = 64;
+constexpr int kGroup = 16, kSegments = kGroup * kGroup;
 
 // The sequences that start in some of a stream's steps, not counting one at step 0.
 struct Starts {
-  int64_t count, first, last;
+  int count, first, last;
+
+  NERV_HD void append(Starts later) {
+    *this = {count + later.count, count ? first : later.first, later.count ? later.last : last};
+  }
 };
 
-// One tile for each stream, which is cut into segments that are scanned side by side.
+// One tile for each stream. It is cut into segments that are scanned side by side, and merged in groups.
 struct FindSequences {
   View<const int64_t> lengths, advance;
   View<const bool> reset;
   View<int64_t> age, number, begin, end, counts;
 
-  template <class Scratch>
-  NERV_HD void operator()(int64_t b, Scratch* scratch) const {
-    Starts* const starts = reinterpret_cast<Starts*>(scratch);
-    int64_t* const first_begin = reinterpret_cast<int64_t*>(starts + kSegments);
+  struct Scratch {
+    int64_t first_begin;
+    Starts segments[kSegments], groups[kGroup];
+  };
+
+  int64_t tiles() const { return reset.cols; }
+
+  NERV_HD void operator()(int64_t b, void* memory) const {
+    Scratch& scratch = *static_cast<Scratch*>(memory);
     const int64_t steps = reset.rows, length = lengths(b, 0), size = ceil_div(steps, +kSegments);
     const int64_t kept = advance ? advance(b, 0) : length;
     const int segments = int(ceil_div(steps, size));
     const auto stop = [&](int s) { return (s + 1) * size < steps ? (s + 1) * size : steps; };
-    const auto starts_at = [&](int64_t t) { return 0 < t && t < length && reset(t, b); };
+    const auto starts_at = [&](int64_t t) { return reset(t, b) & (0 < t) & (t < length); };
 
-    block_for(segments, [&](int s) {
-      Starts found{0, 0, 0};
-      for (int64_t t = s * size; t < stop(s); ++t) {
-        if (starts_at(t)) found = {found.count + 1, found.count ? found.first : t, t};
-      }
-      starts[s] = found;
-      if (s == 0) *first_begin = reset(0, b) ? 0 : -age(b, 0);
+    block_for(kSegments, [&](int s) {
+      Starts found{};
+      for (int64_t t = s * size; t < stop(s); ++t) found.append({starts_at(t), int(t), int(t)});
+      scratch.segments[s] = found;
+      if (s == 0) scratch.first_begin = reset(0, b) ? 0 : -age(b, 0);
+    });
+    block_for(kGroup, [&](int g) {
+      Starts found{};
+      for (int k = 0; k < kGroup; ++k) found.append(scratch.segments[g * kGroup + k]);
+      scratch.groups[g] = found;
     });
     block_for(segments, [&](int s) {
-      int64_t n = 0, from = *first_begin, to = length;
-      for (int other = 0; other < s; ++other) {
-        if (starts[other].count) n += starts[other].count, from = starts[other].last;
-      }
-      for (int other = segments - 1; other > s; --other) {
-        if (starts[other].count) to = starts[other].first;
-      }
+      const int group = s / kGroup, own = s % kGroup;
+      const Starts* const siblings = scratch.segments + group * kGroup;
+      Starts before{}, after{};
+      for (int g = 0; g < group; ++g) before.append(scratch.groups[g]);
+      for (int k = 0; k < own; ++k) before.append(siblings[k]);
+      for (int k = own + 1; k < kGroup; ++k) after.append(siblings[k]);
+      for (int g = group + 1; g < kGroup; ++g) after.append(scratch.groups[g]);
+      int64_t n = before.count, from = n ? before.last : scratch.first_begin, to = after.count ? after.first : length;
       for (int64_t t = s * size; t < stop(s); ++t) {
         if (starts_at(t)) ++n, from = t;
         number(t, b) = n, begin(t, b) = t < length ? from : 0;
@@ -105,13 +120,13 @@ void mask_steps(const OptionalTensor& given_lengths, const OptionalTensor& given
       guard.data<double>(),
       counts_sequences,
       counts_sequences ? Fault("a stream has more sequences than max_sequences: the count") : Fault("length")};
-  for_tiles(op, ceil_div(shape.rows * shape.cols, +kTileItems));
+  for_jobs<MaskSteps>({op});
 }
 
 void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTensor& advance, const Tensor& age,
                     const Tensor& number, const Tensor& begin, const Tensor& end, const Tensor& counts) {
   const Shape shape = matrix_shape("reset", reset), column{shape.cols, 1};
-  NERV_CHECK(shape.rows > 0, "there are no steps in ", reset);
+  NERV_CHECK(0 < shape.rows && shape.rows <= INT32_MAX, "expected 1 to 2^31 - 1 steps, got ", reset);
   const FindSequences op{every_col<int64_t>("lengths", lengths, column),
                          every_col<int64_t>("advance", advance, column),
                          reset.view<const bool>(),
@@ -120,7 +135,7 @@ void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTe
                          matrix<int64_t>("begin", begin, shape),
                          matrix<int64_t>("end", end, shape),
                          matrix<int64_t>("counts", counts, column)};
-  for_tiles(op, shape.cols, (kSegments + 1) * sizeof(Starts));
+  for_jobs<FindSequences>({op}, sizeof(FindSequences::Scratch));
 }
 
 }  // namespace

@@ -1,31 +1,10 @@
-// Frames side by side, from time-major streams that hold several sequences each: the im2col of a TDNN.
-//
-// Block j of the row centred on step t is step t + start + j * dilation of the same sequence. `begin` and `end` give
-// each row's sequence in steps, and are equal in the padding. Steps before 0 are in the history of the last chunk.
-#include "common/operands.h"
+// Frames side by side: the im2col of a TDNN, its gradient, and the history that it keeps between chunks.
+#include "axis/taps.h"
 #include "loops/gather.h"
-#include "loops/tiles.h"
+#include "loops/jobs.h"
 
 namespace nerv {
 namespace {
-
-struct Place {
-  int64_t t, b, begin, end;
-};
-
-struct Taps {
-  View<const int64_t> begin, end;  // [steps, streams]
-  int64_t start, dilation, count;
-
-  NERV_HD Place place(int64_t row) const {
-    if (row < 0 || row >= begin.rows * begin.cols) return {0, 0, 0, 0};
-    const int64_t t = row / begin.cols, b = row % begin.cols, to = end(t, b);
-    return {t, b, begin(t, b), to < begin.rows ? to : begin.rows};
-  }
-  NERV_HD int64_t row_at(int64_t t, int64_t b) const { return t * begin.cols + b; }
-  NERV_HD int64_t before() const { return start < 0 ? -start : 0; }
-  int64_t after() const { return std::max<int64_t>(start + (count - 1) * dilation, 0); }
-};
 
 template <class T>
 struct StackFrames : GatherOp {
@@ -37,7 +16,7 @@ struct StackFrames : GatherOp {
 
   NERV_HD Span<T> run(Place at, int64_t j) const {
     if (at.t >= at.end) return Span<T>::zeros();
-    const int64_t q = at.t + taps.start + j * taps.dilation, first = history || at.begin > 0 ? at.begin : 0;
+    const int64_t q = at.t + taps.offset(j), first = history || at.begin > 0 ? at.begin : 0;
     if (q < first || q >= at.end) {
       const int64_t beyond = taps.before() + q - (q < first ? first : at.end);
       return table && beyond >= 0 ? Span<T>::of(table.row(beyond)) : Span<T>::zeros();
@@ -59,8 +38,8 @@ struct StackFramesGrad : LaneGatherOp {
   NERV_HD Lanes<A, N> elements(const Place& at, int64_t i) const {
     Lanes<A, N> sum = all_lanes<N>(A(0));
     for (int64_t j = 0; j < taps.count; ++j) {
-      const int64_t centre = at.t - taps.start - j * taps.dilation;
-      if (centre < 0 || centre < at.begin || centre >= at.end) continue;
+      const int64_t centre = at.t - taps.offset(j);
+      if (!at.holds(centre)) continue;
       const int64_t row = kept ? kept(taps.row_at(centre, at.b), 0) : taps.row_at(centre, at.b);
       if (row < 0 || row >= err.rows) continue;
       const auto term = read<N>(err.row(row) + j * width + i);
@@ -77,6 +56,8 @@ struct KeepHistory {
   View<const int64_t> ends;
   View<T> history;
 
+  int64_t tiles() const { return ceil_div(ends.rows * x.cols, +kTileItems); }
+
   NERV_HD void operator()(int64_t tile, void*) const {
     const int64_t streams = ends.rows, depth = history.rows / streams;
     const int64_t first = tile * kTileItems, left = streams * x.cols - first;
@@ -90,15 +71,6 @@ struct KeepHistory {
     });
   }
 };
-
-Taps checked_taps(const Tensor& begin, const Tensor& end, int64_t start, int64_t dilation, const Tensor& frames,
-                  const Tensor& stacked) {
-  const Shape chunk = matrix_shape("begin", begin), shape = matrix_shape("frames", frames);
-  const int64_t width = matrix_shape("stacked", stacked).cols;
-  NERV_CHECK(shape.rows == chunk.rows * chunk.cols && shape.cols > 0 && width % shape.cols == 0 && dilation > 0,
-             "cannot stack ", frames, " of the chunk ", begin, " into ", stacked, " with the dilation ", dilation);
-  return {begin.view<const int64_t>(), matrix<const int64_t>("end", end, chunk), start, dilation, width / shape.cols};
-}
 
 void stack_frames(const Tensor& x, const Tensor& begin, const Tensor& end, const OptionalTensor& centres, int64_t start,
                   int64_t dilation, const OptionalTensor& history, const OptionalTensor& table, const Tensor& out) {
@@ -142,7 +114,7 @@ void keep_history(const Tensor& x, const Tensor& ends, const Tensor& history) {
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
     const KeepHistory<T> op{x.view<const T>(), every_col<int64_t>("ends", ends, {streams, 1}), history.view<T>()};
-    for_tiles(op, ceil_div(streams * shape.cols, +kTileItems));
+    for_jobs<KeepHistory<T>>({op});
   });
 }
 

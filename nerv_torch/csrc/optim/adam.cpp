@@ -1,105 +1,105 @@
-// Updates that see the whole gradient first. Their numbers live on the device, so a captured graph follows them.
+// torch.optim.Adam and AdamW for many weights in one launch, with the gradient's scaling and the bfloat16 copies.
 #include "common/logarithm.h"
-#include "common/operands.h"
-#include "loops/map.h"
-#include "loops/tiles.h"
+#include "loops/jobs.h"
+#include "optim/verdict.h"
 
 namespace nerv {
 namespace {
 
-// The elements of `verdict`, a float64 vector.
-enum Verdict {
-  kScale,  // what the gradient is multiplied by; NaN in a step that must change nothing
-  kSteps,  // how many steps have been taken, this one included
-  kVerdictSize,
-};
-
-NERV_HD bool finite(double x) { return x - x == 0; }
-
-struct JudgeGradient {
-  Cells norm;
-  View<const double> guard;
-  const double *rows, *clip_norm;
-  double *verdict, *flag;
-
-  NERV_HD void operator()(int64_t, void*) const {
-    block_for(1, [&](int) {
-      bool good_loss = true;
-      for (int64_t i = 0; i < guard.rows; ++i) good_loss &= finite(guard(i, 0));
-      const double divisor = rows && *rows > 1 ? *rows : 1, length = norm.get<double>(0) / divisor;
-      const double shrink = *clip_norm / (length + 1e-6);  // as in torch.nn.utils.clip_grad_norm_
-      const bool good = good_loss && finite(length);
-      if (good_loss && !good) *flag = 1;
-      verdict[kScale] = good ? (shrink < 1 ? shrink : 1) / divisor : not_a_number<double>();
-      verdict[kSteps] += good;
-    });
-  }
-};
-
 // The elements of `settings`, a float64 vector. The betas are given as -log(beta), so beta^n is one `decay`.
-enum Setting { kRate, kLogBeta1, kLogBeta2, kEpsilon, kPenalty, kKeep, kSettings };
+// kPenalty is Adam's weight decay, which joins the gradient, and kDecay is AdamW's.
+enum Setting { kRate, kLogBeta1, kLogBeta2, kEpsilon, kPenalty, kDecay, kSettings };
 
 template <class A>
 struct Adam {
-  const double *settings, *verdict;
-  A scale, step, root_correction, fresh1, fresh2, epsilon, penalty, keep;
+  A scale, epsilon, penalty, keep, fresh1, fresh2, step, root_correction;
 
-  NERV_HD void prepare() {
+  NERV_HD Adam(const double* settings, const double* verdict) {
     const A steps = verdict[kSteps], log1 = settings[kLogBeta1], log2 = settings[kLogBeta2];
-    scale = verdict[kScale], epsilon = settings[kEpsilon], penalty = settings[kPenalty], keep = settings[kKeep];
+    scale = verdict[kScale], epsilon = settings[kEpsilon], penalty = settings[kPenalty];
+    keep = 1 - settings[kRate] * settings[kDecay];
     fresh1 = decay(log1).gone, fresh2 = decay(log2).gone;
     step = A(settings[kRate]) / decay(steps * log1).gone;
     root_correction = 1 / sqrt(decay(steps * log2).gone);
   }
 
-  NERV_HD std::array<A, 4> operator()(A grad, A weight, A mean, A square) const {
+  NERV_HD bool skips() const { return scale != scale; }
+
+  NERV_HD void apply(A grad, A& weight, A& mean, A& square) const {
     const A g = grad * scale + penalty * weight;
-    const A m = mean + fresh1 * (g - mean), v = square + fresh2 * (g * g - square);
-    const A w = weight * keep - step * m / (sqrt(v) * root_correction + epsilon);
-    const bool active = scale == scale;
-    return {active ? w : weight, active ? m : mean, active ? v : square, active ? w : weight};
+    mean += fresh1 * (g - mean), square += fresh2 * (g * g - square);
+    weight = weight * keep - step * mean / (sqrt(square) * root_correction + epsilon);
   }
 };
 
-double* numbers(const char* name, const Tensor& tensor, int64_t count) {
-  NERV_CHECK(!tensor || (tensor.numel() == count && tensor.is_contiguous()), name, " must be ", count,
-             " contiguous numbers, got ", tensor);
-  return tensor.data<double>();
-}
+template <class A>
+struct AdamJob {
+  static constexpr int N = kItemLanes<A>, kItemsPerThread = 2;
+  ItemGrid<N, kItemsPerThread> grid;
+  const double *settings, *verdict;
+  const A* grad;
+  A *weight, *mean, *square;  // all four have the same strides
+  BFloat16* copy;
+  int64_t stride, copy_stride;
 
-// From the norm of the summed gradient, finds the factor that makes it a mean over `rows` and clips it. A step is
-// skipped if a value of `guard` is not finite. So is one whose norm is not, and that sets `flag`.
-void judge_gradient(const Tensor& norm, const Tensor& guard, const OptionalTensor& rows, const Tensor& clip_norm,
-                    const Tensor& verdict, const Tensor& flag) {
-  const JudgeGradient op{column_cells("norm", norm, 1),
-                         every_col<double>("guard", guard, {guard.numel(), 1}),
-                         numbers("rows", rows, 1),
-                         numbers("clip_norm", clip_norm, 1),
-                         numbers("verdict", verdict, kVerdictSize),
-                         numbers("flag", flag, 1)};
-  for_tiles(op, 1);
-}
+  int64_t tiles() const { return grid.tiles(); }
 
-// torch.optim.Adam and AdamW, with the gradient's scaling and the bfloat16 copy in the same pass.
-void adam_update(const Tensor& grad, const Tensor& weight, const Tensor& mean, const Tensor& square,
-                 const OptionalTensor& copy, const Tensor& settings, const Tensor& verdict) {
-  const Shape shape = matrix_shape("weight", weight);
-  check_apart(weight, {&grad, &mean, &square, &copy});
-  check_apart(mean, {&grad, &square, &copy});
-  check_apart(square, {&grad, &copy});
-  dispatch<float, double>(weight, [&](auto type) {
-    using T = typename decltype(type)::type;
-    const View<T> w = weight.view<T>(), m = matrix<T>("mean", mean, shape), v = matrix<T>("square", square, shape);
-    Adam<T> adam{};
-    adam.settings = numbers("settings", settings, kSettings), adam.verdict = numbers("verdict", verdict, kVerdictSize);
-    map(adam, list(w, m, v, matrix<BFloat16>("copy", copy, shape)), matrix<const T>("grad", grad, shape),
-        View<const T>(w), View<const T>(m), View<const T>(v));
+  NERV_HD void operator()(int64_t tile, void*) const {
+    const Adam<A> adam(settings, verdict);
+    block_for(adam.skips() ? 0 : grid.items(tile), [&](int number) {
+      const auto item = grid.item(tile, number);
+      const int64_t at = item.row * stride + item.col;
+      const auto g = read<N>(grad + at, item.count), old_w = read<N>(weight + at, item.count);
+      const auto old_m = read<N>(mean + at, item.count), old_v = read<N>(square + at, item.count);
+      Lanes<A, N> w, m, v;
+      each_lane<N>([&](int k) {
+        w.at[k] = old_w[k], m.at[k] = old_m[k], v.at[k] = old_v[k];
+        adam.apply(g[k], w.at[k], m.at[k], v.at[k]);
+      });
+      write(weight + at, w, item.count), write(mean + at, m, item.count), write(square + at, v, item.count);
+      if constexpr (std::is_same_v<A, float>) {
+        if (copy) write(copy + item.row * copy_stride + item.col, w, item.count);
+      }
+    });
+  }
+};
+
+void adam_update(const TensorList& grads, const TensorList& weights, const TensorList& means, const TensorList& squares,
+                 const TensorList& copies, const Tensor& settings, const Tensor& verdict) {
+  for (const TensorList* list : {&grads, &means, &squares, &copies})
+    NERV_CHECK(list->size() == weights.size(), "there are ", weights.size(), " weights, but a list of ", list->size());
+  if (weights.empty()) return;
+  dispatch<float, double>(weights[0], [&](auto type) {
+    using A = typename decltype(type)::type;
+    std::vector<AdamJob<A>> jobs;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const Shape shape = matrix_shape("weight", weights[i]);
+      const int64_t stride = weights[i].stride(0);
+      const auto data = [&](const char* name, const Tensor& tensor) {
+        const View<A> m = matrix<A>(name, tensor, shape);
+        NERV_CHECK(tensor && m.col_stride == 1 && (m.rows <= 1 || m.row_stride == stride), name,
+                   " needs its weight's layout");
+        return m.data;
+      };
+      const auto copy = matrix<BFloat16>("copy", copies[i], shape);
+      NERV_CHECK(!copy || (copy.col_stride == 1 && sizeof(A) == 4), "a copy has contiguous rows and a float32 weight");
+      jobs.push_back({{shape.rows, shape.cols},
+                      numbers("settings", settings, kSettings),
+                      numbers("verdict", verdict, kVerdictSize),
+                      data("grad", grads[i]),
+                      data("weight", weights[i]),
+                      data("mean", means[i]),
+                      data("square", squares[i]),
+                      copy.data,
+                      stride,
+                      copy.row_stride});
+    }
+    for_jobs(jobs);
   });
 }
 
 }  // namespace
 
-NERV_OP(judge_gradient);
 NERV_OP(adam_update);
 
 }  // namespace nerv
