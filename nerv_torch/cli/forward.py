@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,15 +14,19 @@ from typing import Any
 import click
 
 from ..data import DataError, TableReader
+from ..data.tagged import WordIds
 from ..devices import memory_note
 from ..infer.predictor import OUTPUTS, Output, Predictor
 from ..io import KaldiWriter, read_features
+from ..io.conll import read_conll
 from ..io.data_folder import find_tables
 from ..io.kaldi import Commands
 from ..io.source import Array
-from ..io.streams import protect_inputs
+from ..io.streams import create_file, protect_inputs
 from ..layers import PRECISIONS
+from ..layers.trellis import SequenceLossLayer
 from ..model import load_model, storage
+from ..model.heads import main_head
 from ..model.kaldi_folder import PREPARED_FEATURES
 from ..train.display import Display
 from . import options
@@ -29,7 +36,7 @@ from . import options
 @click.argument("model", type=click.Path(exists=True))
 @click.argument("input")
 @click.argument("wspecifier")
-@click.option("--output", type=click.Choice(OUTPUTS), default="loglikes", show_default=True)
+@click.option("--output", type=click.Choice(OUTPUTS), help="[default: loglikes, or the path of a ctc or crf model]")
 @options.transform
 @options.counts
 @options.recipe
@@ -45,7 +52,7 @@ def forward(
     model: str,
     input: str,
     wspecifier: str,
-    output: Output,
+    output: Output | None,
     feature_transform: str | None,
     class_frame_counts: str | None,
     recipe: str | None,
@@ -58,15 +65,24 @@ def forward(
     """Write a model's output for each utterance.
 
     MODEL is a run's folder, a model file, a .nerv file or a Kaldi nnet1 model. INPUT is a Kaldi data folder, an
-    rspecifier or htk:SCRIPT.
+    rspecifier or htk:SCRIPT. A tagger takes conll:FILE, and writes a file, or -, with its tags as one more column.
     """
     if recipe and (Path(model).is_dir() or storage.is_container(model)):
         raise ValueError(f"{model} holds its own wiring and transforms, so it takes no --recipe")
     loaded = load_model(model, recipe, feature_transform, class_frame_counts, prepared=prepared)
+    has_paths = loaded.tags or isinstance(main_head(loaded.build()).loss, SequenceLossLayer)
+    output = output or ("path" if has_paths else "loglikes")
     predictor = _Predictor(loaded, output, device=device or "auto", precision=precision)
-    commands: Any = "all" if allow_scp_commands else "specifier"
-    utterances, frames = _write_outputs(predictor, input, wspecifier, commands=commands, **tables)
-    click.echo(f"wrote {output} for {utterances:,} utterances, {frames:,} frames", err=True)
+    if input.startswith("conll:"):
+        if not loaded.tags or output != "path":
+            raise ValueError("a CoNLL file needs a model that was trained on one, and --output path")
+        utterances, rows = _write_tags(predictor, input.removeprefix("conll:"), wspecifier)
+    else:
+        commands: Any = "all" if allow_scp_commands else "specifier"
+        utterances, rows = _write_outputs(predictor, input, wspecifier, commands=commands, **tables)
+    click.echo(
+        f"wrote {output} for {utterances:,} utterances, {rows:,} {'ids' if output == 'path' else 'frames'}", err=True
+    )
 
 
 class _Predictor(Predictor):
@@ -149,6 +165,24 @@ def _write_outputs(
         if not count:
             raise DataError(f"{source} holds no utterances")
     return count, frames
+
+
+def _write_tags(predictor: Predictor, source: str, destination: str) -> tuple[int, int]:
+    """Writes each word's line with its tag after it, as conlleval reads them. Returns how many sentences and words."""
+    model, count, words = predictor.model, 0, 0
+    ids, names = WordIds(model.vocabulary or ()), model.tags or ()
+    read, written = itertools.tee(read_conll(source, model.word_column, tagged=False))
+    paths = predictor.map((f"{source}:{sentence.line}", ids(sentence.words)) for sentence in read)
+    with contextlib.nullcontext(sys.stdout.buffer) if destination == "-" else create_file(destination) as file:
+        for (_, path), sentence in zip(paths, written, strict=True):
+            for line, tag in zip(sentence.lines, path, strict=True):
+                separator = "\t" if "\t" in line else " "
+                file.write(f"{line}{separator}{names[tag]}\n".encode())
+            file.write(b"\n")
+            count, words = count + 1, words + len(path)
+        if not count:
+            raise DataError(f"{source} holds no sentences")
+    return count, words
 
 
 def _joined(reader: TableReader, needs_speaker: bool) -> Iterator[Sequence[Any]]:

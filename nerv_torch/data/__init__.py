@@ -10,6 +10,7 @@ from .seq_buffer import SeqBuffer
 from .survey import CorpusError, Survey, survey
 from .table import Table
 from .table_reader import TableReader
+from .tagged import ConllReader
 from .text import TextReader, build_vocabulary
 from .transforms import Activation, Affine, Cmvn, Deltas, Normalize, Rearrange, Splice, Transform
 
@@ -20,6 +21,7 @@ __all__ = [
     "BucketBuffer",
     "Buffer",
     "Cmvn",
+    "ConllReader",
     "CorpusError",
     "DataError",
     "DatasetReader",

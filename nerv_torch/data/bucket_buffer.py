@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     batch_size: int
     chunk_size: int
     max_sequences: int | None = None
+    max_tokens: int | None = None
 
 
 def bucket_sizes(steps: Array) -> list[int]:
@@ -42,7 +43,7 @@ def bucket_sizes(steps: Array) -> list[int]:
 class BucketBuffer:
     """A `SeqBuffer` of whole utterances for each of `shapes`, with their batches shuffled together.
 
-    An utterance goes to the shortest shape that holds it. `options` are those of `SeqBuffer`.
+    An utterance goes to the shortest shape that holds it. `options` are those of `kind`, the buffers' class.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class BucketBuffer:
         transforms: Mapping[str, Pipeline] | None = None,
         *,
         shapes: Sequence[Shape],
+        kind: type[SeqBuffer] = SeqBuffer,
         **options: Any,
     ) -> None:
         shapes = sorted(shapes, key=lambda shape: shape.chunk_size)
@@ -59,7 +61,7 @@ class BucketBuffer:
         if buckets.max(initial=0) == len(shapes):
             raise UtteranceError(reader.keys[int(steps.argmax())], f"its {steps.max()} steps fit none of {shapes}")
         self.buffers = [
-            SeqBuffer(reader.subset(members), transforms, whole=True, **shape._asdict(), **options)
+            kind(reader.subset(members), transforms, whole=True, **shape._asdict(), **options)
             for bucket, shape in enumerate(shapes)
             if len(members := np.flatnonzero((buckets == bucket) & (reader.lengths > 0)))
         ]

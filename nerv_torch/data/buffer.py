@@ -23,7 +23,7 @@ _Name = tuple[str, str]  # of an array in a pool: its part and its slot, or "bat
 class Batch(NamedTuple):
     """Padding holds copies of real frames."""
 
-    slots: dict[str, torch.Tensor]  # [B, ...] from a FrmBuffer, [T, B, ...] or [S, B, ...] from a SeqBuffer
+    slots: dict[str, torch.Tensor]  # [B, ...] from a FrmBuffer, [T, B, ...], [S, B, ...] or [L, S * B] from a SeqBuffer
     lengths: torch.Tensor | None  # int64 [B]: each stream's valid steps; None for a FrmBuffer's full batch
     reset: torch.Tensor | None  # bool [T, B]: the first step of an utterance
     mask: torch.Tensor | None  # bool [T, B]: the steps that have a target; None without a target delay
@@ -60,6 +60,8 @@ class Buffer(abc.ABC):
     transforms, other than the first.
     """
 
+    max_tokens = 0  # the room for a transcript, in a buffer that can hold one
+
     def __init__(
         self,
         reader: Reader,
@@ -93,7 +95,9 @@ class Buffer(abc.ABC):
         self.targets = [slot for slot in list(sample)[1:] if slot not in transforms] if targets is None else targets
         if absent := [slot for slot in (*transforms, *self.targets) if slot not in sample]:
             raise DataError(f"the reader has the slots {list(sample)}, and no {absent[0]!r}")
-        self._per_utterance = set(reader.per_utterance)
+        if reader.token_slots and not self.max_tokens:
+            raise DataError("transcripts need whole utterances, as from a SeqBuffer with whole=True")
+        self._per_utterance, self._token_slots = set(reader.per_utterance), set(reader.token_slots)
         self._shapes = {slot: values.shape[1:] for slot, values in sample.items()}
         self._real = {  # the other slots hold integers, and are gathered on the host
             slot: transforms.get(slot, Pipeline()).split()
@@ -131,6 +135,8 @@ class Buffer(abc.ABC):
         if shapes != self._shapes or frame_count(slots) != self._lengths[index]:
             expected = f"{self._lengths[index]} frames of {self._shapes}"
             raise UtteranceError(self.reader.keys[index], f"expected {expected}, not {frame_count(slots)} of {shapes}")
+        if (count := self.reader.token_count(slots)) > self.max_tokens:
+            raise UtteranceError(self.reader.keys[index], f"expected up to {self.max_tokens} tokens, not {count}")
         for slot, values in slots.items():
             if slot in self._real:
                 slots[slot] = self._real[slot][0].read(self.reader, index, slot, values)
@@ -144,7 +150,7 @@ class Buffer(abc.ABC):
         starts = np.maximum(plan.starts - margin, 0)
         ends = np.minimum(plan.ends + margin, self._lengths[plan.utterances])
         edges = np.concatenate([[0], np.cumsum(ends - starts)])
-        stored: dict[str, Array] = {}
+        stored = {slot: np.full((len(starts), self.max_tokens), -1) for slot in self._token_slots}
         continuing = set(plan.utterances[plan.ends < self._lengths[plan.utterances]].tolist())
         pieces = np.stack([plan.utterances, starts, ends, edges[:-1]], axis=1).tolist()
         for piece, (index, start, end, at) in enumerate(pieces):
@@ -158,6 +164,8 @@ class Buffer(abc.ABC):
                     stored[slot] = np.empty((count, *values.shape[1:]), kind)
                 if slot in self._per_utterance:
                     stored[slot][piece] = values[0]
+                elif slot in self._token_slots:
+                    stored[slot][piece, : len(values)] = values
                 else:
                     stored[slot][at : at + end - start] = values[start:end]
         for index in unfinished.keys() - continuing:
@@ -166,6 +174,11 @@ class Buffer(abc.ABC):
         arrays = {("batch", name): values for name, values in plan.fields.items()}
         origins = (edges[:-1] - starts)[plan.pieces]
         for slot, values in stored.items():
+            if slot in self._token_slots:
+                assert plan.sequences is not None
+                values[-1] = -1  # the piece that pads
+                arrays["ids", slot] = values[plan.sequences.reshape(len(plan.counts), -1)].swapaxes(1, 2)
+                continue
             if slot in self._per_utterance:
                 rows = first = last = plan.pieces if plan.sequences is None else plan.sequences
             else:

@@ -26,7 +26,7 @@ class DatasetReader(Reader):
     its length, and must make no CUDA calls. Any other iterable is read once, now, into a temporary file.
     Keys come from `keys`, a mapping of utterances, or an iterable of tuples that start with a string; other strings
     in an utterance are not slots. `speakers` has one name for each utterance. The slots in `per_utterance` hold one
-    vector or one class id.
+    vector or one class id, and those in `token_slots` a transcript's ids.
     """
 
     def __init__(
@@ -37,8 +37,9 @@ class DatasetReader(Reader):
         keys: Sequence[str] | None = None,
         speakers: Sequence[str] | None = None,
         per_utterance: Sequence[str] = (),
+        token_slots: Sequence[str] = (),
     ) -> None:
-        self._slots, self.per_utterance = slots, tuple(per_utterance)
+        self._slots, self.per_utterance, self.token_slots = slots, tuple(per_utterance), tuple(token_slots)
         self._spool = None
         if isinstance(dataset, Mapping):
             keys, dataset = keys or [str(key) for key in dataset], list(dataset.values())

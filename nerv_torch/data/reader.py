@@ -44,6 +44,14 @@ def one_row(key: str, slot: str, values: Array) -> Array:
     return values.reshape(1, -1)
 
 
+def _transcript(key: str, slot: str, values: Array) -> Array:
+    if not values.size:
+        return np.empty(0, np.int64)
+    if values.ndim != 1 or values.dtype.kind not in "iu":
+        raise UtteranceError(key, f"{slot!r} is {values.dtype} {values.shape}, not a vector of token ids")
+    return values
+
+
 def _has_one_row(slots: Slots) -> bool:
     """Whether a slot looks like one vector, which has become a column, or like one label."""
     return any(len(values) == 1 or values.shape[1:] == (1,) for values in slots.values())
@@ -61,6 +69,7 @@ class Reader(abc.ABC):
     """Utterances by index. Each maps a slot's name to a `frames x width` matrix, or to one integer a frame.
 
     The slots in `per_utterance` are on the sequence axis instead: each is one row, or one integer, as `[1, ...]`.
+    Those in `token_slots` are transcripts: integers, with a length of their own.
 
     A subclass sets `keys` and defines `load`. Buffers call `load` from a background thread.
     """
@@ -68,6 +77,7 @@ class Reader(abc.ABC):
     keys: Sequence[str]
     speakers: Mapping[str, str] | None = None  # by key
     per_utterance: Collection[str] = ()
+    token_slots: Collection[str] = ()
     notes: Sequence[str] = ()  # what the user should know, though it stops nothing
 
     @abc.abstractmethod
@@ -85,6 +95,9 @@ class Reader(abc.ABC):
             if slot in self.per_utterance:
                 rows[slot] = one_row(key, slot, values)
                 continue
+            if slot in self.token_slots:
+                rows[slot] = _transcript(key, slot, values)
+                continue
             if values.ndim not in (1, 2) or values.dtype.kind not in "fiub":
                 raise UtteranceError(key, f"{slot!r} is {values.dtype} {values.shape}, not frames x width numbers")
             slots[slot] = values[:, None] if values.ndim == 1 and values.dtype.kind == "f" else values
@@ -101,6 +114,17 @@ class Reader(abc.ABC):
     def lengths(self) -> Array:
         """Each utterance's frames. Found by one pass over the data, unless `survey` has made it."""
         return np.fromiter(map(frame_count, self), np.int64, len(self))
+
+    @functools.cached_property
+    def token_lengths(self) -> Array:
+        """Each utterance's tokens, in the longest of its `token_slots`. Found as `lengths` is."""
+        if not self.token_slots:
+            return np.zeros(len(self), np.int64)
+        return np.fromiter(map(self.token_count, self), np.int64, len(self))
+
+    def token_count(self, slots: Slots) -> int:
+        """The length of the longest transcript among one utterance's slots."""
+        return max((len(slots[slot]) for slot in self.token_slots if slot in slots), default=0)
 
     @property
     def weights(self) -> Array:
@@ -148,6 +172,14 @@ class Reader(abc.ABC):
     def subset(self, indices: Iterable[int]) -> Reader:
         return _Subset(self, [int(index) for index in indices])
 
+    def with_tokens(self, slots: Collection[str]) -> Reader:
+        """The same utterances, in which `slots` are transcripts too."""
+        if set(slots) <= set(self.token_slots):
+            return self
+        view = MixedReader([self])
+        view.token_slots = (*self.token_slots, *slots)
+        return view
+
     def hold_out(self, fraction: float = 0.1, seed: int = 0) -> tuple[Reader, Reader]:
         """Training and validation parts. The second has `fraction` of the speakers, whole, and at least one."""
         if not 0 < fraction < 1:
@@ -191,9 +223,9 @@ class _Subset(_View):
     def __init__(self, reader: Reader, indices: list[int]) -> None:
         self._reader, self._indices = reader, indices
         self.keys = [reader.keys[index] for index in indices]
-        self.notes, self.per_utterance = reader.notes, reader.per_utterance
-        if "lengths" in vars(reader):
-            self.lengths = reader.lengths[indices]
+        self.notes, self.per_utterance, self.token_slots = reader.notes, reader.per_utterance, reader.token_slots
+        for known in vars(reader).keys() & {"lengths", "token_lengths"}:
+            setattr(self, known, getattr(reader, known)[indices])
 
     def _origin(self, index: int) -> tuple[Reader, int]:
         return self._reader, self._indices[index]
@@ -214,9 +246,10 @@ class MixedReader(_View):
         self._weights = [1.0] * len(readers) if weights is None else list(weights)
         if not readers or len(self._weights) != len(readers) or not all(0 < w < np.inf for w in self._weights):
             raise ValueError(f"expected a positive weight for each of one or more readers, not {self._weights}")
-        self.per_utterance = readers[0].per_utterance
-        if any(set(reader.per_utterance) != set(self.per_utterance) for reader in readers):
-            raise ValueError("readers that are mixed must have the same per_utterance slots")
+        self.per_utterance, self.token_slots = readers[0].per_utterance, readers[0].token_slots
+        for kind in "per_utterance", "token_slots":
+            if any(set(getattr(reader, kind)) != set(getattr(self, kind)) for reader in readers):
+                raise ValueError(f"readers that are mixed must have the same {kind.removesuffix('_slots')} slots")
         self._starts = [0, *itertools.accumulate(map(len, readers))]
         self.keys = [key for reader in readers for key in reader.keys]
         self.notes = [note for reader in readers for note in reader.notes]

@@ -75,6 +75,7 @@ class SeqBuffer(Buffer):
 
     A slot in the reader's `per_utterance` is `[max_sequences, B, ...]`: row `s` is for each stream's sequence number
     `s` in the chunk. `max_sequences` defaults to the most that can occur. With `whole`, a lower one is kept to.
+    A slot in its `token_slots` needs `whole`, and is `[max_tokens, max_sequences * B]`, with -1 after each transcript.
     """
 
     def __init__(
@@ -87,8 +88,11 @@ class SeqBuffer(Buffer):
         whole: bool = False,
         fill: bool = False,
         max_sequences: int | None = None,
+        max_tokens: int | None = None,
         **options: Any,
     ) -> None:
+        if whole and isinstance(reader, Reader):
+            self.max_tokens = max_tokens or int(reader.token_lengths.max(initial=1))
         super().__init__(reader, transforms, **options)
         if not isinstance(target_delay, int) or target_delay < 0:
             raise ValueError(f"target_delay must be a whole number from 0, not {target_delay!r}")
@@ -154,7 +158,7 @@ class SeqBuffer(Buffer):
         mask = chunked(valid & (position >= self.target_delay))
         fields = {"lengths": chunked(valid).sum(1), "reset": chunked(valid & (position == 0))}
         sequences = None
-        if self._per_utterance:
+        if self._per_utterance or self._token_slots:
             sequences = np.full((len(mask), self.max_sequences, self.batch_size), len(utterances) - 1)
             firsts = fields["reset"].copy()
             firsts[:, 0] = chunked(valid)[:, 0]

@@ -44,12 +44,12 @@ def _dims(slots: Slots) -> dict[str, int]:
     return {slot: values.shape[1] if values.ndim == 2 else 0 for slot, values in slots.items()}
 
 
-def _fault(slot: str, values: Array, classes: int | None) -> str | None:
+def _fault(slot: str, values: Array, classes: int | None, unit: str) -> str | None:
     if values.dtype.kind != "f":
         if values.min(initial=0) < 0 or (classes is not None and values.max(initial=0) >= classes):
             at = tuple(np.argwhere((values < 0) | (values >= (classes or np.inf)))[0])
             bounds = "negative" if classes is None else f"outside 0 to {classes - 1}"
-            return f"label {values[at]} at frame {at[0]} of {slot!r} is {bounds}"
+            return f"label {values[at]} at {unit} {at[0]} of {slot!r} is {bounds}"
     elif not (finite := np.isfinite(values)).all():
         frame, column = np.argwhere(~finite)[0]
         return f"{slot!r} has the non-finite value {values[frame, column]} at frame {frame}, column {column}"
@@ -67,17 +67,18 @@ def survey(
     *,
     skip: bool = False,
     progress: Callable[[int], object] | None = None,
+    fits: Callable[[Slots], str | None] | None = None,
 ) -> Survey:
     """Finds missing keys, unequal lengths and widths, labels outside `classes`, non-finite values and bad entries.
 
     They raise a `CorpusError`, unless `skip` leaves those utterances out. A corrupt file always raises, at once.
-    `progress` is called with 1 for each utterance.
+    `progress` is called with 1 for each utterance. `fits` gives any further reason why an utterance is unusable.
     """
     transforms, classes = transforms or {}, classes or {}
     fitters = {slot: Fitter(pipeline) for slot, pipeline in transforms.items() if len(pipeline)}
     counts = {slot: np.zeros(count) for slot, count in classes.items()}
     dims: dict[str, int] = {}
-    lengths: dict[int, int] = {}
+    lengths: dict[int, tuple[int, int]] = {}  # frames and tokens
     problems, notes = [], list(reader.notes)
 
     def examine(index: int, weight: float) -> None:
@@ -89,7 +90,9 @@ def survey(
             raise UtteranceError(key, f"it has the slots {list(slots)}, and no {absent[0]!r}")
         if dims and _dims(slots) != dims:
             raise UtteranceError(key, f"its widths are {_dims(slots)}, but the earlier utterances' are {dims}")
-        if faults := [fault for slot, values in slots.items() if (fault := _fault(slot, values, classes.get(slot)))]:
+        units = dict.fromkeys(slots, "frame") | dict.fromkeys(reader.token_slots, "token")
+        found = [_fault(slot, values, classes.get(slot), units[slot]) for slot, values in slots.items()]
+        if faults := [fault for fault in (*found, fits and fits(slots)) if fault]:
             raise UtteranceError(key, "; ".join(faults))
         prepared = {slot: fitter.host.read(reader, index, slot, slots[slot]) for slot, fitter in fitters.items()}
         for slot, values in prepared.items():
@@ -100,7 +103,7 @@ def survey(
             else:
                 np.add.at(total, slots[slot].ravel().astype(np.intp), weight)
         dims.update(_dims(slots))
-        lengths[index] = frame_count(slots)
+        lengths[index] = frame_count(slots), reader.token_count(slots)
 
     for index, weight in enumerate(reader.weights.tolist()):
         try:
@@ -117,5 +120,5 @@ def survey(
         transforms[slot].output_dim(dims[slot])
         fitter.finish()
     sound = reader.subset(lengths)
-    sound.lengths = np.array(list(lengths.values()), np.int64)
-    return Survey(sound, sum(lengths.values()), dims, counts, problems, notes)
+    sound.lengths, sound.token_lengths = np.array(list(lengths.values()), np.int64).T.copy()
+    return Survey(sound, int(sound.lengths.sum()), dims, counts, problems, notes)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..data import UtteranceError
 from ..devices import pick_device
 from ..io.source import Array
+from ..layers.trellis import SequenceLossLayer
 from ..model import graph as graphs
 from ..model.heads import main_head, prediction_first
 from ..model.model import Model
@@ -22,8 +23,8 @@ from .inputs import as_input, as_row, checked_frames
 from .streaming import Streamer
 from .threads import Turns, adapt_to_fork
 
-Output = Literal["loglikes", "posteriors", "network"]
-OUTPUTS = ("loglikes", "posteriors", "network")
+Output = Literal["loglikes", "posteriors", "network", "path"]
+OUTPUTS = ("loglikes", "posteriors", "network", "path")
 
 _PRIOR_FLOOR = 1e-10  # as in Kaldi, a rarer class counts as never seen
 _UNSEEN_LOG_PRIOR = math.sqrt(torch.finfo(torch.float32).max)
@@ -37,6 +38,7 @@ class Predictor:
 
     `loglikes` is the log posterior minus the log prior. `network` is what the loss reads, or what a model without
     one outputs. With several losses, it is the first in the list of layers; with none, the graph's first output.
+    `path` is a vector of ids: the tokens on CTC's best path, a CRF's best tags, or else each row's best class.
 
     Threads may share a predictor, and take turns. A copy or a pickle holds the model, and none of the buffers.
     """
@@ -48,8 +50,10 @@ class Predictor:
             raise ValueError(f"the output must be one of {', '.join(OUTPUTS)}, not {output!r}")
         self.model, self._output, self._device, self._precision = model, output, pick_device(device), precision
         loss = main_head(model.build()).loss
-        if output != "network" and loss and not loss.reads_logits:
-            raise ValueError(f"a model trained with {loss} has no {output}; ask for the output `network`")
+        self._path_loss = loss if isinstance(loss, SequenceLossLayer) else None
+        if output != "network" and loss and not loss.reads_logits and not (output == "path" and self._path_loss):
+            other = "`path` or `network`" if self._path_loss else "`network`"
+            raise ValueError(f"a model trained with {loss} has no {output}; ask for the output {other}")
         self._graph = (
             prediction_first(model.graph) if output == "network" or loss else graphs.without_softmax(model.graph)
         )
@@ -98,6 +102,8 @@ class Predictor:
 
     def stream(self, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Streamer:
         """For one speaker's utterances, a few frames at a time. `others` are the speaker's vectors, if any."""
+        if self._output == "path":
+            raise ValueError("a best path needs the whole utterance, so stream another output")
         return Streamer(self, cmvn, others)
 
     def _build(self, streams: int, steps: int) -> Network:
@@ -162,7 +168,11 @@ class Predictor:
                 results = self._run_streams(self._network(streams, int(steps)), [window[index] for index in group])
                 for index, result in zip(group, results, strict=True):
                     outputs[index] = result
-        return [output[self._delayed_rows :].numpy() for output in outputs]
+        outputs = [output[self._delayed_rows :] for output in outputs]
+        return [(self._best_path(output) if self._output == "path" else output).numpy() for output in outputs]
+
+    def _best_path(self, scores: Tensor) -> Tensor:
+        return (self._path_loss.best_path(scores, self.model.params) if self._path_loss else scores.argmax(1)).int()
 
     def _run_streams(self, network: Network, sequences: list[list[Tensor]]) -> list[Tensor]:
         network.reset_state()

@@ -28,6 +28,7 @@ from .recurrent import GRULayer, LSTMLayer, LSTMPLayer, RNNLayer
 from .sequence import GlobalPoolLayer, RepeatLayer, SequencePoolLayer, SequenceSoftmaxLayer
 from .similarity import CosSimLayer
 from .tdnn import ContextProjectionLayer, StackLayer, TDNNLayer
+from .trellis import CRFLayer, CTCLayer
 from .weight import Slot, Weight
 
 LAYER_TYPES: dict[str, type[Layer]] = {
@@ -41,7 +42,9 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "context_projection": ContextProjectionLayer,
     "conv": ConvLayer,
     "cos_sim": CosSimLayer,
+    "crf": CRFLayer,
     "cross_map_norm": CrossMapNormLayer,
+    "ctc": CTCLayer,
     "dropout": DropoutLayer,
     "duplicate": DuplicateLayer,
     "elem_mul": ElemMulLayer,
@@ -90,6 +93,8 @@ __all__ = [
     "BiasLayer",
     "BiasParam",
     "BlockSoftmaxLayer",
+    "CRFLayer",
+    "CTCLayer",
     "CombinerLayer",
     "ConcatLayer",
     "Context",

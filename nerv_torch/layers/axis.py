@@ -82,6 +82,24 @@ class Axis:
             root._derived["sequence"] = SequenceAxis(root)
         return root._derived["sequence"]
 
+    def tokens(self, name: str, max_tokens: int) -> TokenAxis:
+        """The axis of the transcripts in the input `name`."""
+        sequences = self.sequences()
+        sequences._derived[name] = axis = TokenAxis(sequences, name, max_tokens)
+        return axis
+
+    def spans(self) -> tuple[Tensor, Tensor]:
+        """For each row of the sequence axis, int64: the row here at which that sequence starts, and its steps.
+
+        The axis must be tracked. A row with no sequence has no steps, and starts at some row.
+        """
+        count = self.sequences().steps
+        numbers = torch.where(self.grid(self.mask), self.number, count).t().contiguous()
+        wanted = torch.arange(count + 1, device=self.device).expand(self.streams, -1).contiguous()
+        firsts = torch.searchsorted(numbers, wanted).t()
+        starts = torch.add(self.stream_numbers, firsts[:-1].clamp(max=self.steps - 1), alpha=self.streams)
+        return starts.flatten(), firsts.diff(dim=0).flatten()
+
     def family(self) -> Iterator[Axis]:
         """This axis and all that are derived from it, each after its parent."""
         yield self
@@ -164,6 +182,37 @@ class SequenceAxis(Axis):
 
     def prepare(self) -> None:
         self.mark(self.parent.counts, None, None)
+        super().prepare()
+
+
+class TokenAxis(Axis):
+    """Transcripts, whose lengths are their own. Stream `s * B + b` holds that of the row `[s, b]` of the sequence axis.
+
+    `given` is int64 [steps, streams]: the ids as the caller gives them, with -1 after each transcript.
+    """
+
+    parent: Axis
+
+    def __init__(self, parent: Axis, source: str, max_tokens: int) -> None:
+        super().__init__(max_tokens, parent.rows, parent.device)
+        self.parent, self._source = parent, source
+        self.given = self.lengths.new_full((self.steps, self.streams), -1)
+        self._firsts = (self.times == 0).repeat(1, self.streams)
+
+    @property
+    def name(self) -> str:
+        return f"tokens of {self._source}"
+
+    def strided(self, stride: int) -> Axis:
+        if stride > 1:
+            raise ValueError(f"the axis {self.name} takes no stride")
+        return self
+
+    def sequences(self) -> Axis:
+        raise ValueError(f"the axis {self.name} cannot be pooled, or joined with one row for each sequence")
+
+    def prepare(self) -> None:
+        self.mark(((self.given != -1) & self.parent.mask).sum(0), self._firsts, None)
         super().prepare()
 
 

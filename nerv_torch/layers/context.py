@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -72,12 +72,13 @@ class Context:
         self.name: str | None = None  # the layer's path in its network
         self.param_ids: Mapping[str, str] = {}  # by slot, where the network has chosen them
         self.axis = Axis(1, batch_size or 1, self.device)
+        self.input_axes: Sequence[Axis] = ()  # by port, in a network. Only a loss's tokens are not on `axis`
         self._streams = batch_size
 
-    def for_layer(self, name: str, axis: Axis, param_ids: Mapping[str, str]) -> Context:
+    def for_layer(self, name: str, axis: Axis, input_axes: Sequence[Axis], param_ids: Mapping[str, str]) -> Context:
         """The context of one of a network's layers."""
         context = copy.copy(self)
-        context.name, context.axis, context.param_ids = name, axis, param_ids
+        context.name, context.axis, context.input_axes, context.param_ids = name, axis, input_axes, param_ids
         return context
 
     def for_rows(self, rows: int) -> Context:

@@ -13,7 +13,7 @@ from .layer import Dims, Layer
 from .params import Param, ParamRepo
 
 INPUT, OUTPUT = "<input>", "<output>"
-INPUT_AXES = ("time", "sequence")
+INPUT_AXES = ("time", "sequence", "tokens")
 
 
 class Port(NamedTuple):
@@ -61,7 +61,7 @@ class GraphLayer(Layer):
     """`connections` holds `("a[1]", "b[2]", shift)` triples; `<input>` and `<output>` are the graph's own ports.
 
     Their widths follow from the wiring, so `dim_in` and `dim_out` are needed only where that leaves one open.
-    `axes` gives each input's axis in a network: "time", the default, or "sequence" for one row a sequence.
+    `axes` gives each input's axis in a network: "time", the default, "sequence" for one row a sequence, or "tokens".
     """
 
     def __init__(

@@ -22,6 +22,7 @@ class LossLayer(Layer):
 
     whole_chunk = True
     targets: tuple[int, ...] = (2,)
+    token_ports: tuple[int, ...] = ()  # those of them that are transcripts, on a token axis
     reads_logits = True  # whether the softmax of its first input gives class posteriors
 
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
@@ -33,6 +34,10 @@ class LossLayer(Layer):
     def metrics(self, totals: Totals) -> dict[str, float]:
         """What the trainer reports besides the mean loss. A schedule can follow one that is called "accuracy"."""
         return {}
+
+    def predictions(self, input: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """What evaluators score after a forward pass: the class scores, and the labels. Both have the input's rows."""
+        return input[0], input[1]
 
     def tally(self, loss: Tensor, argmax: Tensor | None = None, labels: Tensor | None = None) -> None:
         """Adds the valid rows' losses to the totals, and counts those whose `argmax` is the label."""

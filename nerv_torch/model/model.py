@@ -31,7 +31,13 @@ class Model:
     transforms: Pipeline = field(default_factory=Pipeline)
     class_counts: np.ndarray | None = None
     target_delay: int = 0
-    vocabulary: list[str] | None = None  # a language model's words, by id
+    vocabulary: list[str] | None = None  # a language model's or a tagger's words, by id
+    tags: list[str] | None = None  # a tagger's, by id
+    word_column: int | None = None  # of the CoNLL files that a tagger was trained on, if it is not the usual one
+
+    @property
+    def is_language_model(self) -> bool:
+        return bool(self.vocabulary) and not self.tags
 
     def build(self) -> GraphLayer:
         """New layers for a `Network`, wired as the model describes."""
@@ -55,6 +61,7 @@ class Model:
             "target_delay": self.target_delay,
             "vocabulary": self.vocabulary,
         }
+        header |= {"tags": self.tags, "word_column": self.word_column} if self.tags else {}
         tensors = storage.prefixed("params", {id: param.trans for id, param in self.params.items()})
         tensors |= storage.prefixed("transforms", {name: torch.tensor(array) for name, array in arrays.items()})
         if self.class_counts is not None:
@@ -82,6 +89,8 @@ class Model:
                 tensors["class_counts"].numpy() if "class_counts" in tensors else None,
                 msgspec.convert(header["target_delay"], Delay),
                 header["vocabulary"],
+                msgspec.convert(header.get("tags"), list[str] | None),
+                msgspec.convert(header.get("word_column"), int | None),
             )
             model.build()
         except UnknownType as error:
@@ -98,5 +107,6 @@ class Model:
             "class counts": "none" if self.class_counts is None else f"{self.class_counts.sum():,.0f} frames",
             "target delay": self.target_delay,
         }
+        facts |= {"tags": " ".join(self.tags)} if self.tags else {}
         lines = [f"{name}: {value}" for name, value in facts.items()]
         return "\n".join([*lines, "layers:", *(f"  {layer}: {layer.dim_in} -> {layer.dim_out}" for layer in layers)])

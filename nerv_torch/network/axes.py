@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..layers import Axis, Layer, RepeatLayer, StackLayer
-from ..layers.axis import StridedAxis
+from ..layers import Axis, Layer, LossLayer, RepeatLayer, StackLayer
+from ..layers.axis import StridedAxis, TokenAxis
 from .flat import FlatGraph, Node, Value
 from .schedule import schedule
 
@@ -16,20 +16,26 @@ class _RepeatOnto(RepeatLayer):
     def __init__(self, frames: Axis, dim: int) -> None:
         super().__init__("repeat", dim)
         self._frames = frames
+        frames.sequences()  # which refuses an axis that cannot be joined with it
         frames.track()
 
     def output_axis(self, axis: Axis) -> Axis:
         return self._frames
 
 
-def assign_axes(graph: FlatGraph, time: Axis) -> None:
-    """A node's inputs must share one axis, with two exceptions.
+def assign_axes(graph: FlatGraph, time: Axis, max_tokens: int) -> None:
+    """A node's inputs must share one axis, with three exceptions.
 
-    A value with one row a sequence is repeated over the frames that it meets, and a loss's targets are taken at the
-    frames that a strided layer has kept. The nodes of a cycle all have one axis.
+    A value with one row a sequence is repeated over the frames that it meets. A loss's targets are taken at the frames
+    that a strided layer has kept. A loss's tokens stay on their axis. The nodes of a cycle all have one axis.
     """
     for value in graph.inputs:
-        value.axis = time.sequences() if value.per_sequence else time
+        if value.declared != "tokens":
+            value.axis = time.sequences() if value.declared == "sequence" else time
+        elif value.ids:
+            value.axis = time.tokens(value.name, max_tokens)
+        else:
+            raise ValueError(f"{value.name} is on the token axis, so the layers that read it must take ids")
     moved: dict[tuple[Value, Axis], Value] = {}
 
     def on(axis: Axis, value: Value) -> Value:
@@ -55,10 +61,22 @@ def assign_axes(graph: FlatGraph, time: Axis) -> None:
             for value in node.outputs:
                 value.axis = node.layer.output_axis(axis) if node.layer else axis
         for node in stage.nodes:
-            node.inputs = [on(axis, value) for value in node.inputs]
+            tokens = _token_ports(node)
+            node.inputs = [value if port in tokens else on(axis, value) for port, value in enumerate(node.inputs, 1)]
     for node in graph.nodes:
         if node.layer and node.layer.finds_sequences:
             node.axis.track()
+
+
+def _token_ports(node: Node) -> tuple[int, ...]:
+    ports = node.layer.token_ports if isinstance(node.layer, LossLayer) else ()
+    for port in ports:
+        if not isinstance((value := node.inputs[port - 1]).axis, TokenAxis):
+            raise ValueError(
+                f"{node.name}[{port}] takes transcripts, but {value.name} is on the axis {value.axis.name}; "
+                'declare it as "tokens" in the graph\'s axes'
+            )
+    return ports
 
 
 def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
@@ -67,16 +85,17 @@ def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
         (node.layer is not None and number in node.layer.targets, f"{node.name}[{number}]", value)
         for node in nodes
         for number, value in enumerate(node.inputs, 1)
-        if value.producer not in nodes and not value.axis.per_sequence
+        if value.producer not in nodes and not value.axis.per_sequence and number not in _token_ports(node)
     ]
     if not ports:
         has_steps = any(node.shift or not node.inputs for node in nodes)
         return time if has_steps else time.sequences()
     _, first_port, first = min(ports, key=lambda port: port[0])
     for is_target, port, value in ports:
-        if value.axis is not first.axis and not (is_target and first.axis in value.axis.family()):
+        has_tokens = isinstance(value.axis, TokenAxis) or isinstance(first.axis, TokenAxis)
+        if value.axis is not first.axis and (has_tokens or not (is_target and first.axis in value.axis.family())):
             raise ValueError(
                 f"{first_port} reads {first.name}, on the axis {first.axis.name}, but {port} reads {value.name}, on "
-                f"the axis {value.axis.name}; give both the same strides"
+                f"the axis {value.axis.name}" + "; give both the same strides" * (not has_tokens)
             )
     return first.axis

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..layers import Axis
+from ..layers.axis import TokenAxis
 from ..layers.layer import as_tensor
 from ..ops import bare
 from .flat import Value
@@ -42,11 +43,18 @@ def fitted(given: Any, own: Tensor, axis: Axis, name: str) -> Tensor:
     shapes = [(*rows, width) for rows in ((axis.steps, axis.streams), (axis.rows,))]
     if tensor.shape not in shapes + [shape[:-1] for shape in shapes if width == 1]:
         steps = {"time": "chunk_size", "sequence": "max_sequences"}.get(axis.name, f"the axis {axis.name} of length")
-        raise ValueError(
-            f"{name} must be {list(own.shape)} for {steps} {axis.steps} and batch_size {axis.streams}, "
-            f"not {list(tensor.shape)}"
-        )
+        sizes = f"{steps} {axis.steps} and batch_size {axis.streams}"
+        if isinstance(axis, TokenAxis):
+            sizes = "[max_tokens, max_sequences * batch_size]"
+        raise ValueError(f"{name} must be {list(own.shape)} for {sizes}, not {list(tensor.shape)}")
     return tensor.reshape(own.shape)
+
+
+def _as_input(value: Value, matrix: Tensor) -> Tensor:
+    """The tensor that a caller fills. Tokens have their own, since clearing the padding would lose their ends."""
+    if isinstance(value.axis, TokenAxis):
+        return value.axis.given
+    return shaped(matrix, value.axis)[..., 0] if value.ids else shaped(matrix, value.axis)
 
 
 class Batch:
@@ -54,7 +62,8 @@ class Batch:
 
     def __init__(self, time: Axis, buffers: Mapping[Value, Tensor]) -> None:
         self._time, self._buffers = time, buffers
-        self.inputs = [shaped(m, v.axis)[..., 0] if v.ids else shaped(m, v.axis) for v, m in buffers.items()]
+        self.inputs = [_as_input(value, matrix) for value, matrix in buffers.items()]
+        self._tokens = [(m, v.axis.given.view(-1, 1)) for v, m in buffers.items() if isinstance(v.axis, TokenAxis)]
         self._advance = time.lengths.clone()
         self._marked = False  # whether the axis has other masks than those of a full batch
 
@@ -71,6 +80,8 @@ class Batch:
         for source, own in zip(sources, self.inputs, strict=True):
             if source is not own:
                 own.copy_(source.round() if source.is_floating_point() and not own.is_floating_point() else source)
+        for matrix, ids in self._tokens:
+            matrix.copy_(ids)
 
         marks = not (lengths is None and reset is None and mask is None)
         if marks or self._marked:

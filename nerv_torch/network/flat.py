@@ -19,7 +19,7 @@ class Value:
     width: int
     producer: Node | None = field(default=None, repr=False)
     ids: bool = False
-    per_sequence: bool = False  # of an input: whether the graph declares it on the sequence axis
+    declared: str = "time"  # of an input: the kind of axis that the graph gives it
     axis: Axis = field(init=False, repr=False)
 
 
@@ -97,7 +97,7 @@ def flatten(root: Layer) -> FlatGraph:
     origins: dict[End, Value] = {("", INPUT, i): Value(f"{INPUT}[{i}]", w) for i, w in enumerate(root.dim_in, 1)}
     inputs, nodes = list(origins.values()), []
     for value, axis in zip(inputs, root.axes if isinstance(root, GraphLayer) else (), strict=False):
-        value.per_sequence = axis == "sequence"
+        value.declared = axis
 
     if not isinstance(root, GraphLayer):
         wires = [(f"{INPUT}[{i + 1}]", f"{root.id}[{i + 1}]") for i in range(len(root.dim_in))]

@@ -43,6 +43,7 @@ class Network:
     """Runs `graph` on mini-batches of `chunk_size` steps of `batch_size` streams, with its own copy of `params`.
 
     `max_sequences` is how many sequences a stream may hold in one chunk, if the graph has other axes than time.
+    `max_tokens` is the longest transcript, if it has an input on the token axis.
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
     `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
     It needs `params` to be complete, or None.
@@ -60,6 +61,7 @@ class Network:
         precision: str = "fp32",
         *,
         max_sequences: int = 1,
+        max_tokens: int = 1,
         seed: int = 0,
         dropout_seed: int | None = None,
         predict: bool = False,
@@ -81,28 +83,27 @@ class Network:
             context.run.padded, context.training = True, not predict
             self.device = context.device
             self.weights: Mapping[str, Weight] = context.weights
-            self._shape(params, batch_size, chunk_size, max_sequences)
+            self._shape(params, (chunk_size, batch_size, max_sequences, max_tokens))
             self._learner = Learner(context)
             self._pending_sums = torch.zeros_like(self._ledger.sums)
         if predict and params is not None and (absent := [id for id in context.weights if id not in params]):
             raise ValueError(f"the model has no parameter {', '.join(absent)}")
 
     @_outside_autograd
-    def reshaped(self, batch_size: int, chunk_size: int, max_sequences: int = 1) -> Network:
+    def reshaped(self, batch_size: int, chunk_size: int, max_sequences: int = 1, max_tokens: int = 1) -> Network:
         """A network for mini-batches of another shape. It shares everything but the recurrent state with this one."""
         other = copy.copy(self)
-        other._shape(None, batch_size, chunk_size, max_sequences)
+        other._shape(None, (chunk_size, batch_size, max_sequences, max_tokens))
         return other
 
-    def _shape(self, params: Mapping[str, Param] | None, batch_size: int, chunk_size: int, max_sequences: int) -> None:
+    def _shape(self, params: Mapping[str, Param] | None, shape: tuple[int, int, int, int]) -> None:
         """Makes all that depends on the shape of the mini-batch."""
-        shape = chunk_size, batch_size, max_sequences
+        self.chunk_size, self.batch_size, self.max_sequences, self.max_tokens = shape
         if not all(isinstance(size, int) and size > 0 for size in shape):
             raise ValueError(
-                f"batch_size and chunk_size must be positive integers, like max_sequences, not {batch_size!r} and "
-                f"{chunk_size!r}, and {max_sequences!r}"
+                f"batch_size and chunk_size must be positive integers, like max_sequences and max_tokens, not "
+                f"{self.batch_size!r} and {self.chunk_size!r}, and {self.max_sequences!r} and {self.max_tokens!r}"
             )
-        self.chunk_size, self.batch_size, self.max_sequences = shape
         program = Program(self._graph, params, self._stored, self._context, shape, self._predict, self._fusions)
         self._program, self._ledger, graph = program, program.ledger, program.graph
         self._batch = Batch(program.time, {value: program.buffers[value] for value in graph.inputs})

@@ -25,7 +25,7 @@ class Program:
 
     Args:
         stored: the ids of the parameters that the network was first given, which decide how repeated ids are named.
-        shape: the steps and streams of the time axis, and the most sequences that a stream holds.
+        shape: the steps and streams of the time axis, the most sequences in a stream, and the most tokens in one.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class Program:
         params: Mapping[str, Param] | None,
         stored: Container[str],
         context: Context,
-        shape: tuple[int, int, int],
+        shape: tuple[int, int, int, int],
         predict: bool,
         fusions: Collection[str],
     ) -> None:
@@ -49,15 +49,16 @@ class Program:
 
         losses = graph.losses()
         self.ledger = context.ledger = context.ledger or Ledger([node.name for node in losses], context.device)
-        steps, streams, max_sequences = shape
+        steps, streams, max_sequences, max_tokens = shape
         self.time = Axis(steps, streams, context.device, max_sequences, self.ledger.bad_batch)
-        assign_axes(graph, self.time)
+        assign_axes(graph, self.time, max_tokens)
         self.loss_axis = losses[0].axis if losses else self.time
 
         self.layers: dict[str, Layer] = {}
         for node in graph.nodes:
             if node.layer:
-                node.layer.init(params, context.for_layer(node.name, node.axis, ids.get(node.name, {})))
+                axes = [value.axis for value in node.inputs]
+                node.layer.init(params, context.for_layer(node.name, node.axis, axes, ids.get(node.name, {})))
                 # A copy keeps this binding when the caller's layer goes on to another use or another network.
                 self.layers[node.name] = node.layer = copy.copy(node.layer)
         self.uses = Counter(weight for layer in self.layers.values() for weight in layer.weights.values())

@@ -30,7 +30,7 @@ class Section(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Corpus(Section, kw_only=True):
-    """Tables joined by key, or a plain text."""
+    """Tables joined by key, a plain text, or a tagged text in CoNLL's columns."""
 
     feats: str | None = None
     labels: str | None = None
@@ -42,16 +42,23 @@ class Corpus(Section, kw_only=True):
     frame_period: Count = 100_000
     text: str | None = None
     streams: Count | None = None
+    conll: str | None = None
+    word_column: int | None = None
+    tag_column: int | None = None
     weight: Positive = 1.0
 
     def __post_init__(self) -> None:
-        if (self.text is None) == (not self.tables):
-            raise ValueError("give either feats and labels, or text")
+        if sum(map(bool, (self.tables, self.text is not None, self.conll is not None))) != 1:
+            raise ValueError("give either feats and labels, or text, or conll")
 
     @property
     def tables(self) -> dict[str, str]:
         named = {"feats": self.feats, "labels": self.labels}
         return {slot: specifier for slot, specifier in named.items() if specifier} | self.slots
+
+
+def listed(corpora: Corpus | list[Corpus]) -> list[Corpus]:
+    return corpora if isinstance(corpora, list) else [corpora]
 
 
 class Data(Section, kw_only=True):
@@ -68,7 +75,7 @@ class Architecture(Section, kw_only=True):
     layers: list[Table] = []
     connections: list[list[str | int]] | None = None
     dim_in: Count | list[Count] | None = None
-    axes: list[Literal["time", "sequence"]] | None = None
+    axes: list[Literal["time", "sequence", "tokens"]] | None = None
     inputs: list[str] | None = None
     target_delay: Delay | None = None
     init: str | None = None
@@ -187,7 +194,7 @@ class Recipe(Section, kw_only=True):
         }
         has_text = False
         for name, corpora in ("data.train", data.train), ("data.valid", data.valid):
-            for index, corpus in enumerate(corpora if isinstance(corpora, list) else [corpora]):
+            for index, corpus in enumerate(listed(corpora)):
                 key, text = f"{name}[{index}]" if isinstance(corpora, list) else name, corpus.text is not None
                 if corpus.cmvn is not None and not speaker_cmvn:
                     raise RecipeError(
@@ -197,8 +204,10 @@ class Recipe(Section, kw_only=True):
                 mlf = any(table.startswith("mlf") for table in corpus.tables.values())
                 idle[f"{key}.states"] = corpus.states and not mlf and "it is for an MLF"
                 idle[f"{key}.streams"] = corpus.streams and not text and "it is for a text"
-                idle[f"{key}.utt2spk"] = corpus.utt2spk and text and "a text has no speakers"
-                has_text |= text
+                idle[f"{key}.utt2spk"] = corpus.utt2spk and not corpus.tables and "it is for tables"
+                for column in "word_column", "tag_column":
+                    idle[f"{key}.{column}"] = getattr(corpus, column) and not corpus.conll and "it is for a CoNLL file"
+                has_text |= text or corpus.conll is not None
         idle["data.vocabulary_size"] = data.vocabulary_size and not has_text and "it is for a text"
         if model.connections and not model.layers:
             raise RecipeError("model.connections: without model.layers, the wiring is that of model.init")

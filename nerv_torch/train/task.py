@@ -13,14 +13,10 @@ import numpy as np
 from ..data import (
     CorpusError,
     DataError,
-    MixedReader,
     Pipeline,
     Reader,
     Survey,
-    TableReader,
-    TextReader,
     UtteranceError,
-    build_vocabulary,
     survey,
 )
 from ..devices import memory_note
@@ -31,9 +27,11 @@ from ..model.convert import load_model
 from ..model.model import Model
 from ..network.flat import flatten
 from ..recipe.builder import RecipeError, keyed
-from ..recipe.schema import Corpus, Data, Recipe, Table
+from ..recipe.schema import Recipe, Table
 from .display import Display
 from .fingerprint import DigestReader
+from .sources import Sources
+from .transcripts import token_inputs, transcript_check
 
 
 @dataclass
@@ -70,16 +68,15 @@ def prepare(
     model = _starting_model(recipe, base)
     if resumed is None:
         recipe.check_effects(model.transforms.needs_speaker, display.warn)
-    sources = _Sources(recipe.data, base, model.vocabulary)
+    sources = Sources(recipe.data, base, model)
     train = sources.open(recipe.data.train) if train is None else train
     valid = sources.open(recipe.data.valid) if valid is None else valid
     if train is None:
         raise RecipeError("data.train: a value is required")
-    model.vocabulary = sources.vocabulary
-    usual = ["words", "next"] if model.vocabulary else ["feats", "labels"]
+    usual = ["words", "tags" if model.tags else "next"] if model.vocabulary else ["feats", "labels"]
     inputs = recipe.model.inputs or graphs.default_inputs(recipe.model.layers, *usual)
-    axes = ["sequence" if slot in train.per_utterance else "time" for slot in inputs]
-    if axes[0] != "time":
+    axes = [_axis(train, slot) for slot in inputs]
+    if axes[0] == "sequence":
         raise RecipeError(f"model.inputs: the first input needs a row for each frame, but {inputs[0]!r} has one in all")
 
     if recipe.model.layers:
@@ -91,9 +88,11 @@ def prepare(
         with keyed("data.transforms"):
             widths[0] = model.transforms.output_dim(widths[0] or 0)
         description: Table = {"layers": recipe.model.layers, "connections": recipe.model.connections}
-        description |= {"axes": axes} if "sequence" in axes else {}
-        names = {"vocabulary": len(model.vocabulary)} if model.vocabulary else {}
+        names = {name: len(ids) for name, ids in (("vocabulary", model.vocabulary), ("tags", model.tags)) if ids}
         init_graph, model.graph = model.graph, graphs.complete(description, widths, names=names, inputs=inputs)
+        tokens = token_inputs(graphs.build(model.graph), inputs)
+        axes = ["tokens" if slot in tokens else axis for slot, axis in zip(inputs, axes, strict=True)]
+        model.graph |= {"axes": axes} if set(axes) != {"time"} else {}
         model.graph = graphs.with_parameter_ids(model.graph, resumed or ())
         _copy_into_blocks(model.params, model.graph, init_graph)
     graph = model.build()
@@ -101,7 +100,9 @@ def prepare(
         raise RecipeError('model.layers: training needs a loss, such as { type = "softmax_ce" }')
     if len(graph.dim_in) != len(inputs):
         raise RecipeError(f"model.inputs: the graph has {len(graph.dim_in)} input(s), but the slots are {inputs}")
-    if graph.axes != axes:
+    if tokens := token_inputs(graph, inputs):
+        train, valid = train.with_tokens(tokens), None if valid is None else valid.with_tokens(tokens)
+    if graph.axes != (axes := [_axis(train, slot) for slot in inputs]):
         raise RecipeError(f"model.inputs: the graph's inputs have the axes {graph.axes}, but {inputs} have {axes}")
 
     readers = [(slot, *reader) for port, slot in enumerate(inputs, 1) for reader in graphs.consumers(graph, port)]
@@ -111,6 +112,9 @@ def prepare(
         table.classes |= {slot: classes[slot] for slot, layer, port in labelled if port not in layer.id_ports}
 
     content = {"the vocabulary": hashlib.sha1(ascii(model.vocabulary).encode()).hexdigest()}
+    content |= {"the tags": hashlib.sha1(ascii(model.tags).encode()).hexdigest()} if model.tags else {}
+    with keyed("model"):
+        fits = transcript_check(graph, inputs)
 
     def check(name: str, source: Reader) -> Survey:
         reader = DigestReader(source)
@@ -119,9 +123,8 @@ def prepare(
             memory_note(lambda: f"It was reading utterance {reader.latest}, and applying data.transforms to it."),
         ):
             try:
-                found = survey(
-                    reader, {inputs[0]: model.transforms}, classes, skip=recipe.data.skip_bad, progress=advance
-                )
+                transforms, skip = {inputs[0]: model.transforms}, recipe.data.skip_bad
+                found = survey(reader, transforms, classes, skip=skip, progress=advance, fits=fits)
             except CorpusError as error:
                 if error.usable:
                     error.add_note("Set data.skip_bad = true to train without them.")
@@ -136,9 +139,8 @@ def prepare(
     if valid is None:
         train, valid = train.hold_out(recipe.data.valid_fraction)  # the same speakers for every seed
     seen = check("training", train)
-    model.class_counts = next(
-        (seen.class_counts[slot] for slot, layer, _ in labelled if layer is losses[0].layer), None
-    )
+    counted = (slot for slot, layer, _ in labelled if layer is losses[0].layer and slot not in tokens)
+    model.class_counts = next((seen.class_counts[slot] for slot in counted), None)
     features = {inputs[0], *(slot for slot, layer, _ in readers if not layer.targets)}
     targets = [slot for slot in inputs if slot not in features]
     return Task(model, seen.reader, check("validation", valid).reader, inputs, targets, content)
@@ -181,37 +183,8 @@ def _starting_model(recipe: Recipe, base: PathLike) -> Model:
     return model
 
 
-class _Sources:
-    """Opens a recipe's corpora. The first text gives the vocabulary, unless there is one."""
-
-    def __init__(self, data: Data, base: PathLike, vocabulary: list[str] | None) -> None:
-        self._data, self._base, self.vocabulary = data, base, vocabulary
-        self.tables: list[TableReader] = []
-
-    def open(self, corpora: Corpus | list[Corpus]) -> Reader | None:
-        corpora = corpora if isinstance(corpora, list) else [corpora]
-        if not corpora:
-            return None
-        return MixedReader([self._open(corpus) for corpus in corpora], [corpus.weight for corpus in corpora])
-
-    def _open(self, corpus: Corpus) -> Reader:
-        if corpus.text is not None:
-            path = resolve(corpus.text, self._base)
-            self.vocabulary = self.vocabulary or build_vocabulary(path, self._data.vocabulary_size)
-            return TextReader(path, self.vocabulary, streams=corpus.streams)
-        self.tables.append(
-            TableReader(
-                corpus.tables,
-                per_utterance=corpus.per_utterance,
-                base=self._base,
-                utt2spk=corpus.utt2spk,
-                cmvn=corpus.cmvn,
-                states=corpus.states,
-                frame_period=corpus.frame_period,
-                commands="all" if self._data.allow_scp_commands else "specifier",
-            )
-        )
-        return self.tables[-1]
+def _axis(reader: Reader, slot: str) -> str:
+    return "sequence" if slot in reader.per_utterance else "tokens" if slot in reader.token_slots else "time"
 
 
 def _width(reader: Reader, slot: str) -> int | None:

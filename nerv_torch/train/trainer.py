@@ -27,10 +27,11 @@ from .display import Display
 from .distributed import Group, State
 from .fingerprint import differing
 from .folder import Folder, Progress, RunError
+from .metrics import make_evaluators
 from .rules import make_rate_schedule, make_rule
 from .schedule import MAX_DIVERGENCES, Schedule, Score
 from .task import prepare
-from .worker import Worker, make_evaluators, memory_advice
+from .worker import Worker, memory_advice
 
 _LOOK_SECONDS = 0.5  # between two looks at the loss and the clock, each of which waits for the GPU
 
@@ -200,7 +201,7 @@ class Trainer:
         trained, frames = self._train(epoch)
         if worker.bad_gradient:
             self._display.warn(f"epoch {epoch} met a gradient that was not finite, as that of sqrt or log is at 0")
-        undefined = {"perplexity": math.nan} if self._task.model.vocabulary else {}
+        undefined = {"perplexity": math.nan} if self._task.model.is_language_model else {}
         validated, extras = worker.validate() if math.isfinite(trained.loss) else (trained, undefined)
         accepted = progress.schedule.judge(validated, self._recipe.schedule)
         record = {

@@ -19,25 +19,13 @@ from ..model import storage
 from ..model.graph import leaves
 from ..network import LayerTime, Network
 from ..network.network import WEIGHTED_TOTALS
-from ..recipe.builder import Builder, RecipeError, keyed
+from ..recipe.builder import RecipeError, keyed
 from ..recipe.schema import Recipe
 from .distributed import BlockFilter, Group, State
-from .evaluators import EVALUATOR_TYPES, Evaluator
-from .rules import as_table, make_rate_schedule, make_rule
+from .metrics import make_evaluators
+from .rules import make_rate_schedule, make_rule
 from .schedule import Score
 from .task import Task
-
-EVALUATORS = Builder(Evaluator, EVALUATOR_TYPES)
-
-
-def make_evaluators(recipe: Recipe) -> list[Evaluator]:
-    evaluators = []
-    for index, entry in enumerate(recipe.train.evaluators):
-        key = f"train.evaluators[{index}]"
-        evaluators.append(EVALUATORS(as_table(entry), key))
-        if evaluators[-1].needs_sequences and recipe.train.chunk_size == 1:
-            raise RecipeError(f"{key}: this evaluator scores sequences, so train.chunk_size must be above 1")
-    return evaluators
 
 
 def memory_advice(recipe: Recipe, task: Task) -> str:
@@ -65,8 +53,14 @@ def batch_shapes(recipe: Recipe, task: Task) -> list[Shape]:
     rows = options.batch_frames or (options.batch_size or 1) * sizes[0]
     # A layer that takes a stream's sequences apart pads each to the whole chunk, so packing them would gain nothing.
     packed = not (whole and any(layer.unpacks for layer in leaves(task.model.build()).values()))
+    tokens = np.concatenate([reader.token_lengths for reader in readers])
     return [
-        Shape(max(1, rows // size), size, max(most_sequences(r, size, delay, whole) for r in readers) if packed else 1)
+        Shape(
+            max(1, rows // size),
+            size,
+            max(most_sequences(reader, size, delay, whole) for reader in readers) if packed else 1,
+            int(tokens[steps <= size].max(initial=1)),
+        )
         for size in sizes
     ]
 
@@ -76,7 +70,7 @@ class Worker:
 
     def __init__(self, recipe: Recipe, task: Task, device: torch.device, group: Group) -> None:
         self._recipe, self._task, self._device, self._group = recipe, task, device, group
-        self._evaluators, self._rate_schedule = make_evaluators(recipe), make_rate_schedule(recipe)
+        self._rate_schedule = make_rate_schedule(recipe)
         self._shapes = first, *others = batch_shapes(recipe, task)
         with keyed("model"):
             self.network = network = Network(
@@ -87,12 +81,14 @@ class Worker:
                 device,
                 recipe.precision,
                 max_sequences=first.max_sequences or 1,
+                max_tokens=first.max_tokens or 1,
                 seed=recipe.seed,
                 dropout_seed=recipe.seed + (group.rank << 32),
             )
         self._networks = {first.chunk_size: network}
-        self._networks |= {steps: network.reshaped(streams, steps, most or 1) for streams, steps, most in others}
+        self._networks |= {shape.chunk_size: network.reshaped(*(size or 1 for size in shape)) for shape in others}
         self._first_loss = next(iter(network.losses))
+        self._evaluators = make_evaluators(recipe, task.model, network.losses[self._first_loss])
         self._check()
         self.train_buffer = self._buffer(task.train, shuffle=True, shared=True)
         self._valid_buffer = self._buffer(task.valid, shuffle=False, shared=not self._evaluators)
@@ -164,16 +160,16 @@ class Worker:
         with self.network.averaged():
             for network, inputs, batch in self._batches(self._valid_buffer):
                 network.propagate(inputs, batch.lengths, batch.reset, batch.mask)
-                axis = network.losses[self._first_loss].context.axis
+                axis = (loss := network.losses[self._first_loss]).context.axis
                 for evaluator in self._evaluators:
-                    output, labels = map(axis.grid, network.layer_inputs(self._first_loss)[:2])
+                    output, labels = map(axis.grid, loss.predictions(network.layer_inputs(self._first_loss)))
                     evaluator.update(output, labels, axis.lengths, axis.reset, axis.grid(axis.scored))
         score, rows = self.score()
         self.network.reset_totals()
         self.network.reset_state()
         extras = self.network.losses[self._first_loss].metrics(self._first_totals)
         extras.pop("accuracy", None)
-        if self._task.model.vocabulary:
+        if self._task.model.is_language_model:
             extras["perplexity"] = math.exp(min(self._first_totals.loss / max(rows, 1), 700))
         return score, extras | {name: value for judge in self._evaluators for name, value in judge.result().items()}
 
@@ -186,18 +182,20 @@ class Worker:
     def _check(self) -> None:
         network, recipe, delay = self.network, self._recipe, self._task.model.target_delay
         loss = network.losses[self._first_loss]
+        for name, layer in network.losses.items():
+            axis = layer.context.axis
+            if layer.output_axis(axis).per_sequence and recipe.train.chunk_size != "whole":
+                raise RecipeError(f'train.chunk_size: the loss {name} scores whole utterances, so it must be "whole"')
+            if delay and layer.token_ports:
+                raise RecipeError(f"model.target_delay: the loss {name} finds its own alignment, so it takes no delay")
+            if delay % axis.stride:
+                raise RecipeError(f"model.target_delay: it must be a multiple of the model's stride, {axis.stride}")
         if network.chunk_size == 1 and (network.is_recurrent or delay):
             raise RecipeError(
                 'train.chunk_size: this model reads sequences, and 1 would give it shuffled frames; try 20 or "whole"'
             )
         if recipe.schedule.criterion == "accuracy" and "accuracy" not in loss.metrics(Totals(0, 0, 0)):
             raise RecipeError(f"schedule.criterion: the loss {self._first_loss} has no accuracy")
-        for name, layer in network.losses.items():
-            axis = layer.context.axis
-            if axis.per_sequence and recipe.train.chunk_size != "whole":
-                raise RecipeError(f'train.chunk_size: the loss {name} scores whole utterances, so it must be "whole"')
-            if delay % axis.stride:
-                raise RecipeError(f"model.target_delay: it must be a multiple of the model's stride, {axis.stride}")
 
     def _rates(self, epoch: int, start: int, last: int) -> Generator[float, None, None]:
         """The rate of each batch of an epoch from `start` on. Every epoch counts as long as the first."""

@@ -91,9 +91,10 @@ def test_bad_toml_shows_what_cannot_be_seen(tmp_path):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_the_examples_describe_graphs(path):
     recipe = Recipe.load(path)
-    stored = {"an4": 13, "swb": 39, "lm": 1}[path.parent.name]
+    stored = {"an4": 13, "swb": 39, "lm": 1, "conll": 1}[path.parent.name]
     width = Pipeline.from_recipe(recipe.data.transforms or []).output_dim(stored)
-    graph = graphs.build(graphs.complete({"layers": recipe.model.layers}, [width], names={"vocabulary": 50}))
+    names = {"vocabulary": 50, "tags": 9, "tokens": 30}
+    graph = graphs.build(graphs.complete({"layers": recipe.model.layers}, [width], names=names))
     assert (graph.dim_in, graph.dim_out) == ([width, 1], [1])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -138,11 +139,24 @@ def crf_loss_with_grad(
     """The losses of `crf_loss`, and the gradients of their sum for the emissions and the transitions. No autograd."""
     with torch.no_grad():
         streams, layout = _in_streams("crf_loss", emissions, offsets, lengths, starts, mask)
-        arguments = (streams, transitions, _as_streams(moved(tags, emissions)), *layout, True)
-        losses, saved = _loss(*arguments, out=out and (out[0], _new_saved(streams, True)))
+        tags = _as_streams(moved(tags, emissions))
+        losses, backward = crf_passes(streams, tags, transitions, layout, True, out and out[0])
         backward_out = out and (out[1].unsqueeze(1) if emissions.dim() == 2 else out[1], out[2])
-        emissions_grad, transitions_grad = _grads(None, saved, *arguments, out=backward_out)
+        emissions_grad, transitions_grad = backward(None, backward_out)
     return out or (losses, emissions_grad.squeeze(1) if emissions.dim() == 2 else emissions_grad, transitions_grad)
+
+
+def crf_passes(
+    emissions: Tensor, tags: Tensor, transitions: Tensor, layout: _Layout, save: bool, out: Tensor | None
+) -> tuple[Tensor, Callable[[Tensor | None, tuple[Tensor, Tensor] | None], tuple[Tensor, Tensor]]]:
+    """The losses of emissions `[T, B, K]`, and for a caller with no autograd their backward pass, which needs `save`.
+
+    `layout` holds the lengths, the starts and the mask. The backward pass takes the gradient of each loss, or None for
+    ones, and tensors to write the gradients of the emissions and the transitions into, or None.
+    """
+    arguments = (emissions, transitions, tags, *layout)
+    losses, saved = _loss(*arguments, save, out=None if out is None else (out, _new_saved(emissions, save)))
+    return losses, lambda errs, grads: _grads(errs, saved, *arguments, True, out=grads)
 
 
 def crf_marginals(

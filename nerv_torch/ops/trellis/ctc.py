@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -160,12 +161,32 @@ def ctc_loss_with_grad(
     The gradient is zero in rows that belong to no utterance. In `out`, it may be `logits` itself.
     """
     with torch.no_grad():
-        batch = _batch("ctc_loss", logits, targets, input_lengths, target_lengths, blank, starts)
-        forward_out = out and (out[0], _new_saved(batch, True))
-        losses, saved = _loss(*batch, False, zero_infinity, norm_by_times, True, out=forward_out)
-        backward_out = out and (out[1].unsqueeze(1) if logits.dim() == 2 else out[1])
-        grad = _grad(None, saved, *batch, False, norm_by_times, out=backward_out)
+        options = blank, zero_infinity, norm_by_times, starts
+        losses, backward = ctc_passes(logits, targets, input_lengths, target_lengths, *options, True, out and out[0])
+        grad = backward(None, out and (out[1].unsqueeze(1) if logits.dim() == 2 else out[1]))
     return out or (losses, grad.squeeze(1) if logits.dim() == 2 else grad)
+
+
+def ctc_passes(
+    logits: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int,
+    zero_infinity: bool,
+    norm_by_times: bool,
+    starts: Lengths | None,
+    save: bool,
+    out: Tensor | None,
+) -> tuple[Tensor, Callable[[Tensor | None, Tensor | None], Tensor]]:
+    """The losses, and for a caller with no autograd their backward pass, which needs `save`.
+
+    That takes the gradient of each loss, or None for ones, and a tensor to write the logits' gradient into, or None.
+    """
+    batch = _batch("ctc_loss", logits, targets, input_lengths, target_lengths, blank, starts)
+    outputs = None if out is None else (out, _new_saved(batch, save))
+    losses, saved = _loss(*batch, False, zero_infinity, norm_by_times, save, out=outputs)
+    return losses, lambda errs, grad: _grad(errs, saved, *batch, False, norm_by_times, out=grad)
 
 
 def ctc_align(
