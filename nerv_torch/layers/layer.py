@@ -105,6 +105,11 @@ class Layer:
         """The id of each slot's parameter: `<layer id>_<slot>`, unless `params` names another."""
         return {slot: self.param_ids.get(slot, f"{self.id}_{slot}") for slot in self.slots()}
 
+    def freezes(self, name: str, slot: Slot) -> bool:
+        """Whether training leaves a slot's parameter alone, by this layer's choice."""
+        frozen = slot.frozen if self.frozen is None else self.frozen
+        return frozen if isinstance(frozen, bool) else name in frozen
+
     def classes(self) -> dict[int, int]:
         """For the inputs that hold class ids or soft labels, by port: how many classes there are."""
         return {}
@@ -209,8 +214,7 @@ class Layer:
             raise ValueError(f"{self} needs {id!r} to be {slot.rows} x {slot.columns}, not {rows} x {columns}")
         if slot.like is None and weight.storage_shape != padded_shape(rows, columns, weight.trans.dtype):
             raise ValueError(f"{self} cannot share {id!r} with a torch module that comes before it in the graph")
-        frozen = slot.frozen if self.frozen is None else self.frozen
-        weight.use(slot, frozen if isinstance(frozen, bool) else name in frozen)
+        weight.use(slot, self.freezes(name, slot))
         return weight
 
     def _updater_alone(self, rule: SGD, weights: Sequence[Weight]) -> MomentumUpdater:

@@ -52,6 +52,32 @@ class BiasParam(MatrixParam):
 
 
 _CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
+_TRAINING = "nerv_torch"  # the key, in a chunk's `info` table, of the settings that NERV has no place for
+
+
+def _to_chunk(param: Param) -> Chunk:
+    values = param.trans.detach().to("cpu", torch.promote_types(param.trans.dtype, torch.float32))
+    info = param.info
+    if param.frozen or param.rate != 1:
+        settings = {"rate": float(param.rate), "frozen": bool(param.frozen)}
+        if info is None or isinstance(info, Mapping):
+            info = {**(info or {}), _TRAINING: settings}
+        else:
+            info = {_TRAINING: {**settings, "info": info}}
+    return Chunk(param.id, param.type, [values.numpy()], {} if info is None else {"info": info})
+
+
+def _from_chunk(chunk: Chunk, path: PathLike) -> Param:
+    info, kind = chunk.metadata.get("info"), _CLASSES[chunk.type]
+    if not (isinstance(info, dict) and _TRAINING in info):
+        return kind(chunk.id, chunk.matrix, info=info)
+    match info.pop(_TRAINING):
+        case {"rate": int() | float() as rate, "frozen": bool(frozen)} as settings if 0 <= rate < math.inf:
+            return kind(chunk.id, chunk.matrix, info=settings.get("info", info or None), frozen=frozen, rate=rate)
+        case other:
+            raise ValueError(
+                f"{path}: info.{_TRAINING} of {chunk.id!r} needs a rate from 0 and frozen, not {other!r:.80}"
+            )
 
 
 class ParamRepo(Mapping[str, Param]):
@@ -77,19 +103,14 @@ class ParamRepo(Mapping[str, Param]):
                 if id in repo or id in repo.foreign:
                     raise ValueError(f"{path}: an earlier file has a parameter {id!r} too")
                 if chunk.type in _CLASSES:
-                    repo.add(_CLASSES[chunk.type](id, chunk.matrix, info=chunk.metadata.get("info")))
+                    repo.add(_from_chunk(chunk, path))
                 else:
                     repo.foreign[id] = chunk
         return repo
 
     def save(self, path: PathLike) -> None:
         """Writes a NERV chunk file, whole or not at all."""
-
-        def chunk(param: Param) -> Chunk:
-            values = param.trans.detach().to("cpu", torch.promote_types(param.trans.dtype, torch.float32))
-            return Chunk(param.id, param.type, [values.numpy()], {} if param.info is None else {"info": param.info})
-
-        write_nerv(path, [*map(chunk, self.values()), *self.foreign.values()])
+        write_nerv(path, [*map(_to_chunk, self.values()), *self.foreign.values()])
 
     def __getitem__(self, id: str) -> Param:
         return self._params[id]

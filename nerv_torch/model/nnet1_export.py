@@ -14,7 +14,7 @@ from ..io.source import Array
 from ..network.flat import Node
 from .heads import Head, main_head
 from .model import Model
-from .nnet1_import import reorder_gates
+from .nnet1_import import rate_option, reorder_gates
 
 _GATES_TO_KALDI = (2, 0, 1, 3)  # our gates are i, f, g, o and Kaldi's g, i, f, o
 
@@ -69,6 +69,14 @@ def _row(kind: str, values: Array) -> Component:
 
 def _values(layer: layers.Layer, params: layers.ParamRepo) -> dict[str, Array]:
     return {slot: params[id].trans.float().numpy(force=True) for slot, id in layer.slot_ids().items()}
+
+
+def _rates(layer: layers.Layer, params: layers.ParamRepo) -> dict[str, float]:
+    """The options that hold the layer's rates. Where several parameters have one option, the first decides."""
+    rates: dict[str, float] = {}
+    for (name, slot), id in zip(layer.slots().items(), layer.slot_ids().values(), strict=True):
+        rates.setdefault(rate_option(name), 0.0 if params[id].frozen or layer.freezes(name, slot) else params[id].rate)
+    return rates
 
 
 def _lstm(directions: Sequence[layers.LSTMLayer], params: layers.ParamRepo) -> Component:
@@ -152,7 +160,9 @@ def from_model(model: Model) -> tuple[list[Component], list[Cmvn | Deltas]]:
     head = main_head(model.build())
     components = from_transforms(transforms, head.graph.inputs[0].width)
     for group in _stack(head):
-        components += _from_layers(group, model.params)
+        for component in _from_layers(group, model.params):
+            component.options |= _rates(group[0], model.params)
+            components.append(component)
     if model.target_delay and components:
         if any(component.type == "BlstmProjected" for component in components):
             raise ValueError("nnet1 cannot hold a target delay together with a BLSTM, whose every frame it changes")

@@ -21,13 +21,18 @@ _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "Hid
 _FEATURE_STEPS = {"Splice", "AddShift", "Rescale"}  # feature transforms, when they come first
 _DEFAULT_CELL_CLIP = 50.0
 _GATES_FROM_KALDI = (1, 2, 0, 3)  # Kaldi's gates are g, i, f, o and ours i, f, g, o
-_RATES = {  # the option that holds a parameter's rate, of which 0 freezes it; LearnRateCoef for the rest
+_RATE_OPTIONS = {
     "bp": "BiasLearnRateCoef",
     "peepholes": "BiasLearnRateCoef",
     "alpha": "AlphaLearnRateCoef",
     "beta": "BetaLearnRateCoef",
 }
 _DEFAULT_RATES = {"AlphaLearnRateCoef": 0.0, "BetaLearnRateCoef": 0.0}
+
+
+def rate_option(slot: str) -> str:
+    """The option that holds the rate of a slot's parameter. A rate of 0 freezes it."""
+    return _RATE_OPTIONS.get(slot, "LearnRateCoef")
 
 
 def reorder_gates(matrix: Array, order: Sequence[int]) -> Array:
@@ -123,7 +128,7 @@ class _Wiring:
 
     def _trained(self, component: Component, type: str, port: str, values: dict[str, Array], **options: Any) -> str:
         given = _DEFAULT_RATES | component.options
-        rates = {slot: given.get(_RATES.get(slot, "LearnRateCoef"), 1.0) for slot in values}
+        rates = {slot: given.get(rate_option(slot), 1.0) for slot in values}
         frozen = [slot for slot in values if rates[slot] == 0]
         if frozen or type in ("bias", "window"):  # these two are frozen by default
             options["frozen"] = bool(frozen) if type in ("bias", "window") else frozen

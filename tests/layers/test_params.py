@@ -43,3 +43,21 @@ def test_a_frozen_param_is_not_trained():
     layer.back_propagate([x], [None], [x], [x])
     layer.update(nt.SGD(0.5, wcost=0.1))
     assert [param.trans.item() for param in layer.get_params().values()] == [2, -0.5]
+
+
+@pytest.mark.parametrize("info", [None, {"message": "x"}, "a note"])
+def test_a_chunk_file_keeps_rates_and_freezing_beside_any_info(tmp_path, info):
+    settings = {"a": (0.25, False), "b": (1.0, True), "c": (1.0, False)}
+    params = [L.BiasParam(id, [1.0], info=info, rate=rate, frozen=frozen) for id, (rate, frozen) in settings.items()]
+    L.ParamRepo(params).save(tmp_path / "a.nerv")
+    loaded = L.ParamRepo.load(tmp_path / "a.nerv")
+    assert {id: (param.rate, param.frozen) for id, param in loaded.items()} == settings
+    assert [param.info for param in [*params, *loaded.values()]] == [info] * 6
+
+
+@pytest.mark.parametrize("settings", [3, {"rate": "fast", "frozen": False}, {"rate": -1, "frozen": False}])
+def test_a_bad_rate_in_a_chunk_file_is_named(tmp_path, settings):
+    chunk = Chunk("a_bp", "nerv.BiasParam", [np.ones((1, 2))], {"info": {"nerv_torch": settings}})
+    write_nerv(tmp_path / "a.nerv", [chunk])
+    with pytest.raises(ValueError, match=r"a\.nerv: info\.nerv_torch of 'a_bp'"):
+        L.ParamRepo.load(tmp_path / "a.nerv")

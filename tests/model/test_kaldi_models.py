@@ -308,3 +308,23 @@ def test_learning_rate_coefficients_train_as_in_kaldi(kaldi, tmp_path, monkeypat
         net.train_step(batch, nt.SGD(0.02, batch_size=1))
     for id, param in load_model("end.nnet").params.items():
         np.testing.assert_allclose(net.get_params()[id].trans, param.trans, atol=1e-5)
+
+
+def test_rates_survive_every_format_and_kaldi_reads_them(kaldi):
+    def rated(name, dim_in, dim_out, rate, bias_rate=None, more=""):
+        rates = f"<LearnRateCoef> {rate}" + ("" if bias_rate is None else f" <BiasLearnRateCoef> {bias_rate}")
+        return line(name, dim_in, dim_out, f"{rates} {more}")
+
+    prototype = rated("AffineTransform", 6, 6, 0.5, 0) + rated("AddShift", 6, 6, 0.25) + rated("Rescale", 6, 6, 0)
+    prototype += rated("LinearTransform", 6, 6, 3) + rated("RecurrentComponent", 6, 6, 0.125, 2)
+    prototype += rated("BlstmProjected", 6, 4, 0, 4, CELLS) + line(
+        "ParametricRelu", 4, 4, "<Beta> 0.5 <BetaLearnRateCoef> 8"
+    )
+    Path("proto").write_text(prototype)
+    kaldi("nnet-initialize proto start.nnet")
+    for source, target in ("start.nnet", "a.nerv"), ("a.nerv", "a.safetensors"), ("a.safetensors", "a.nnet"):
+        convert(source, target)
+    kaldi("nnet-copy --binary=false start.nnet start.txt && nnet-copy --binary=false a.nnet a.txt")
+    before, after = (re.findall(r"<\w*LearnRateCoef> \S+", Path(name).read_text()) for name in ("start.txt", "a.txt"))
+    assert len(before) == 11
+    assert after == before
