@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from ..data import Pipeline
+from ..data.tokens import Tokens
 from ..io import FormatError
 from ..io.streams import PathLike
 from ..layers import BiasParam, GraphLayer, LinearTransParam, MatrixParam, ParamRepo
 from ..network.flat import flatten
 from ..network.naming import parameter_ids
 from ..recipe.builder import UnknownType
-from ..recipe.schema import Delay, Table
+from ..recipe.schema import Delay, SampleRate, Table
 from . import storage
 from .graph import build, leaves
 
@@ -34,6 +35,8 @@ class Model:
     vocabulary: list[str] | None = None  # a language model's or a tagger's words, by id
     tags: list[str] | None = None  # a tagger's, by id
     word_column: int | None = None  # of the CoNLL files that a tagger was trained on, if it is not the usual one
+    tokens: Tokens | None = None  # a recogniser's classes, with the lexicon if they are phones
+    sample_rate: int | None = None  # of a recogniser's audio, in Hz
 
     @property
     def is_language_model(self) -> bool:
@@ -62,6 +65,7 @@ class Model:
             "vocabulary": self.vocabulary,
         }
         header |= {"tags": self.tags, "word_column": self.word_column} if self.tags else {}
+        header |= {"tokens": self.tokens.state(), "sample_rate": self.sample_rate} if self.tokens else {}
         tensors = storage.prefixed("params", {id: param.trans for id, param in self.params.items()})
         tensors |= storage.prefixed("transforms", {name: torch.tensor(array) for name, array in arrays.items()})
         if self.class_counts is not None:
@@ -91,6 +95,8 @@ class Model:
                 header["vocabulary"],
                 msgspec.convert(header.get("tags"), list[str] | None),
                 msgspec.convert(header.get("word_column"), int | None),
+                Tokens.from_state(header["tokens"]) if "tokens" in header else None,
+                msgspec.convert(header.get("sample_rate"), SampleRate | None),
             )
             model.build()
         except UnknownType as error:
@@ -108,5 +114,8 @@ class Model:
             "target delay": self.target_delay,
         }
         facts |= {"tags": " ".join(self.tags)} if self.tags else {}
+        if self.tokens:
+            words = f", with a lexicon of {len(self.tokens.lexicon):,} words" if self.tokens.lexicon else ""
+            facts |= {"tokens": f"{len(self.tokens):,} {self.tokens.kind}{words}", "audio": f"{self.sample_rate} Hz"}
         lines = [f"{name}: {value}" for name, value in facts.items()]
         return "\n".join([*lines, "layers:", *(f"  {layer}: {layer.dim_in} -> {layer.dim_out}" for layer in layers)])
