@@ -1,6 +1,6 @@
 """NERV's speech toolkit and PaddlePaddle's sequence operators as a PyTorch extension."""
 
-from . import io, layers, network, nn, ops, optim
+from . import decode, io, layers, network, nn, ops, optim
 from .layers import BiasParam, LayerRepo, LinearTransParam, MatrixParam, Param, ParamRepo
 from .matrix import CuMatrixDouble, CuMatrixFloat, Matrix, MMatrixDouble, MMatrixFloat, MMatrixInt
 from .network import Network
@@ -23,6 +23,7 @@ __all__ = [
     "Optimizer",
     "Param",
     "ParamRepo",
+    "decode",
     "io",
     "layers",
     "network",

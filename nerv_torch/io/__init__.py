@@ -1,5 +1,6 @@
 """File formats, as NumPy arrays."""
 
+from .arpa import read_arpa
 from .features import read_features
 from .htk import read_htk, write_htk
 from .kaldi import KaldiWriter, read_kaldi, read_kaldi_object, write_kaldi, write_kaldi_object
@@ -20,6 +21,7 @@ __all__ = [
     "Posterior",
     "describe",
     "frame_labels",
+    "read_arpa",
     "read_features",
     "read_htk",
     "read_kaldi",

@@ -1,0 +1,9 @@
+"""Searches that turn a model's scores into words, and the error rates of what they find."""
+
+from .ctc_search import CtcSearch, Hypothesis
+from .greedy import greedy_search
+from .language_model import LanguageModel
+from .scoring import ErrorRates, Errors, error_rates
+from .words import Word
+
+__all__ = ["CtcSearch", "ErrorRates", "Errors", "Hypothesis", "LanguageModel", "Word", "error_rates", "greedy_search"]
