@@ -3,7 +3,7 @@
 import click
 
 from .. import __version__
-from . import check, convert, forward, info, train
+from . import check, convert, forward, info, score, train
 from .group import Commands
 
 
@@ -16,6 +16,7 @@ def main() -> None:
 main.add_command(train.demo)
 main.add_command(train.train)
 main.add_command(forward.forward)
+main.add_command(score.score)
 main.add_command(convert.convert)
 main.add_command(info.info)
 main.add_command(check.check)

@@ -43,7 +43,7 @@ class CtcSearch:
     `word_score` for each word.
 
     Args:
-        lexicon: each word's spellings, as token ids without the separator.
+        lexicon: each word's spellings, as token ids with no separator at their ends.
         num_tokens: the number of classes, with the blank.
         blank: the blank's id.
         separator: the token that must come between words, if the model has one. It may also come at either end.
@@ -86,7 +86,7 @@ class CtcSearch:
         ids = np.array([lm_words[word] for word, _ in spellings], np.int32)
         bonus = (word_score - (ids == lm.unknown) * lm_weight * math.log(shares)).astype(np.float32)
         nodes, order = prefix_tree(tokens, lengths, bonus + np.float32(lm_weight) * lm.unigrams[ids])
-        self._spellings = [(spellings[index][0], len(spellings[index][1])) for index in order.tolist()]
+        self._spellings = [spellings[index] for index in order.tolist()]
         self._arguments = (
             torch.from_numpy(nodes),
             torch.from_numpy(np.stack([ids[order], bonus[order].view(np.int32)], 1)),
@@ -153,7 +153,7 @@ class SearchStream:
             evidence = traceback[:settled, 4].view(np.float32).tolist()
             for (spelling, first, end), total in zip(traceback[:settled, 1:4].tolist(), evidence, strict=True):
                 text, tokens = search._spellings[spelling]
-                words.append(Word(text, first, end, math.exp(min(total / tokens, 0))))
+                words.append(Word(text, first, end, math.exp(min(total / len(tokens), 0))))
         return words
 
 
@@ -178,11 +178,13 @@ def _flatten(
     lengths = np.array([len(spelling) for _, spelling in spellings])
     tokens = np.fromiter(itertools.chain.from_iterable(spelling for _, spelling in spellings), np.int64)
     ends = np.cumsum(lengths)
-    wrong = (tokens < 0) | (tokens >= num_tokens) | (tokens == blank) | (tokens == separator)
+    wrong = (tokens < 0) | (tokens >= num_tokens) | (tokens == blank)
+    edges = np.concatenate([ends - lengths, ends - 1])[np.tile(lengths > 0, 2)]
+    wrong[edges] |= tokens[edges] == separator
     for index in [*np.flatnonzero(lengths == 0)[:1], *np.searchsorted(ends, np.flatnonzero(wrong)[:1], "right")]:
         word, spelling = spellings[index]
         raise ValueError(
             f"the word {word!r} is spelled {list(spelling)}, but a spelling is one or more of the {num_tokens} tokens, "
-            "other than the blank and the separator"
+            "with no blank, and no separator at either end"
         )
     return (tokens, lengths) if separator is None else (np.insert(tokens, ends, separator), lengths + 1)
