@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 
 from ..ops import bare
 from ..ops.activation import ACTIVATIONS, activation_code
-from .layer import Errors, Layer
+from .layer import Errors, Layer, Tensors
 
 _UNBOUNDED = {"exponential", "reciprocal", "sqrt", "log", "square"}  # these, or their gradients, can overflow
 _FROM_TORCH = ("gelu", "silu")
@@ -30,15 +27,13 @@ class ActivationLayer(Layer):
         # For its gradient, which otherwise reads the output.
         self.needs_input = self._code is None or ACTIVATIONS[activation].needs_input
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         if self._code is None:
             getattr(torch.ops.aten, self.activation).out(input[0], out=output[0])
         else:
             bare.bias_act(input[0], None, self._code, output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is None:
             return
         if self._code is None:
@@ -81,11 +76,9 @@ class SoftmaxLayer(Layer):
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim], [dim])
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         bare.softmax(input[0], output[0], None)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             bare.softmax_grad(bp_err[0], output[0], next_bp_err[0])

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..ops import bare
 from ..optim.updaters import MomentumUpdater
 from .activation import activation_code
-from .affine_kernels import fuses_product, fuses_update, groups_gradient
-from .layer import Dims, Errors, Layer
+from .affine_kernels import fuses_gemm, fuses_update, groups_gradient
+from .layer import Dims, Errors, Layer, Tensors
 from .params import BiasParam, LinearTransParam
 from .weight import Slot, Weight, glorot
 
@@ -48,26 +48,24 @@ class AffineLayer(Layer):
             slots[name] = Slot(rows if dense else 1, width, LinearTransParam, spread, operand=dense)
         return slots | ({"bp": Slot(1, width, BiasParam)} if self.biased else {})
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         self.forward(input, output[0], self.activation)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         delta = bp_err[0]
         if self.activation != "linear":
             delta = self.scratch("delta", self.dim_out[0])
             bare.act_grad(bp_err[0], output[0], activation_code(self.activation), delta)
-        self.pass_error(delta, next_bp_err, input)
+        self.pass_gradient(delta, next_bp_err, input)
         self.add_gradients(delta, input)
 
-    # The parts, which a plan calls with the activations that it has folded in. `delta` is the error before them.
+    # The parts, which a plan calls with the activations that it has folded in. `delta` is the gradient before them.
 
-    def forward(self, input: Sequence[Tensor], y: Tensor, activation: str) -> None:
+    def forward(self, input: Tensors, y: Tensor, activation: str) -> None:
         """`y = activation(sum x_i @ W_i + b)`."""
         bias, code = self.weights["bp"].trans if self.biased else None, activation_code(activation)
         first, plain = self._factors[0].operand, bias is None and activation == "linear"
-        if len(input) == 1 and not self.diagonal and fuses_product(self.context, first, y, plain=plain):
+        if len(input) == 1 and not self.diagonal and fuses_gemm(self.context, first, y, plain=plain):
             bare.affine_act(input[0], first, bias, code, y, self.context.tf32)
             return
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
@@ -80,17 +78,17 @@ class AffineLayer(Layer):
         if not plain:
             bare.bias_act(y, bias, code, y)
 
-    def pass_error(
-        self, delta: Tensor, next_bp_err: Errors, input: Sequence[Tensor], through: Mapping[int, str] | None = None
+    def pass_gradient(
+        self, delta: Tensor, next_bp_err: Errors, input: Tensors, through: Mapping[int, str] | None = None
     ) -> None:
-        """The half of the backward pass that earlier layers wait for. `through` has the inputs' activations by port."""
+        """Gives the inputs' gradients, taken back `through` the activations that gave them, by port."""
         for port, (dx, x, weight) in enumerate(zip(next_bp_err, input, self._factors, strict=True), 1):
             if dx is not None and port in self.diagonal:
                 torch.mul(delta, weight.trans, out=dx)
             elif dx is not None:
                 self._multiply_back(delta, weight.operand, x, (through or {}).get(port, "linear"), dx)
 
-    def add_gradients(self, delta: Tensor, input: Sequence[Tensor], skip: Container[Weight] = ()) -> None:
+    def add_gradients(self, delta: Tensor, input: Tensors, skip: Container[Weight] = ()) -> None:
         """Adds to the gradient of each weight that is not in `skip`."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
             if port in self.diagonal:
@@ -100,7 +98,7 @@ class AffineLayer(Layer):
         if self.biased and self.weights["bp"] not in skip:
             self.weights["bp"].add_colsum(delta)
 
-    def small_gradients(self, input: Sequence[Tensor]) -> dict[Weight, Tensor]:
+    def small_gradients(self, input: Tensors) -> dict[Weight, Tensor]:
         """The weights whose gradients are best computed together with other layers', each with its input."""
         return {
             weight: x
@@ -108,7 +106,7 @@ class AffineLayer(Layer):
             if port not in self.diagonal and groups_gradient(self.context, weight.trans)
         }
 
-    def update_in_turn(self, delta: Tensor, input: Sequence[Tensor], updater: MomentumUpdater) -> None:
+    def update_in_turn(self, delta: Tensor, input: Tensors, updater: MomentumUpdater) -> None:
         """`add_gradients` and the update together. Each gradient's memory is free for the next weight's."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
             if port in self.diagonal and not weight.frozen:
@@ -132,7 +130,7 @@ class AffineLayer(Layer):
             and len({id(updater.coefficients(weight)) for weight in self.weights.values()}) == 1
         )
 
-    def update_in_one_pass(self, delta: Tensor, input: Sequence[Tensor], updater: MomentumUpdater) -> None:
+    def update_in_one_pass(self, delta: Tensor, input: Tensors, updater: MomentumUpdater) -> None:
         """Like `update_in_turn`, with no gradient ever written to memory."""
         bias = self.weights.get("bp")
         for x, weight in zip(input, self._factors, strict=True):
@@ -146,9 +144,9 @@ class AffineLayer(Layer):
         return [self.weights[name] for name in self._factor_slots]
 
     def _multiply_back(self, delta: Tensor, weight: Tensor, x: Tensor, activation: str, dx: Tensor) -> None:
-        """The error of the input `x`, taken back through the `activation` that gave it."""
+        """The gradient of the input `x`, taken back through the `activation` that gave it."""
         context, code, linear = self.context, activation_code(activation), activation == "linear"
-        if fuses_product(context, weight, dx, plain=linear):
+        if fuses_gemm(context, weight, dx, plain=linear):
             bare.affine_act_grad(delta, weight, None if linear else x, code, dx, context.tf32)
             return
         context.multiply(delta, weight, dx, transposed=True)

@@ -11,24 +11,30 @@ from .context import Context
 
 TILE = 128
 
-MOST_PRODUCT_TILES = {"bf16": 132, "tf32": 264, "fp32": 32, "fp64": 0}
-"""Of the result. Larger ones fill the GPU without a split, and cuBLAS overlaps their tiles."""
+MOST_GEMM_TILES = {"bf16": 132, "tf32": 264, "fp32": 32, "fp64": 0}
+"""The most tiles of a result that our GEMM takes.
+
+Larger ones fill the GPU without a split, and cuBLAS overlaps their tiles.
+"""
 
 MOST_UPDATE_ROWS = {"bf16": (2048, 2048), "tf32": (512, 2048), "fp32": (256, 1024), "fp64": (2048, 2048)}
-"""For a weight of under 64 tiles, and for a larger one. With more rows its gradient is bound by arithmetic."""
+"""The most rows that the one-pass update takes, for a weight of under 64 tiles, and for a larger one.
+
+With more rows the gradient is bound by arithmetic.
+"""
 
 MOST_GROUPED_TILES = {"bf16": 32, "tf32": 32, "fp32": 0, "fp64": 0}
-"""Of a weight whose gradient joins a grouped GEMM. A larger one fills the GPU by itself."""
+"""The most tiles of a weight whose gradient joins a grouped GEMM. A larger one fills the GPU alone."""
 
 
-def fuses_product(context: Context, weight: Tensor, out: Tensor, *, plain: bool) -> bool:
+def fuses_gemm(context: Context, weight: Tensor, out: Tensor, *, plain: bool) -> bool:
     """Whether `affine_act`, or its gradient, should make `out`. A `plain` GEMM has no bias or activation."""
     if context.precision == "bf16" and plain:
         return False
     if context.precision == "fp32" and (len(out) < 48 or _tiles(weight) > 256):
         return False  # it computes 64 rows at least, and its multiply-adds alone are no faster than cuBLAS's
     on_hopper = out.is_cuda and extension.gpu(out.device).has_wgmma
-    return on_hopper and context.padded and _tiles(out) <= MOST_PRODUCT_TILES[context.precision]
+    return on_hopper and context.padded and _tiles(out) <= MOST_GEMM_TILES[context.precision]
 
 
 def fuses_update(context: Context, weight: Tensor, rows: int) -> bool:
@@ -56,7 +62,7 @@ def updates_last(context: Context, out: Tensor) -> bool:
     A large float32 GEMM keeps every SM busy, so an update beside it only spoils its waves. Updates that
     run together fill each other's.
     """
-    return context.precision == "fp32" and _tiles(out) > MOST_PRODUCT_TILES["fp32"]
+    return context.precision == "fp32" and _tiles(out) > MOST_GEMM_TILES["fp32"]
 
 
 def _tiles(matrix: Tensor) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops import bare
 from .context import Context
-from .layer import Dims, Errors, Layer
+from .layer import Dims, Errors, Layer, Tensors
 from .params import BiasParam, Param
 from .weight import Slot
 
@@ -24,13 +24,11 @@ class ConcatLayer(Layer):
         self._expect_ports(None, 1)
         self.dim_out = self._widths(sum(self.dim_in))
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         for x, part in zip(input, output[0].split(self.dim_in, 1), strict=True):
             part.copy_(x)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         for dx, part in zip(next_bp_err, bp_err[0].split(self.dim_in, 1), strict=True):
             if dx is not None:
                 dx.copy_(part)
@@ -51,12 +49,10 @@ class SelectLayer(Layer):
         super().init(params, context)
         self._index = torch.tensor(self.columns, device=self.context.device)
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         output[0].copy_(input[0].index_select(1, self._index))
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             bare.sum_rows_by_idx(bp_err[0].t(), self._index, next_bp_err[0].t())
 
@@ -72,13 +68,11 @@ class BlockSoftmaxLayer(Layer):
         if sum(self.blocks) != dim:
             raise ValueError(f"{self}: the blocks {self.blocks} do not add up to the width {dim}")
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         for x, y in zip(input[0].split(self.blocks, 1), output[0].split(self.blocks, 1), strict=True):
             bare.softmax(x, y, None)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             parts = (matrix.split(self.blocks, 1) for matrix in (bp_err[0], output[0], next_bp_err[0]))
             for err, y, dx in zip(*parts, strict=True):
@@ -93,12 +87,10 @@ class LengthNormLayer(Layer):
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim], [dim])
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         torch.div(input[0], self._lengths(input[0]), out=output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             err, y = bp_err[0], output[0]
             torch.div(err - y * (err * y).sum(1, keepdim=True), self._lengths(input[0]), out=next_bp_err[0])
@@ -122,12 +114,10 @@ class ParametricReluLayer(Layer):
     def slots(self) -> dict[str, Slot]:
         return {"alpha": Slot(1, self.dim_in[0], BiasParam, fill=1.0), "beta": Slot(1, self.dim_in[0], BiasParam)}
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         torch.mul(input[0], self._slopes(input[0]), out=output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         for slot, side in ("alpha", torch.clamp_min), ("beta", torch.clamp_max):
             if not self.weights[slot].frozen:
                 self.weights[slot].add_colsum(bp_err[0] * side(input[0], 0))

@@ -74,6 +74,7 @@ class Context:
         self.axis = Axis(1, batch_size or 1, self.device)
         self.input_axes: Sequence[Axis] = ()  # by port, in a network. Only a loss's tokens are not on `axis`
         self._streams = batch_size
+        self.rows_alone: int | None = None  # of the call outside a network that `axis` was made for
 
     def for_layer(self, name: str, axis: Axis, input_axes: Sequence[Axis], param_ids: Mapping[str, str]) -> Context:
         """The context of one of a network's layers."""
@@ -86,7 +87,7 @@ class Context:
         context, streams = copy.copy(self), self._streams or max(rows, 1)
         if rows % streams:
             raise ValueError(f"{rows} rows are not whole steps of {streams} streams")
-        context.axis = Axis(rows // streams, streams, self.device)
+        context.axis, context.rows_alone = Axis(rows // streams, streams, self.device), rows
         if self.axis.tracked and self.axis.streams == streams:
             context.axis.track()
             context.axis.age.copy_(self.axis.age)
@@ -139,7 +140,7 @@ class Context:
         t = self.run.t
         return chunk if t is None else chunk[t * self.batch_size : (t + 1) * self.batch_size]
 
-    # Memory and products, in the precision
+    # Memory and GEMMs, in the precision
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """A padded matrix, by default of the activations' dtype."""

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..ops import bare
 from .activation import activation_code
-from .layer import Errors, Layer
+from .layer import Errors, Layer, Tensors
 from .params import BiasParam
 from .weight import Slot
 
 
-def _weighted_sum(terms: Sequence[Tensor], factors: Sequence[float], out: Tensor) -> None:
+def _weighted_sum(terms: Tensors, factors: Sequence[float], out: Tensor) -> None:
     done = 2 if len(terms) > 1 and factors[0] == 1 else 1
     if done == 2:
         torch.add(terms[0], terms[1], alpha=factors[1], out=out)
@@ -36,14 +36,12 @@ class CombinerLayer(Layer):
         self._expect_ports(None, max(copies, 1))
         self.lambdas = list(lambdas)
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         _weighted_sum(input, self.lambdas, output[0])
         for copy in output[1:]:
             copy.copy_(output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         for dx, factor in zip(next_bp_err, self.lambdas, strict=True):
             if dx is not None:
                 _weighted_sum(bp_err, [factor] * len(bp_err), dx)
@@ -73,12 +71,10 @@ class ElemMulLayer(Layer):
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim, dim], dim)
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         torch.mul(input[0], input[1], out=output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         for dx, other in zip(next_bp_err, reversed(input), strict=True):
             if dx is not None:
                 torch.mul(bp_err[0], other, out=dx)
@@ -101,12 +97,10 @@ class BiasLayer(_RowLayer):
     def slots(self) -> dict[str, Slot]:
         return {"bias": Slot(1, self.dim_in[0], BiasParam)}
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         bare.bias_act(input[0], self.weights["bias"].trans, activation_code("linear"), output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         self.weights["bias"].add_colsum(bp_err[0])
         if next_bp_err[0] is not None:
             next_bp_err[0].copy_(bp_err[0])
@@ -120,12 +114,10 @@ class WindowLayer(_RowLayer):
     def slots(self) -> dict[str, Slot]:
         return {"window": Slot(1, self.dim_in[0], fill=1.0)}
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         torch.mul(input[0], self.weights["window"].trans, out=output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         window = self.weights["window"]
         if not window.frozen:
             window.add_colsum(bp_err[0] * input[0])
@@ -149,12 +141,10 @@ class DropoutLayer(Layer):
             raise ValueError(f"{self}: the rate must be at least 0 and below 1, not {rate}")
         self.rate = rate
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         drop(self, self.rate, input[0], output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             drop(self, self.rate, bp_err[0], next_bp_err[0])
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from torch import Tensor
-
 from ..ops import bare
-from .layer import Dims, Errors, Layer, as_ids
+from .layer import Dims, Errors, Layer, Tensors, as_ids
 from .params import LinearTransParam
 from .weight import Slot
 
@@ -46,10 +44,8 @@ class EmbeddingLayer(Layer):
     def classes(self) -> dict[int, int]:
         return {1: self.vocab_size}
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         bare.copy_rows_by_idx(self.weights["ltp"].trans, as_ids(input[0]), output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         self.weights["ltp"].add_rows(as_ids(input[0]), bp_err[0], self.context.mask)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..ops import aten, bare
 from ..ops.image import Ints, positions, window
-from .layer import Errors, Layer
+from .layer import Errors, Layer, Tensors
 from .params import BiasParam, LinearTransParam
 from .weight import Slot, glorot
 
@@ -73,14 +73,12 @@ class ConvLayer(_WindowLayer):
         spread = glorot(rows, channels // self.groups * taps)
         return {"ltp": Slot(rows, channels, LinearTransParam, spread, operand=True), "bp": Slot(1, channels, BiasParam)}
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         y = self._convolve(self._padded(input[0]))
         bias = self.weights["bp"].trans.unsqueeze(2)
         torch.add(y.flatten(2), bias, out=output[0].unflatten(1, (self.shape_out[0], -1)))
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         err, weight, bias = bp_err[0].unflatten(1, self.shape_out), self.weights["ltp"], self.weights["bp"]
         x = self._padded(input[0])
         if next_bp_err[0] is not None:
@@ -115,7 +113,7 @@ class ConvLayer(_WindowLayer):
         return torch.ops.aten._convolution(x.contiguous(), filters, None, *shape, **flags, allow_tf32=self.context.tf32)
 
     def _add_filter_gradient(self, x: Tensor, err: Tensor) -> None:
-        """One product for each group, of every window with its error."""
+        """One GEMM for each group, of every window with its gradient."""
         weight, rank = self.weights["ltp"], len(self.kernel)
         for axis, (taps, stride, dilation) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True), 2):
             x = x.unfold(axis, dilation * (taps - 1) + 1, stride)[..., ::dilation]
@@ -148,7 +146,7 @@ class PoolLayer(_WindowLayer):
             raise ValueError(f"{self}: mode must be 'max' or 'avg', not {mode!r}")
         self.mode, self._window = mode, aten.pooling_window(repr(self), len(self.kernel), kernel, stride, padding)
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         x = input[0].unflatten(1, self.shape)
         if self.mode == "max":
             y, index = aten.max_pool_with_index(x, *self._window)
@@ -157,9 +155,7 @@ class PoolLayer(_WindowLayer):
             y = aten.avg_pool(x, *self._window)
         output[0].unflatten(1, self.shape_out).copy_(y)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is None:
             return
         err, x, rank = bp_err[0].unflatten(1, self.shape_out), input[0].unflatten(1, self.shape), len(self.kernel)
@@ -197,12 +193,10 @@ class MaxoutLayer(_ChannelLayer):
         super().__init__(id, dim_in, dim_in // groups, channels)
         self.groups = groups
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         bare.maxout(self._maps(input[0]), self.groups, self._maps(output[0]))
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             bare.maxout_grad(self._maps(bp_err[0]), self._maps(input[0]), self.groups, self._maps(next_bp_err[0]))
 
@@ -220,12 +214,10 @@ class CrossMapNormLayer(_ChannelLayer):
             raise ValueError(f"{self}: size must be positive and alpha not negative, not {size} and {alpha}")
         self._settings = size, alpha, beta
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         bare.cross_map_norm(self._maps(input[0]), *self._settings, self._maps(output[0]))
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             err, x, dx = map(self._maps, (bp_err[0], input[0], next_bp_err[0]))
             bare.cross_map_norm_grad(err, x, *self._settings, dx)
@@ -264,7 +256,7 @@ class BatchNormLayer(_ChannelLayer):
             "variance": Slot(1, self.channels, fill=1.0, statistic=True),
         }
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         scale, bias, mean, variance = (weight.trans[0] for weight in self.weights.values())
         batch = aten.MaskedBatch(self._maps(input[0]), self.context.mask)
         training = self.context.training and self.frozen is not True
@@ -277,9 +269,7 @@ class BatchNormLayer(_ChannelLayer):
         torch.addcmul(bias.unsqueeze(1), normal, scale.unsqueeze(1), out=self._maps(output[0]))
         self._saved = batch, normal, factor * scale.unsqueeze(1), training
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         batch, normal, factor, training = self._saved
         err = batch.take(bp_err[0])
         by_bias, by_scale = err.sum((0, 2)), (err * normal).sum((0, 2))

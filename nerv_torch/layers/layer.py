@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..matrix import Matrix
 from ..optim import SGD
 from ..optim.updaters import MomentumUpdater
 from .axis import Axis
-from .context import PRECISIONS, Context
+from .calls import as_tensor as as_tensor
+from .calls import entry_point
+from .context import Context
 from .ledger import Ledger
 from .padding import padded_shape
 from .params import Param, ParamRepo
 from .weight import Slot, Weight
 
 Dims = int | Sequence[int]
+Tensors = Sequence[Tensor]
 Errors = Sequence[Tensor | None]
 MAX_WIDTH = 1 << 24
 
 _METHODS = ("propagate", "back_propagate")
 _PROMISES = {"native": False, "capturable": False, "in_place": False, "fusion": None}
-
-
-def as_tensor(value: Any) -> Any:
-    """The tensor behind a matrix; anything else as it is."""
-    return value.tensor if isinstance(value, Matrix) else value
 
 
 def as_ids(column: Tensor) -> Tensor:
@@ -43,24 +39,27 @@ class Layer:
     A subclass writes `propagate` and `back_propagate`, and `slots` if it has parameters. `params` gives slots other
     ids than `<layer id>_<slot>`, which is how layers share one. `frozen` is True, False, or the slots to freeze.
 
+    A `native` layer, as the built-in ones are, is capturable, accepts None for an input's gradient that nobody reads,
+    and gives `Context.multiply` only the network's padded matrices.
+
     `native`, `capturable`, `in_place` and `fusion` are promises about those two methods. A subclass inherits them
     unless it overrides one of the methods, and then has only those that it states itself.
     """
 
     matrices: ClassVar[bool] = False  # the two methods receive NERV matrices in place of tensors
     capturable: bool = False  # they only launch GPU work, the same each time: a CUDA graph may replay them
-    native: ClassVar[bool] = False  # capturable; takes None for an unread error; multiplies only padded matrices
-    in_place: ClassVar[bool] = False  # `back_propagate` may be given one buffer as both its errors
+    native: ClassVar[bool] = False  # see above
+    in_place: ClassVar[bool] = False  # `back_propagate` may be given one buffer as both its gradients
     fusion: ClassVar[str | None] = None  # the part that it can take in the planner's rewrites
 
     id_ports: tuple[int, ...] = ()  # the inputs, counted from 1, that take one int64 id a row
-    float32_ports: tuple[int, ...] = ()  # those that bf16 is too coarse for: a network input that they alone read
+    float32_ports: tuple[int, ...] = ()  # a network input that only these inputs read stays float32 in bf16
     targets: tuple[int, ...] = ()  # for a loss: the inputs that hold what its first should predict
     whole_chunk = False  # it must see all the steps at once, so it cannot be on a cycle
     look_ahead: float = 0  # the future steps that an output needs; inf if it needs the whole sequence
     finds_sequences = False  # it reads its axis's `number`, `begin` or `end`
     unpacks = False  # it pads each sequence of a stream to a whole chunk, so its memory grows with `max_sequences`
-    keeps_finite = True  # finite inputs give finite outputs and errors, so a native layer's padding needs no mask
+    keeps_finite = True  # finite inputs give finite results, so the padding rows of a native layer need no clearing
     draws: str | None = None  # whose random numbers it uses: "dropout" for the context's, or "torch"
 
     context: Context
@@ -78,7 +77,7 @@ class Layer:
                 setattr(cls, promise, default)
         for name in _METHODS:
             if name in vars(cls):
-                setattr(cls, name, _entry_point(vars(cls)[name], cls.matrices))
+                setattr(cls, name, entry_point(vars(cls)[name], cls.matrices))
 
     def __init__(
         self,
@@ -127,7 +126,6 @@ class Layer:
         self._scratch: dict[str, Tensor] = {}
         self._updater: MomentumUpdater | None = None
         self._rule: tuple[Any, ...] = ()
-        self._rows_alone: int | None = None
         slots = self.slots()
         for name in [*self.param_ids, *(self.frozen if isinstance(self.frozen, Sequence) else ())]:
             if name not in slots:
@@ -136,14 +134,12 @@ class Layer:
         ids = {**self.slot_ids(), **self.context.param_ids}
         self.weights = {name: self._bind(name, ids[name], slot, params) for name, slot in slots.items()}
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         """Overwrites `output`."""
         raise NotImplementedError(f"{self} has no propagate method")
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
-        """From the outputs' errors `bp_err`, overwrites the inputs' errors and adds to each weight's `grad`."""
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
+        """From the outputs' gradients `bp_err`, overwrites the inputs' in `next_bp_err`, and adds to the weights'."""
         raise NotImplementedError(f"{self} has no back_propagate method")
 
     def update(self, rule: SGD) -> None:
@@ -226,75 +222,3 @@ class Layer:
             self._updater, self._rule = MomentumUpdater(rule, weights, ledger.guard, ledger.rows), rule.structure()
         self._updater.set(rule, self.context.batch_size)
         return self._updater
-
-    def _enter_alone(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
-        """Checks a call that does not come from a network, and gives the layer an axis of that many rows."""
-        shapes = [[list(matrix.shape) for matrix in side] for side in (input, output)]
-        rows = len(input[0]) if input else 0
-        if not hasattr(self, "context") and output:
-            precision = next((name for name, dtype in PRECISIONS.items() if dtype == output[0].dtype), "fp32")
-            self.init(None, Context(output[0].device, precision))
-        if self.context.networked:
-            raise RuntimeError(f"{self} belongs to a Network; call its init() to use it alone")
-        if rows != self._rows_alone:
-            self.context, self._rows_alone = self.context.for_rows(rows), rows
-        axis = self.context.axis
-        sides = (rows, self.dim_in), (self.output_axis(axis).rows, self.dim_out)
-        if shapes != [[[count, width] for width in widths] for count, widths in sides]:
-            raise ValueError(
-                f"{self} maps widths {self.dim_in} to {self.dim_out}, so it cannot map {shapes[0]} to {shapes[1]}"
-            )
-        if self.finds_sequences:
-            axis.track()
-
-    def _begin_alone(self) -> None:
-        """What a network does before a forward pass."""
-        for axis in self.context.axis.family():
-            axis.prepare()
-        if self.draws == "dropout" and self.context.training:
-            self.context.random.next_step()
-
-
-def _entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., None]:
-    """Lets `propagate` or `back_propagate` take tensors or matrices, whichever of them it was written for."""
-    names = ("bp_err", "next_bp_err", "input", "output")[2 if method.__name__ == "propagate" else 0 :]
-
-    @functools.wraps(method)
-    def call(self: Layer, *lists: Sequence[Any], **named: Sequence[Any]) -> None:
-        given = [*lists, *(named[name] for name in names[len(lists) :] if name in named)]
-        tensors = [[as_tensor(item) for item in items] for items in given]
-        arguments = (
-            [[None if t is None else Matrix.wrap(t) for t in items] for items in tensors] if matrices else tensors
-        )
-        if hasattr(self, "context") and self.context.run.running:
-            return _fill(method, self, arguments)
-        self._enter_alone(*tensors[-2:])
-        written = [tensor for tensor in tensors[1] if tensor is not None]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in written):
-            raise RuntimeError(f"{self} cannot write into a tensor that requires grad")
-        with torch.no_grad():
-            if method.__name__ == "propagate":
-                self._begin_alone()
-            _fill(method, self, arguments)
-        torch.autograd.graph.increment_version(written)
-
-    return call
-
-
-def _fill(method: Callable[..., Any], layer: Layer, arguments: list[list[Any]]) -> None:
-    """Calls either method. A result that it returns, or puts in the list, would be lost: only the buffers count."""
-    if layer.native:
-        return method(layer, *arguments)
-    buffers, run = list(arguments[1]), layer.context.run
-    padded, run.padded = run.padded, False
-    try:
-        result = method(layer, *arguments)
-    finally:
-        run.padded = padded
-    results = [*arguments[1], *(result if isinstance(result, list | tuple) else [result])]
-    if any(item is not None and not any(item is buffer for buffer in buffers) for item in results):
-        name = "output" if method.__name__ == "propagate" else "next_bp_err"
-        raise TypeError(
-            f"{layer}: {method.__name__} must write into `{name}`, as in {name}[0].copy_(result), "
-            f"not return its result or assign it to {name}[0]"
-        )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..ops import bare
 from .axis import Axis
 from .context import Context
-from .layer import Dims, Errors, Layer
+from .layer import Dims, Errors, Layer, Tensors
 from .module_calls import SEQUENCE_MODULES, Caller, Watch, takes, window_of
 from .module_layouts import Rows, Sequences
 from .params import BiasParam, MatrixParam, Param
@@ -125,7 +125,7 @@ class ModuleLayer(Layer):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tapes": {}}  # autograd's records cannot be copied
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         context, recording = self.context, self.context.run.differentiable
         layout, inputs = self._lay_out(input)
         # New leaves at every call, so that autograd ties none of them to the stream of an earlier one.
@@ -157,13 +157,11 @@ class ModuleLayer(Layer):
         if recording:
             self._tapes[context.run.t] = layout, inputs, trained, results
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if (tape := self._tapes.pop(self.context.run.t, None)) is None:
             raise RuntimeError(f"{self}: each back_propagate needs a propagate before it")
         layout, inputs, trained, results = tape
-        roots = [(y, layout.give_error(err)) for y, err in zip(results, bp_err, strict=True) if y.requires_grad]
+        roots = [(y, layout.give_gradient(err)) for y, err in zip(results, bp_err, strict=True) if y.requires_grad]
         wanted = [(x, dx) for x, dx in zip(inputs, next_bp_err, strict=True) if dx is not None and x.requires_grad]
         leaves = [*trained.values(), *(x for x, _ in wanted)]
         grads: Sequence[Tensor | None] = [None] * len(leaves)
@@ -180,7 +178,7 @@ class ModuleLayer(Layer):
         for (_, dx), grad in zip(wanted, grads[len(trained) :], strict=True):
             dx.zero_() if grad is None else layout.take(grad, dx)
 
-    def _lay_out(self, input: Sequence[Tensor]) -> tuple[Rows | Sequences, list[Tensor]]:
+    def _lay_out(self, input: Tensors) -> tuple[Rows | Sequences, list[Tensor]]:
         """A chunk's edge ends a sequence, except in streaming, where the network is given `advance`."""
         axis = self.context.axis
         past = 0 if axis.advance is None else int(self._past)
@@ -225,7 +223,7 @@ class ModuleLayer(Layer):
         self,
         caller: Caller,
         tensors: dict[str, Tensor],
-        inputs: Sequence[Tensor],
+        inputs: Tensors,
         mask: Tensor,
         lengths: Tensor | None,
         dtype: torch.dtype,

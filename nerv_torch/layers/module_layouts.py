@@ -1,6 +1,6 @@
 """The two ways in which a wrapped torch module sees a chunk.
 
-`give` and `give_error` make its tensors from the network's rows, and `take` writes one of its tensors back.
+`give` and `give_gradient` make its tensors from the network's rows, and `take` writes one of its tensors back.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Rows:
     def give(self, x: Tensor) -> Tensor:
         return torch.where(self.mask[:, None], x, x.index_select(0, self._stand_in))
 
-    def give_error(self, err: Tensor) -> Tensor:
+    def give_gradient(self, err: Tensor) -> Tensor:
         return torch.where(self.mask[:, None], err, 0)
 
     def take(self, values: Tensor, out: Tensor) -> None:
@@ -59,7 +59,7 @@ class Sequences:
     def give(self, x: Tensor) -> Tensor:
         return torch.where(self._shown[..., None], x[self._rows], 0)
 
-    def give_error(self, err: Tensor) -> Tensor:
+    def give_gradient(self, err: Tensor) -> Tensor:
         if self._pooled:
             return torch.where(self.mask[:, :1], err, 0)
         if self._past_rows:

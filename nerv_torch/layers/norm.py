@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import extension
 from ..ops import bare
 from .elementwise import DropoutLayer, dropout_mask
-from .layer import Errors, Layer
+from .layer import Errors, Layer, Tensors
 from .params import BiasParam
 from .tdnn import StackLayer
 from .weight import Slot
@@ -60,12 +60,10 @@ class LayerNormLayer(Layer):
     def slots(self) -> dict[str, Slot]:
         return {"scale": Slot(1, self.dim_in[0], BiasParam, fill=1.0), "bp": Slot(1, self.dim_in[0], BiasParam)}
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         self.forward(NormChain(), input[0], output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         sums = self.new_partial_sums(len(input[0]))
         self.backward(NormChain(), input[0], bp_err, next_bp_err, sums)
         self.add_gradients(sums)
@@ -83,7 +81,7 @@ class LayerNormLayer(Layer):
         self,
         chain: NormChain,
         x: Tensor,
-        grads: Sequence[Tensor],
+        grads: Tensors,
         input_grads: Errors,
         sums: Tensor,
         stacked_grad: Tensor | None = None,

@@ -1,7 +1,7 @@
 """The engine's memory layout: matrices are views into zero-padded storage.
 
 Row strides are whole cache lines, so every kernel can use 16-byte accesses. cuBLAS also wants sizes that are multiples
-of 8 before it takes its fast kernels, so products run on the widened views, where the zeros add nothing.
+of 8 before it takes its fast kernels, so GEMMs run on the widened views, where the zeros add nothing.
 """
 
 from __future__ import annotations

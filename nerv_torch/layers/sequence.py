@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from ..ops import bare
 from ..ops.sequence import pool_code
 from .axis import Axis, Ragged
-from .layer import Errors, Layer
+from .layer import Errors, Layer, Tensors
 
 Mode = Literal["sum", "mean", "sqrt", "max", "first", "last"]
 _POWERS = {"sum": 0.0, "mean": 1.0, "sqrt": 0.5}  # the modes that divide a sum by this power of the length
@@ -57,7 +56,7 @@ class GlobalPoolLayer(_SequenceLayer):
             raise ValueError(f"{self} pools frames, but its input already has one row for each sequence")
         return axis.sequences()
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         if self.mode in _POWERS:
             bare.pool_frames(input[0], *_sequences_of(self.context.axis), _POWERS[self.mode], output[0])
             return
@@ -66,9 +65,7 @@ class GlobalPoolLayer(_SequenceLayer):
         pooled, self._argmax = _pool(self._ragged, input[0], self.mode)
         sequences.grid(output[0]).copy_(self._ragged.by_sequence(pooled))
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None and self.mode in _POWERS:
             bare.spread_over_frames(bp_err[0], *_sequences_of(self.context.axis), _POWERS[self.mode], next_bp_err[0])
         elif next_bp_err[0] is not None:
@@ -93,12 +90,10 @@ class RepeatLayer(Layer):
             raise ValueError(f"{self} takes one row for each sequence, but its input is on the axis {axis.name}")
         return axis.root
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         bare.spread_over_frames(input[0], *_sequences_of(self.output_axis(self.context.axis)), 0.0, output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             bare.pool_frames(bp_err[0], *_sequences_of(self.output_axis(self.context.axis)), 0.0, next_bp_err[0])
 
@@ -113,14 +108,12 @@ class SequencePoolLayer(_SequenceLayer):
         pool_code(mode)
         self.mode = mode
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         self._ragged = Ragged(self.context.axis, self.context.axis.steps)
         pooled, self._argmax = _pool(self._ragged, input[0], self.mode)
         _spread(self._ragged, pooled, "sum", None, output[0])
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             _spread(self._ragged, _pool(self._ragged, bp_err[0], "sum")[0], self.mode, self._argmax, next_bp_err[0])
 
@@ -133,15 +126,13 @@ class SequenceSoftmaxLayer(_SequenceLayer):
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, [dim], [dim])
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         self._ragged = ragged = Ragged(self.context.axis, self.context.axis.steps)
         self._y = output[0].new_empty(output[0].shape)
         bare.sequence_softmax(ragged.of(input[0]), ragged.offsets, self._y)
         ragged.into(output[0], self._y)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             dx = torch.empty_like(self._y)
             bare.sequence_softmax_grad(self._ragged.of(bp_err[0]), self._y, self._ragged.offsets, dx)

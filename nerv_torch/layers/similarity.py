@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from ..ops import bare
-from .layer import Errors, Layer
+from .layer import Errors, Layer, Tensors
 
 
 class CosSimLayer(Layer):
@@ -19,14 +17,12 @@ class CosSimLayer(Layer):
         super().__init__(id, [dim, dim], [1])
         self.scale = scale
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         bare.cos_sim(*input, output[0], self._saved())
         if self.scale != 1:
             output[0].mul_(self.scale)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         bare.cos_sim_grad(bp_err[0] * self.scale if self.scale != 1 else bp_err[0], *input, self._saved(), *next_bp_err)
 
     def _saved(self) -> Tensor:

@@ -13,7 +13,7 @@ from .affine import AffineLayer
 from .axis import Axis, StridedAxis
 from .context import Context
 from .graph import GraphLayer, chain
-from .layer import Errors, Layer
+from .layer import Errors, Layer, Tensors
 from .params import Param
 from .weight import Slot
 
@@ -52,7 +52,7 @@ class StackLayer(Layer):
         super().init(params, context)
         self.history()
 
-    def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    def propagate(self, input: Tensors, output: Tensors) -> None:
         self.gather(input[0], output[0])
         self.carry(input[0])
 
@@ -69,9 +69,7 @@ class StackLayer(Layer):
         if self._carries() and (history := self.history()) is not None:
             bare.keep_history(x, self.context.axis.ends, history)
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         if next_bp_err[0] is not None:
             axis, strided = self.context.axis, self._strided()
             taps = strided and strided.kept, self.start, self.dilation
@@ -117,9 +115,7 @@ class ContextProjectionLayer(StackLayer):
         rows = context_padding_rows(self.start, self.length) if self.trainable_padding else 0
         return {"padding": Slot(rows, self.dim_in[0], operand=True)} if rows else {}
 
-    def back_propagate(
-        self, bp_err: Sequence[Tensor], next_bp_err: Errors, input: Sequence[Tensor], output: Sequence[Tensor]
-    ) -> None:
+    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         super().back_propagate(bp_err, next_bp_err, input, output)
         if not self.weights or (table := self.weights["padding"]).frozen:
             return

@@ -25,7 +25,7 @@ class Slot:
     spread: float = 0.0
     fill: float | Tensor = 0.0
     frozen: bool = False  # unless the layer's `frozen` argument says otherwise
-    operand: bool = False  # products read it as `Weight.operand`, in the activations' dtype
+    operand: bool = False  # GEMMs read it as `Weight.operand`, in the activations' dtype
     sparse: bool = False  # the layer gives its gradient through `Weight.add_rows`
     statistic: bool = False  # the forward pass writes it, and the update rule never does
     like: Tensor | None = None  # a torch module's tensor: the weight starts as this, and is contiguous like it
@@ -37,7 +37,7 @@ class Slot:
 
 
 def glorot(dim_in: int, dim_out: int) -> float:
-    """The spread that keeps the variance of activations and errors about level."""
+    """The spread that keeps the variance of activations and gradients about level."""
     return math.sqrt(6 / (dim_in + dim_out))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer
@@ -12,11 +12,12 @@ from ..ops import bare
 from ..ops.activation import activation_code
 from ..optim.updaters import MomentumUpdater
 from .fusions import activation_of, layer_of
-from .operations import LayerOperation, Operation, Step, Wiring
+from .operations import LayerOperation, Operation, Step
+from .wiring import Wiring
 
 
 class PlainSum(LayerOperation):
-    """Its inputs' errors are its own, so there is nothing to copy."""
+    """Its inputs' gradients are its own, so there is nothing to copy."""
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from Operation.backward(self, t)
@@ -51,7 +52,7 @@ class OnePassLoss(LayerOperation):
 
     def forward(self, t: int | None) -> Iterator[Step]:
         inputs, (output,) = self.wiring.inputs, self.wiring.outputs
-        yield Step(self.name, "forward", partial(self.layer.score, inputs, output, self.wiring.input_errors[0]))
+        yield Step(self.name, "forward", partial(self.layer.score, inputs, output, self.wiring.input_grads[0]))
         yield Step(self.name, "forward", partial(self.layer.count, inputs, output), aside=True)
 
     def backward(self, t: int | None) -> Iterator[Step]:
@@ -74,23 +75,23 @@ class Norm(LayerOperation):
 
     def backward(self, t: int | None) -> Iterator[Step]:
         wiring, x = self.wiring, self.wiring.inputs[0]
-        if not wiring.adds_errors:
+        if not wiring.adds_grads:
             yield from Operation.backward(self, t)
         self._sums = self.layer.new_partial_sums(len(x))
         stacked_grad = wiring.window.totals[0] if wiring.window and wiring.window.totals else None
-        arguments = x, self.errors, wiring.input_errors, self._sums, stacked_grad, bool(wiring.node.input_activations)
+        arguments = x, wiring.totals, wiring.input_grads, self._sums, stacked_grad, bool(wiring.node.input_activations)
         yield Step(self.name, "backward", partial(self.layer.backward, self._chain, *arguments))
 
-    def finish(self) -> Iterator[Step]:
+    def after_backward(self) -> Iterator[Step]:
         if (deferred := self.wiring.deferred) is not None:
             deferred.add(self.layer.weights["scale"], None, self._sums[:, 0])
             deferred.add(self.layer.weights["bp"], None, self._sums[:, 1])
-            if (x_grad := self.wiring.input_errors[0]) is not None:
+            if (x_grad := self.wiring.input_grads[0]) is not None:
                 deferred.column_sums[x_grad] = self._sums[:, 2]
         elif self.trained:
             run = partial(self.layer.add_gradients, self._sums)
             yield Step(self.name, "backward", run, aside=bool(self.updates))
-        yield from super().finish()
+        yield from super().after_backward()
 
 
 class Affine(LayerOperation):
@@ -118,14 +119,14 @@ class Affine(LayerOperation):
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from Operation.backward(self, t)
         wiring, node = self.wiring, self.wiring.node
-        err, y = self.at(t, [*self.errors, *wiring.outputs])
+        grad, y = self.at(t, [*wiring.totals, *wiring.outputs])
         if self._differentiates_activation:
             code = activation_code(activation_of(node))
-            yield Step(self.name, "backward", partial(bare.act_grad, err, y, code, err), t)
-        buffers = self.at(t, wiring.input_errors), self.at(t, wiring.inputs)
-        yield Step(self.name, "backward", partial(self.layer.pass_error, err, *buffers, node.input_activations), t)
+            yield Step(self.name, "backward", partial(bare.act_grad, grad, y, code, grad), t)
+        buffers = self.at(t, wiring.input_grads), self.at(t, wiring.inputs)
+        yield Step(self.name, "backward", partial(self.layer.pass_gradient, grad, *buffers, node.input_activations), t)
 
-    def finish(self) -> Iterator[Step]:
+    def after_backward(self) -> Iterator[Step]:
         if self.trained:
             yield self._update(self.wiring.updater) if self.wiring.updater else self._gradients()
 
@@ -135,24 +136,24 @@ class Affine(LayerOperation):
 
     def _gradients(self) -> Step:
         """Defers the gradients that are small. The others get a side stream, if the layer shares no weight."""
-        inputs, err, deferred = self.wiring.inputs, self.errors[0], self.wiring.deferred
+        inputs, grad, deferred = self.wiring.inputs, self.wiring.totals[0], self.wiring.deferred
         if deferred is None:
-            return Step(self.name, "backward", partial(self.layer.add_gradients, err, inputs))
+            return Step(self.name, "backward", partial(self.layer.add_gradients, grad, inputs))
         for weight, x in self.layer.small_gradients(inputs).items():
-            deferred.add(weight, x, err)
-        if self.layer.biased and err in deferred.column_sums and not self._differentiates_activation:
-            deferred.add(self.layer.weights["bp"], None, deferred.column_sums[err])
-        run = partial(self.layer.add_gradients, err, inputs, deferred)
+            deferred.add(weight, x, grad)
+        if self.layer.biased and grad in deferred.column_sums and not self._differentiates_activation:
+            deferred.add(self.layer.weights["bp"], None, deferred.column_sums[grad])
+        run = partial(self.layer.add_gradients, grad, inputs, deferred)
         rest = any(weight not in deferred for weight in self.trained)
         return Step(self.name, "backward", run, aside=rest, independent=rest)
 
     def _update(self, updater: MomentumUpdater) -> Step:
-        context, err = self.layer.context, self.errors[0]
+        context, grad = self.layer.context, self.wiring.totals[0]
         update = self.layer.update_in_one_pass if self._one_pass else self.layer.update_in_turn
-        run = partial(update, err, self.wiring.inputs, updater)
+        run = partial(update, grad, self.wiring.inputs, updater)
         # Any other way calls cuBLAS, which would need a workspace on each stream.
-        own_kernel = self._one_pass and has_update_kernel(context, err)
-        last = own_kernel and updates_last(context, err)
+        own_kernel = self._one_pass and has_update_kernel(context, grad)
+        last = own_kernel and updates_last(context, grad)
         return Step(self.name, "update", run, aside=True, independent=own_kernel, last=last)
 
 
@@ -161,24 +162,24 @@ class UpdatingEmbedding(LayerOperation):
 
     @property
     def note(self) -> str:
-        return "updates the rows used, straight from their errors"
+        return "updates the rows used, straight from their gradients"
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from Operation.backward(self, t)
 
-    def finish(self) -> Iterator[Step]:
+    def after_backward(self) -> Iterator[Step]:
         wiring = self.wiring
         assert wiring.updater
-        rows = wiring.inputs[0][:, 0], self.errors[0], wiring.node.axis.mask
+        rows = wiring.inputs[0][:, 0], wiring.totals[0], wiring.node.axis.mask
         yield Step(self.name, "update", partial(wiring.updater.apply_rows, self.updates[0], *rows), aside=True)
 
 
-def choose(wiring: Wiring, fusions: Container[str]) -> LayerOperation:
+def choose(wiring: Wiring, one_pass_loss: bool) -> LayerOperation:
     """The operation for a layer's node."""
     node = wiring.node
     if layer_of(node, "affine"):
         return Affine(wiring)
-    if wiring.passes_error:
+    if wiring.passes_grad:
         return PlainSum(wiring)
     if layer_of(node, "window"):
         return Window(wiring)
@@ -186,7 +187,7 @@ def choose(wiring: Wiring, fusions: Container[str]) -> LayerOperation:
         return Norm(wiring, node.chain)
     if layer_of(node, "embedding") and wiring.updater:
         return UpdatingEmbedding(wiring)
-    one_pass = "loss" in fusions and wiring.output_errors and wiring.unit_error
-    if layer_of(node, "softmax_ce") and one_pass and wiring.input_errors[1] is None:
+    one_pass = one_pass_loss and wiring.output_grads and wiring.unit_grad
+    if layer_of(node, "softmax_ce") and one_pass and wiring.input_grads[1] is None:
         return OnePassLoss(wiring)
     return LayerOperation(wiring)

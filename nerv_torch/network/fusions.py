@@ -93,7 +93,7 @@ def drop_in_place(graph: FlatGraph) -> dict[Value, Value]:
     """The dropout outputs that can overwrite their inputs, each with that input.
 
     They follow a relu, whose gradient asks only whether its output was positive: where dropout has changed the answer,
-    it has made the error zero too. A plain affine layer's gradient does not read its output at all.
+    it has made the gradient zero too. A plain affine layer's gradient does not read its output at all.
     """
     readers, shared = graph.readers(), {}
     for node in graph.nodes:

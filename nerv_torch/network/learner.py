@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,10 @@ from torch import Tensor
 
 from ..layers import Context, Weight
 from ..optim import SGD, Optimizer, Rule
-from ..optim.updaters import MomentumUpdater, Updater, make_updater
+from ..optim.accumulation import Accumulation
+from ..optim.average import Average
+from ..optim.torch_updaters import AdamUpdater, TorchUpdater
+from ..optim.updaters import MomentumUpdater, Updater
 
 GradientHook = Callable[[Tensor, Tensor], Any]
 STATE = "optimizer/"  # starts the names of its state, other than the velocities of NERV's rule
@@ -58,7 +61,7 @@ class Learner:
     @property
     def pauses(self) -> bool:
         """Whether the host has work of its own between the backward pass and the update."""
-        return self.hook is not None or self._accumulate > 1
+        return self.hook is not None or self._accumulation is not None
 
     @property
     def interrupts(self) -> bool:
@@ -119,42 +122,24 @@ class Learner:
         ledger = self._ledger
         for weight in self.weights:
             weight.pending = True  # a replayed graph fills them without running Python
-        if self._accumulate > 1 or self.hook:
+        if self.pauses:  # only the losses are summed over batches and processes, so one must carry a bad batch's NaN
             ledger.losses[:1].add_(ledger.bad_batch)
-        if self._accumulate > 1:
-            due = int(self._batches.add_(1)) >= self._accumulate
-            for latest, total in (self.gradients, self._gradient_sum), (ledger.sums, self._loss_sums):
-                if due:
-                    latest.add_(total)
-                    total.zero_()
-                else:
-                    total.add_(latest)
-            if not due:
-                return False
-            self._batches.zero_()
+        if self._accumulation and not self._accumulation.add():
+            return False
         if self.hook:
             self.hook(self.gradients, ledger.sums if self.updater.takes_mean else ledger.losses)
         return True
 
     def step(self) -> None:
+        """Gives the updater the whole gradient."""
         self.updater.step(self.gradients[: self._gradient_size])
-
-    def begin_average(self) -> None:
-        """The average starts as the plain mean of the weights so far, so the first ones do not linger in it."""
-        self._averaged.add_(1)
-        torch.clamp(self._averaged.reciprocal(), min=1 - self._retained, out=self._share)
-
-    def average(self, weight: Weight) -> None:
-        self.averages[weight.id].lerp_(weight.trans, self._share)
 
     def swap_averages(self) -> None:
         """Exchanges the weights with their averages."""
         if self._waiting:
             raise RuntimeError("the state that was loaded waits for its rule; call set_rule first")
-        for weight in self.weights if self.averages else ():
-            average, latest = self.averages[weight.id], weight.trans.clone()
-            weight.trans.copy_(average)
-            average.copy_(latest)
+        if self.average:
+            self.average.swap()
 
     # State
 
@@ -185,35 +170,34 @@ class Learner:
         return {f"velocity/{weight.id}": weight.velocity for weight in self.weights if not weight.sparse}
 
     def _own_state(self) -> dict[str, Tensor]:
-        state = self.updater.state_dict()
-        if self._accumulate > 1:
-            sums = {"batches": self._batches, "gradients": self._gradient_sum, "losses": self._loss_sums}
-            state |= {f"<accumulated>/{name}": tensor for name, tensor in sums.items()}
-        if self.averages:
-            state |= {"<averaged>": self._averaged, **{f"<average>/{id}": mean for id, mean in self.averages.items()}}
-        return {STATE + name: tensor for name, tensor in state.items()}
+        parts = [part for part in (self.updater, self._accumulation, self.average) if part]
+        return {STATE + name: tensor for part in parts for name, tensor in part.state_dict().items()}
 
     def _bind(self, rule: Rule, state: Mapping[str, Tensor] | None = None, *, whole: bool = False) -> None:
         """Starts afresh for `rule`, with what fits of `state`. If that must fit `whole`, a mismatch is an error."""
         ledger, state = self._ledger, {name: v for name, v in (state or {}).items() if name.startswith(STATE)}
-        updater: Updater = make_updater(rule, self.weights, ledger.guard, ledger.rows)
+        updater = _updater_for(rule, self.weights)(rule, self.weights, ledger.guard, ledger.rows)
         updater.adopt({name.removeprefix(STATE): tensor for name, tensor in state.items()})
         if self.version:
             updater.flags[0].copy_(torch.cat(self.updater.flags).max())
         self.updater, self._run.updater = updater, updater if isinstance(updater, MomentumUpdater) else None
-        self._rule, self._structure, self._accumulate = copy.deepcopy(rule), rule.structure(), rule.accumulate
+        self._rule, self._structure = copy.deepcopy(rule), rule.structure()
         self.version += 1
-        if self._accumulate > 1:
-            self._batches = torch.zeros((), dtype=torch.int64, device="cpu")
-            self._gradient_sum, self._loss_sums = torch.zeros_like(self.gradients), torch.zeros_like(ledger.sums)
-        self._retained = rule.average or 0.0
-        self.averages = {w.id: w.zeros().copy_(w.trans) for w in self.weights} if rule.average is not None else {}
-        self._averaged, self._share = ledger.sums.new_zeros(2, dtype=self._dtype)
+        self._accumulation = Accumulation(rule.accumulate, self.gradients, ledger.sums) if rule.accumulate > 1 else None
+        self.average = Average(self.weights, rule.average) if rule.average is not None and self.weights else None
 
         own = self._own_state()
         if whole and (extra := sorted(state.keys() - own.keys())):
             raise ValueError(f"the state is of another rule than {rule}, which has no {extra[0]}")
         overwrite(own if whole else {name: own[name] for name in own.keys() & state.keys()}, state)
+
+
+def _updater_for(rule: Rule, weights: Sequence[Weight]) -> type[Updater]:
+    if not isinstance(rule, Optimizer):
+        return MomentumUpdater
+    if not weights:  # torch refuses an empty list
+        return Updater
+    return AdamUpdater if AdamUpdater.fits(rule) else TorchUpdater
 
 
 def _move(weight: Weight, name: str, home: Tensor) -> None:

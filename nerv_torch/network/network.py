@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,8 +19,9 @@ from .batch import Batch, clear_padding, fitted, masked, shaped
 from .executor import Executor
 from .fusions import FUSIONS
 from .learner import STATE, GradientHook, Learner, overwrite
-from .plan import Plan, updates_itself
+from .plan import Kind, Plan
 from .program import Program
+from .wiring import updates_itself
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,8 +48,8 @@ class Network:
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
     `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
     It needs `params` to be complete, or None.
-    `fuse` is True, False or some of "activation", "dropout", "loss" and "update". On a GPU, `cuda_graph` replays each
-    step as one graph, and `overlap` runs weight updates beside the backward pass.
+    `fuse` is True, False or some of "activation", "dropout", "loss", "norm" and "update". On a GPU, `cuda_graph`
+    replays each step as one graph, and `overlap` runs weight updates beside the backward pass.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Network:
         self.outputs = [shaped(program.buffers[value], value.axis) for value in graph.outputs]  # the latest
         self.input_axes, self.output_axes = ([value.axis for value in side] for side in (graph.inputs, graph.outputs))
         self.mask = program.loss_axis.scored  # bool [rows]: those of the latest mini-batch that the first loss counts
-        self.passes = 0  # counts what spoils the activations of a forward pass
+        self.passes = 0  # goes up whenever the activations of the latest forward pass become stale
 
         self._own_updates = [layer for layer in self.layers.values() if updates_itself(layer)]
         self._uncapturable = [
@@ -180,11 +181,11 @@ class Network:
             raise RuntimeError("each back_propagate needs a propagate in training mode just before it")
         plan, ledger = self._plan("losses" if errors is None else "outputs"), self._ledger
         if errors is not None:
-            if not isinstance(errors, list | tuple) or len(errors) != len(plan.output_errors):
+            if not isinstance(errors, list | tuple) or len(errors) != len(plan.output_grads):
                 raise ValueError(
-                    f"back_propagate takes a list of {len(plan.output_errors)} error(s), one for each output"
+                    f"back_propagate takes a list of {len(plan.output_grads)} error(s), one for each output"
                 )
-            outputs = zip(errors, plan.output_errors, self.output_axes, strict=True)
+            outputs = zip(errors, plan.output_grads, self.output_axes, strict=True)
             for port, (error, own, axis) in enumerate(outputs, 1):
                 if own is not None and error is None:
                     own.zero_()
@@ -202,7 +203,7 @@ class Network:
         buffers = [self._program.buffers[value] for value in self._program.graph.inputs]
         return [
             masked(sum(parts, torch.zeros_like(own)), axis) if own.is_floating_point() else None
-            for own, parts, axis in zip(buffers, plan.input_errors, self.input_axes, strict=True)
+            for own, parts, axis in zip(buffers, plan.input_grads, self.input_axes, strict=True)
         ]
 
     @_outside_autograd
@@ -247,6 +248,9 @@ class Network:
     @_outside_autograd
     def set_rule(self, rule: Rule) -> None:
         """Makes the rule's state now, so that `state_dict` has it. A step or an update does this by itself."""
+        self._set_rule(rule)
+
+    def _set_rule(self, rule: Rule) -> None:
         if self._own_updates and isinstance(rule, Rule) and not isinstance(rule, SGD):
             raise TypeError(f"{self._own_updates[0]} has an update method of its own, which takes a nerv_torch.SGD")
         self._learner.set_rule(rule, self.batch_size)
@@ -365,7 +369,7 @@ class Network:
         learned = {name: tensor for name, tensor in state.items() if name.startswith((STATE, "velocity/"))}
         if extra := sorted(state.keys() - own.keys() - learned.keys()):
             raise ValueError(f"the network has no {', '.join(extra)}")
-        # Version 0.1.0 did not yet carry these over.
+        # The states of version 0.1.0 lack these.
         zeros = {name: torch.zeros_like(own[name]) for name in own if name.endswith(("/age", "/history"))}
         overwrite(own, {**zeros, **state})
         self.refresh()
@@ -377,14 +381,11 @@ class Network:
     @_outside_autograd
     def describe(self) -> str:
         """The plan of a training step, or of a forward pass if there is no loss, with its fusions."""
-        if self._executor.uses_graphs:
-            learner = self._learner
-            pause = "gradient hook" if learner.hook else "update"
-            mode = "one CUDA graph" + f" up to the {pause}" * (learner.pauses or not learner.updater.can_be_captured)
-        else:
-            mode = "no CUDA graph" + (
-                f" ({', '.join(self._uncapturable)} cannot be captured)" * bool(self._uncapturable)
-            )
+        learner, mode = self._learner, "one CUDA graph" if self._executor.uses_graphs else "no CUDA graph"
+        if self._uncapturable:
+            mode += f" ({', '.join(self._uncapturable)} cannot be captured)"
+        elif self._executor.uses_graphs and (learner.pauses or not learner.updater.can_be_captured):
+            mode += " up to the gradient hook" if learner.hook else " up to the update"
         title = f"{self.chunk_size} step(s) x {self.batch_size} stream(s), {self.precision} on {self.device}, {mode}"
         return "\n".join([title, *report.describe(self._program, self._plan("step" if self.losses else "forward"))])
 
@@ -412,17 +413,14 @@ class Network:
             self.load_state_dict(state)
         return report.layer_times(steps, runs[1:])
 
-    def _plan(self, kind: Literal["step", "forward", "losses", "outputs"]) -> Plan:
+    def _plan(self, kind: Kind) -> Plan:
         program, learner = self._program, self._learner
         if self._version != learner.version:
             self._executor.drop_graphs()
             self._version = learner.version
             self._plans = {kind: plan for kind, plan in self._plans.items() if kind in ("losses", "outputs")}
         if kind not in self._plans:
-            if kind == "step":
-                self._plans[kind] = Plan(program, learner, "losses", step=True, fusions=self._fusions)
-            else:
-                self._plans[kind] = Plan(program, learner, None if kind == "forward" else kind)
+            self._plans[kind] = Plan(program, learner, kind, self._fusions)
         return self._plans[kind]
 
     def _begin(
@@ -442,7 +440,7 @@ class Network:
         """Training mode, for work that starts and ends with no gradient pending."""
         if any(weight.pending for weight in self.weights.values()):
             raise RuntimeError("gradients from back_propagate are waiting; call update or zero_grad first")
-        self.set_rule(rule)
+        self._set_rule(rule)
         plan = self._plan("step")
         self._begin(inputs, lengths, reset, mask, None, True)
         training, self._context.training = self.training, True

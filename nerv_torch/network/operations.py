@@ -3,87 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..layers import Context, Layer, LossLayer, Weight
+from ..layers import Layer, LossLayer, Weight
 from ..ops import bare
-from ..optim.updaters import MomentumUpdater
-from .flat import Node, Value
-from .gradients import DeferredGradients
+from .flat import Value
 from .shift import Shift
+from .wiring import Wiring
 
 
 class Step(NamedTuple):
-    name: str
-    phase: str  # "forward", "backward" or "update"
-    run: Callable[[], Any]
-    t: int | None = None
-    aside: bool = False  # no later step but another such reads its results or writes its arguments: it may overlap them
-    independent: bool = False  # no later step of the same pass does
-    last: bool = False  # an independent step that is better run after the backward pass
+    """One call of a plan.
 
-
-@dataclass
-class Wiring:
-    """A node's whole-chunk buffers. Each reader of a value writes an error for it, and the producer adds these up.
-
-    A layer may overwrite its `totals`, unless it is `in_place`: then it writes only its `input_errors`.
+    Attributes:
+        name, phase: the layer, and "forward", "backward" or "update", for the profile.
+        t: the step of the chunk, on a cycle.
+        aside: it may run on a side stream, because only other such steps later read its results or write its arguments.
+        independent: not even those do, so it may take any side stream.
+        last: it is independent, and faster after the backward pass than beside it.
     """
 
-    node: Node
-    context: Context
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    input_errors: list[Tensor | None]
-    output_errors: list[list[Tensor]]  # for each output, one from each reader; empty if the node passes no error back
-    totals: list[Tensor] = field(default_factory=list)  # for each output, the sum of those; perhaps the only one itself
-    passes_error: bool = False  # it is a plain sum, so its total is also the error of each input
-    unit_error: bool = False  # the only error is 1 for each row: the node is a loss, minimised as it is
-    adds_errors: bool = False  # its kernel adds up its output's errors, so `totals` is just those
-    window: Wiring | None = None  # that of the window that it fills
-
-    # In a training step, a layer that shares no weight gets one of these.
-    updater: MomentumUpdater | None = None  # to update its weights beside the backward pass
-    deferred: DeferredGradients | None = None  # or else to list its gradients in
+    name: str
+    phase: str
+    run: Callable[[], Any]
+    t: int | None = None
+    aside: bool = False
+    independent: bool = False
+    last: bool = False
 
 
 class Operation:
-    """A stage runs `prepare`, `forward` at each step, and `carry`; later `turn`, `backward` likewise, and `finish`."""
+    """Gives a node's steps: `before_forward`, `forward` and `after_forward`, and the same for the backward pass.
+
+    `forward` and `backward` are called for each step `t` on a cycle, and elsewhere once with None. This class's own
+    `backward` adds up the gradients of the outputs.
+    """
 
     updates: Sequence[Weight] = ()  # the weights that it updates itself
 
     def __init__(self, wiring: Wiring) -> None:
-        self.wiring, self.name, self.context = wiring, wiring.node.name, wiring.context
-        self.errors = wiring.totals
+        self.wiring, self.name = wiring, wiring.node.name
 
     @property
     def note(self) -> str:
         """For the printout of the plan."""
         return "updated in the backward pass" if self.updates else ""
 
-    def prepare(self) -> Iterator[Step]:
+    def before_forward(self) -> Iterator[Step]:
         yield from ()
 
     def forward(self, t: int | None) -> Iterator[Step]:
         yield from ()
 
-    def carry(self) -> Iterator[Step]:
+    def after_forward(self) -> Iterator[Step]:
         yield from ()
 
-    def turn(self) -> Iterator[Step]:
+    def before_backward(self) -> Iterator[Step]:
         yield from ()
 
     def backward(self, t: int | None) -> Iterator[Step]:
-        for parts, total in zip(self.wiring.output_errors, self.errors, strict=True):
+        for parts, total in zip(self.wiring.output_grads, self.wiring.totals, strict=True):
             if not (len(parts) == 1 and parts[0] is total):
                 yield Step(self.name, "backward", partial(_add_up, *self.at(t, [total, *parts])), t)
 
-    def finish(self) -> Iterator[Step]:
+    def after_backward(self) -> Iterator[Step]:
         yield from ()
 
     def at(self, t: int | None, buffers: Sequence[Any]) -> list[Any]:
@@ -113,11 +100,11 @@ class LayerOperation(Operation):
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from super().backward(t)
         wiring = self.wiring
-        lists = [self.at(t, buffers) for buffers in (self.errors, wiring.input_errors, wiring.inputs, wiring.outputs)]
+        lists = [self.at(t, buffers) for buffers in (wiring.totals, wiring.input_grads, wiring.inputs, wiring.outputs)]
         yield Step(self.name, "backward", partial(self.layer.back_propagate, *lists), t)
         yield from self._clear_padding("backward", t, lists[1], wiring.node.inputs)
 
-    def finish(self) -> Iterator[Step]:
+    def after_backward(self) -> Iterator[Step]:
         # Small ones first, so that the next layer's backward pass gets the GPU before the large ones do.
         for weight in sorted(self.updates, key=lambda weight: weight.trans.numel()):
             assert self.wiring.updater
@@ -137,28 +124,28 @@ class ShiftOperation(Operation):
         super().__init__(wiring)
         self._shift = shift
 
-    def prepare(self) -> Iterator[Step]:
+    def before_forward(self) -> Iterator[Step]:
         yield Step(self.name, "forward", self._shift.link)
 
     def forward(self, t: int | None) -> Iterator[Step]:
         yield Step(self.name, "forward", self._shift.forward, t)
 
-    def carry(self) -> Iterator[Step]:
+    def after_forward(self) -> Iterator[Step]:
         if len(self._shift.history):
             yield Step(self.name, "forward", self._shift.carry)
 
-    def turn(self) -> Iterator[Step]:
-        yield Step(self.name, "backward", self._shift.unread(self._source_error).zero_)
+    def before_backward(self) -> Iterator[Step]:
+        yield Step(self.name, "backward", self._shift.unread(self._source_grad).zero_)
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from super().backward(t)
-        yield Step(self.name, "backward", partial(self._shift.backward, self.errors[0], self._source_error), t)
+        yield Step(self.name, "backward", partial(self._shift.backward, self.wiring.totals[0], self._source_grad), t)
 
     @property
-    def _source_error(self) -> Tensor:
-        (error,) = self.wiring.input_errors
-        assert error is not None
-        return error
+    def _source_grad(self) -> Tensor:
+        (grad,) = self.wiring.input_grads
+        assert grad is not None
+        return grad
 
 
 def _add_up(total: Tensor, *parts: Tensor) -> None:

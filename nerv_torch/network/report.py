@@ -39,10 +39,10 @@ def describe(program: Program, plan: Plan) -> list[str]:
             notes = [f"applies {name}" + " with its bias" * (not node.chain) for name in node.folded] + [operation.note]
             if node.outputs and node.outputs[0] in program.in_place:
                 notes.append("overwrites its input")
-            if plan.backward and not operation.wiring.output_errors:
+            if plan.backward and not operation.wiring.output_grads:
                 notes.append("no backward pass")
-            elif plan.backward and not node.filled_by and all(error is None for error in operation.wiring.input_errors):
-                notes.append("no input error")
+            elif plan.backward and not node.filled_by and all(grad is None for grad in operation.wiring.input_grads):
+                notes.append("no input gradient")
             inputs, outputs = (", ".join(str(value.width) for value in side) for side in (node.inputs, node.outputs))
             if node.outputs and (axis := node.outputs[0].axis) is not node.axis:
                 notes.insert(0, f"to the axis {axis.name}")

@@ -44,16 +44,16 @@ class Shift:
             there, here = pair
             torch.where(self._linked[here], self._source[there], self._zero, out=self._target[here])
 
-    def unread(self, source_err: Tensor) -> Tensor:
+    def unread(self, source_grad: Tensor) -> Tensor:
         """The steps that `backward` never writes, since no step of this chunk's target reads them."""
-        steps = source_err.unflatten(0, self._shape)
+        steps = source_grad.unflatten(0, self._shape)
         return steps[-self._shift :] if self._shift > 0 else steps[: -self._shift]
 
-    def backward(self, err: Tensor, source_err: Tensor) -> None:
+    def backward(self, grad: Tensor, source_grad: Tensor) -> None:
         if pair := self._inside():
             there, here = pair
-            err, source_err = err.unflatten(0, self._shape), source_err.unflatten(0, self._shape)
-            torch.where(self._linked[here], err[here], self._zero, out=source_err[there])
+            grad, source_grad = grad.unflatten(0, self._shape), source_grad.unflatten(0, self._shape)
+            torch.where(self._linked[here], grad[here], self._zero, out=source_grad[there])
 
     def carry(self) -> None:
         """Keeps each stream's last valid steps, as far as they belong to its last sequence."""

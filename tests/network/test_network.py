@@ -54,7 +54,7 @@ def test_twenty_steps_give_nervs_weights_and_totals(data, device, how):
 def test_each_precision_tracks_float64_and_keeps_its_padding_zero(device, precision, tolerance, one_pass, monkeypatch):
     if not one_pass:
         monkeypatch.setitem(affine_kernels.MOST_UPDATE_ROWS, precision, (0, 0))
-        monkeypatch.setitem(affine_kernels.MOST_PRODUCT_TILES, precision, 0)
+        monkeypatch.setitem(affine_kernels.MOST_GEMM_TILES, precision, 0)
     exact = nt.Network(dnn(39, 130, 67, 21), batch_size=50, precision="fp64")
     start = weights_of(exact)
     net = nt.Network(dnn(39, 130, 67, 21), exact.get_params(), 50, device=device, precision=precision)
@@ -349,7 +349,7 @@ def test_the_printout_names_loops_and_fusions():
     assert "applies tanh with its bias; gradient, momentum, decay and update in one pass" in lines["in"]
     assert "in one pass" in lines["ce"]
     assert "one pass" not in nt.Network(recurrent_graph(), fuse=False).describe()
-    assert "no input error" in nt.Network(dnn(13, 24, 7)).describe().splitlines()[1]
+    assert "no input gradient" in nt.Network(dnn(13, 24, 7)).describe().splitlines()[1]
 
 
 @pytest.mark.parametrize(
