@@ -1,5 +1,7 @@
 """From files to batches: readers, feature transforms and buffers."""
 
+from .audio_buffer import AudioBuffer
+from .audio_reader import AudioReader
 from .bucket_buffer import BucketBuffer
 from .buffer import Batch, Buffer
 from .dataset import DatasetReader
@@ -17,6 +19,8 @@ from .transforms import Activation, Affine, Cmvn, Deltas, Normalize, Rearrange, 
 __all__ = [
     "Activation",
     "Affine",
+    "AudioBuffer",
+    "AudioReader",
     "Batch",
     "BucketBuffer",
     "Buffer",

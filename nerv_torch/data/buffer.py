@@ -17,7 +17,7 @@ from .feed import feed
 from .pipeline import Pipeline, Tail
 from .reader import DataError, Reader, UtteranceError, frame_count
 
-_Name = tuple[str, str]  # of an array in a pool: its part and its slot, or "batch" and a field of Batch
+ArrayName = tuple[str, str]  # of an array in a pool: its part and its slot, or "batch" and a field of Batch
 
 
 class Batch(NamedTuple):
@@ -117,12 +117,12 @@ class Buffer(abc.ABC):
         """How many batches the epoch has. Every rank has as many."""
 
     @abc.abstractmethod
-    def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
+    def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
         """The pools from batch `start` on."""
 
     def _order(self, epoch: int) -> Array:
         """The epoch's utterances. Unshuffled, each comes once, whatever its weight."""
-        utterances = np.flatnonzero(self._lengths)
+        utterances = np.flatnonzero(self.reader.lengths)
         if not self.shuffle:
             return utterances
         random = np.random.default_rng([self.seed, epoch])
@@ -144,7 +144,7 @@ class Buffer(abc.ABC):
                 raise UtteranceError(self.reader.keys[index], f"expected integers in {slot!r}, not {values.dtype}")
         return slots
 
-    def _load(self, plan: Plan, unfinished: dict[int, dict[str, Array]]) -> tuple[list[int], dict[_Name, Array]]:
+    def _load(self, plan: Plan, unfinished: dict[int, dict[str, Array]]) -> tuple[list[int], dict[ArrayName, Array]]:
         """`unfinished` carries the utterances that a pool cuts to the next pool, so that each is read only once."""
         margin = max((tail.context for _, tail in self._real.values()), default=0)
         starts = np.maximum(plan.starts - margin, 0)
@@ -193,7 +193,7 @@ class Buffer(abc.ABC):
         return plan.counts, arrays
 
     def _taker(
-        self, pool: Mapping[_Name, torch.Tensor], slot: str, out: torch.Tensor | None
+        self, pool: Mapping[ArrayName, torch.Tensor], slot: str, out: torch.Tensor | None
     ) -> Callable[[int], torch.Tensor]:
         """A function from a batch's number in the pool to its slot. All that can be done once is done here."""
         if slot not in self._real:
@@ -230,8 +230,9 @@ class Buffer(abc.ABC):
         if absent := [slot for slot in out or () if slot not in self._shapes]:
             raise ValueError(f"the reader has the slots {list(self._shapes)}, and no {absent[0]!r}")
         unfinished: dict[int, dict[str, Array]] = {}
-        loaded = (self._load(plan, unfinished) for plan in self._plans(epoch, start))
-        with contextlib.closing(feed(loaded, self.device)) as pools:
+        plans = self._plans(epoch, start)
+        loaded = (self._load(plan, unfinished) for plan in plans)
+        with contextlib.closing(plans), contextlib.closing(feed(loaded, self.device)) as pools:
             for counts, pool in pools:
                 takers = [(slot, self._taker(pool, slot, (out or {}).get(slot))) for slot in self._shapes]
                 lengths, resets, masks = (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class FrmBuffer(Buffer):
         sizes = valid.sum(0)
         return (keys.argsort(axis=1).T + (sizes.cumsum() - sizes)) * valid
 
-    def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
+    def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
         order = self._order(epoch)
         edges = np.concatenate([[0], self._lengths[order].cumsum()])
         lanes, first_lane = self.batch_size * self.world_size, self.batch_size * self.rank

@@ -79,6 +79,7 @@ class Reader(abc.ABC):
     per_utterance: Collection[str] = ()
     token_slots: Collection[str] = ()
     notes: Sequence[str] = ()  # what the user should know, though it stops nothing
+    threads = 1  # how many may read at once
 
     @abc.abstractmethod
     def load(self, index: int) -> Mapping[str, Any]:
@@ -224,6 +225,7 @@ class _Subset(_View):
         self._reader, self._indices = reader, indices
         self.keys = [reader.keys[index] for index in indices]
         self.notes, self.per_utterance, self.token_slots = reader.notes, reader.per_utterance, reader.token_slots
+        self.threads = reader.threads
         for known in vars(reader).keys() & {"lengths", "token_lengths"}:
             setattr(self, known, getattr(reader, known)[indices])
 
@@ -253,6 +255,7 @@ class MixedReader(_View):
         self._starts = [0, *itertools.accumulate(map(len, readers))]
         self.keys = [key for reader in readers for key in reader.keys]
         self.notes = [note for reader in readers for note in reader.notes]
+        self.threads = min(reader.threads for reader in readers)
 
     def _origin(self, index: int) -> tuple[Reader, int]:
         index = range(len(self))[index]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,7 @@ class SeqBuffer(Buffer):
     def batches(self, epoch: int = 0) -> int:
         return self._chunks(self._schedule(epoch)[3])
 
-    def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
+    def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
         order, streams, begins, ends = self._schedule(epoch)
         total, streams = self._chunks(ends), streams - self.rank * self.batch_size
         mine = np.flatnonzero((streams >= 0) & (streams < self.batch_size))

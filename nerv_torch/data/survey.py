@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +64,19 @@ def _fault(slot: str, values: Array, classes: int | None, unit: str) -> str | No
     return None
 
 
+def _read_ahead(reader: Reader) -> Iterator[Callable[[], Slots]]:
+    """For each utterance in turn, a function that gives its slots. The reader's threads keep a few ahead."""
+    if reader.threads == 1:
+        yield from (functools.partial(reader.__getitem__, index) for index in range(len(reader)))
+        return
+    with ThreadPoolExecutor(reader.threads, "nerv-torch-reader") as threads:
+        reads = (threads.submit(reader.__getitem__, index).result for index in range(len(reader)))
+        ahead = deque(itertools.islice(reads, 2 * reader.threads))
+        while ahead:
+            yield ahead.popleft()
+            ahead.extend(itertools.islice(reads, 1))
+
+
 def survey(
     reader: Reader,
     transforms: Mapping[str, Pipeline] | None = None,
@@ -81,8 +98,8 @@ def survey(
     lengths: dict[int, tuple[int, int]] = {}  # frames and tokens
     problems, notes = [], list(reader.notes)
 
-    def examine(index: int, weight: float) -> None:
-        key, slots = reader.keys[index], reader[index]
+    def examine(index: int, slots: Slots, weight: float) -> None:
+        key = reader.keys[index]
         if not frame_count(slots):
             notes.append(f"utterance {key} has no frames")
             return
@@ -105,9 +122,9 @@ def survey(
         dims.update(_dims(slots))
         lengths[index] = frame_count(slots), reader.token_count(slots)
 
-    for index, weight in enumerate(reader.weights.tolist()):
+    for index, (read, weight) in enumerate(zip(_read_ahead(reader), reader.weights.tolist(), strict=True)):
         try:
-            examine(index, weight)
+            examine(index, read(), weight)
         except UtteranceError as problem:
             problems.append(UtteranceError(problem.key, problem.reason))  # without the traceback and its arrays
         if progress:

@@ -16,6 +16,7 @@ from .elementwise import (
     WindowLayer,
 )
 from .embedding import EmbeddingLayer
+from .features import CmvnLayer, FbankLayer, SpecAugmentLayer
 from .graph import GraphLayer, LayerRepo, ResidualLayer, chain
 from .image import BatchNormLayer, ConvLayer, CrossMapNormLayer, MaxoutLayer, PoolLayer
 from .layer import Layer
@@ -37,6 +38,7 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "batch_norm": BatchNormLayer,
     "bias": BiasLayer,
     "block_softmax": BlockSoftmaxLayer,
+    "cmvn": CmvnLayer,
     "combiner": CombinerLayer,
     "concat": ConcatLayer,
     "context_projection": ContextProjectionLayer,
@@ -49,6 +51,7 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "duplicate": DuplicateLayer,
     "elem_mul": ElemMulLayer,
     "embedding": EmbeddingLayer,
+    "fbank": FbankLayer,
     "gelu": GeluLayer,
     "global_pool": GlobalPoolLayer,
     "graph": GraphLayer,
@@ -75,6 +78,7 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "silu": SiluLayer,
     "softmax": SoftmaxLayer,
     "softmax_ce": SoftmaxCELayer,
+    "spec_augment": SpecAugmentLayer,
     "stack": StackLayer,
     "tanh": TanhLayer,
     "tdnn": TDNNLayer,
@@ -95,6 +99,7 @@ __all__ = [
     "BlockSoftmaxLayer",
     "CRFLayer",
     "CTCLayer",
+    "CmvnLayer",
     "CombinerLayer",
     "ConcatLayer",
     "Context",
@@ -106,6 +111,7 @@ __all__ = [
     "DuplicateLayer",
     "ElemMulLayer",
     "EmbeddingLayer",
+    "FbankLayer",
     "GRULayer",
     "GeluLayer",
     "GlobalPoolLayer",
@@ -141,6 +147,7 @@ __all__ = [
     "Slot",
     "SoftmaxCELayer",
     "SoftmaxLayer",
+    "SpecAugmentLayer",
     "StackLayer",
     "TDNNLayer",
     "TanhLayer",

@@ -16,6 +16,7 @@ from .elementwise import (
     scale_rows_by_row,
     thres_mask,
 )
+from .features import fbank, mfcc
 from .frame import expand_frm, rearrange_frm
 from .image import col2im, col2vol, cross_map_norm, im2col, maxout, vol2col
 from .index import copy_rows_by_idx, decompress, sum_rows_by_idx, update_select_rows
@@ -81,6 +82,7 @@ __all__ = [
     "decompress",
     "dropout",
     "expand_frm",
+    "fbank",
     "from_jagged",
     "from_packed",
     "gemv",
@@ -92,6 +94,7 @@ __all__ = [
     "max_pool_with_index",
     "max_unpool",
     "maxout",
+    "mfcc",
     "momentum_update",
     "mul_elem",
     "offsets_of",

@@ -26,13 +26,15 @@ class DropoutMask {
     if (state_) key_ = mix(mix(mix(state_(0, 0) + kOdd) + state_(1, 0) * kOdd) + key_ * kOdd);
   }
 
-  // 0 or 1 / (1 - rate), for the element at this row-major position.
+  // 32 random bits for each index.
   // Half of the key enters each round: with one round, two steps' masks would be permutations of each other.
-  NERV_HD A factor(int64_t index) const {
+  NERV_HD uint32_t draw(int64_t index) const {
     const uint32_t low = mix(static_cast<uint32_t>(index) ^ static_cast<uint32_t>(key_));
-    const uint32_t draw = mix(low + static_cast<uint32_t>((key_ + index) >> 32));
-    return draw >> 1 >= threshold_ ? scale_ : 0;
+    return mix(low + static_cast<uint32_t>((key_ + index) >> 32));
   }
+
+  // 0 or 1 / (1 - rate), for the element at this row-major position.
+  NERV_HD A factor(int64_t index) const { return draw(index) >> 1 >= threshold_ ? scale_ : 0; }
 
  private:
   // The finalisers of SplitMix64 and of MurmurHash3.

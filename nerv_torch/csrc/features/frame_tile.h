@@ -1,0 +1,123 @@
+// A tile of frames in scratch memory. Each frame is a column of cells, and the same cell of all the frames is one SIMD
+// register of a CPU, or lies across the lanes of a warp. So work along the columns needs no shuffle, has no bank
+// conflict, and reads the same constants in every lane.
+#pragma once
+
+#include "loops/tiles.h"
+
+#ifdef __CUDACC__
+#include "arch/warps.cuh"
+#endif
+
+namespace nerv::features {
+
+#ifdef __CUDACC__
+
+// `kFrames` is a power of two up to 32, or 0 if only the launcher knows it.
+template <class A, int kFrames>
+struct FrameTile {
+  using Cell = A;
+  A* data;
+  int given_frames;
+
+  static constexpr int kMostFrames = kWarp;
+  // An odd pitch also spreads the cells of one frame over all the banks.
+  static NERV_HD int pitch_for(int frames) { return frames | 1; }
+  NERV_HD int frames() const { return kFrames ? kFrames : given_frames; }
+  NERV_HD int pitch() const { return pitch_for(frames()); }
+
+  // Calls `body(item, column)` for each item and frame. Cell `c` is `column[c * cell_step()]`.
+  NERV_HD int cell_step() const { return pitch(); }
+  template <class Body>
+  __device__ __forceinline__ void each_item(int items, const Body& body) const {
+    A* const column = data + threadIdx.x % frames();
+    NERV_ROLLED
+    for (int item = threadIdx.x / frames(); item < items; item += loops::kBlock / frames()) body(item, column);
+    __syncthreads();
+  }
+
+  // Calls `body(frame)` with a whole warp for each frame. `along` and `sum_along` then share its elements out.
+  template <class Body>
+  __device__ __forceinline__ void each_frame(const Body& body) const {
+    NERV_ROLLED
+    for (int frame = threadIdx.x / kWarp; frame < frames(); frame += loops::kBlock / kWarp) body(frame);
+    __syncthreads();
+  }
+
+  template <int kCount = 0, class Body>
+  static __device__ __forceinline__ void along(int count, const Body& body) {
+    const int lane = threadIdx.x % kWarp;
+    __builtin_assume(lane >= 0 && lane < kWarp);
+    if constexpr (kCount > 0) {
+      NERV_UNROLL
+      for (int first = 0; first < kCount; first += kWarp) {
+        if (first + kWarp <= kCount || lane < kCount % kWarp) body(first + lane);
+      }
+    } else {
+#pragma unroll 4
+      for (int i = lane; i < count; i += kWarp) body(i);
+    }
+  }
+
+  template <int kCount, class Term>
+  static __device__ __forceinline__ A sum_along(int count, const Term& term) {
+    A sum = 0;
+    along<kCount>(count, [&](int i) { sum += term(i); });
+    NERV_UNROLL
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    return sum;
+  }
+
+  // Whether `test(frame)` holds for any frame. It is called once for each.
+  template <class Test>
+  __device__ __forceinline__ bool any_frame(const Test& test) const {
+    return __syncthreads_or(int(threadIdx.x) < frames() && test(threadIdx.x));
+  }
+};
+
+#else
+
+template <class A, int>
+struct FrameTile {
+  using Cell = typename Simd<A, kSimdBytes>::Register;
+  A* data;  // aligned as a Cell
+  int given_frames;
+
+  static constexpr int kMostFrames = kSimdBytes / sizeof(A);
+  static constexpr int pitch_for(int) { return kMostFrames; }
+  static constexpr int frames() { return kMostFrames; }
+  static constexpr int pitch() { return kMostFrames; }
+  static constexpr int cell_step() { return 1; }
+
+  template <class Body>
+  NERV_HD void each_item(int items, const Body& body) const {
+    for (int item = 0; item < items; ++item) body(item, reinterpret_cast<Cell*>(data));
+  }
+
+  template <class Body>
+  NERV_HD void each_frame(const Body& body) const {
+    for (int frame = 0; frame < frames(); ++frame) body(frame);
+  }
+
+  template <int = 0, class Body>
+  static NERV_HD void along(int count, const Body& body) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) body(i);
+  }
+
+  template <int, class Term>
+  static NERV_HD A sum_along(int count, const Term& term) {
+    return simd_reduce<kMostFrames>(count, A(0), term, [](auto a, auto b) { return a + b; });
+  }
+
+  template <class Test>
+  NERV_HD bool any_frame(const Test& test) const {
+    bool any = false;
+    for (int frame = 0; frame < frames(); ++frame) any |= test(frame);
+    return any;
+  }
+};
+
+#endif
+
+}  // namespace nerv::features
