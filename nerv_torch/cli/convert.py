@@ -17,7 +17,12 @@ from . import options
 @options.counts
 @options.recipe
 @click.option("--format", type=click.Choice(conversion.FORMATS), help="[default: by the ending of OUT]")
+@click.option(
+    "--output",
+    type=click.Choice(["loglikes", "posteriors", "network"]),
+    help="What an ONNX graph gives.  [default: loglikes if the model has class counts, else network]",
+)
 def convert(source: str, target: str, **choices: Any) -> None:
-    """Convert between our models (.safetensors), NERV's (.nerv) and Kaldi's nnet1 (.nnet, .txt.nnet)."""
+    """Convert between our models (.safetensors), NERV's (.nerv) and Kaldi's nnet1 (.nnet, .txt.nnet), or to .onnx."""
     for note in [f"wrote {target}", *conversion.convert(source, target, **choices)]:
         click.echo(note, err=True)

@@ -16,17 +16,16 @@ import click
 from ..data import DataError, TableReader
 from ..data.tagged import WordIds
 from ..devices import memory_note
-from ..infer.predictor import OUTPUTS, Output, Predictor
+from ..infer.predictor import Predictor
 from ..io import KaldiWriter, read_features
 from ..io.conll import read_conll
 from ..io.data_folder import find_tables
 from ..io.kaldi import Commands
 from ..io.source import Array
 from ..io.streams import create_file, protect_inputs
-from ..layers import PRECISIONS
 from ..layers.trellis import SequenceLossLayer
 from ..model import load_model, storage
-from ..model.heads import main_head
+from ..model.heads import OUTPUTS, Output, main_head
 from ..model.kaldi_folder import PREPARED_FEATURES
 from ..train.display import Display
 from . import options
@@ -44,8 +43,8 @@ from . import options
 @click.option("--utt2spk", type=options.FILE, help="The speakers, for a model with speaker CMVN.")
 @click.option("--cmvn", metavar="RSPECIFIER", help="Their statistics.  [default: computed from INPUT]")
 @click.option("--other-input", "others", metavar="RSPECIFIER", multiple=True, help="The next input, such as i-vectors.")
-@click.option("--allow-scp-commands", is_flag=True, help="Run the commands that an scp file holds.")
-@click.option("--precision", type=click.Choice(list(PRECISIONS)), default="fp32", show_default=True)
+@options.commands
+@options.precision
 @options.device
 @protect_inputs()
 def forward(

@@ -21,6 +21,18 @@ def checked_frames(frames: Any) -> Array:
     return values
 
 
+def checked_samples(samples: Any) -> Array:
+    """Mono audio as float32 from -1 to 1. It may come as floats, or as int16."""
+    values = samples.numpy(force=True) if isinstance(samples, Tensor) else np.asarray(samples)
+    if values.ndim == 2 and 1 in values.shape:
+        values = values.ravel()
+    if values.ndim != 1 or not (values.dtype.kind == "f" or values.dtype == np.int16):
+        raise ValueError(f"expected one channel of samples, as floats or int16; not {values.dtype} {values.shape}")
+    if not (finite := np.isfinite(values)).all():
+        raise ValueError(f"sample {finite.argmin()} is not finite")
+    return values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values / np.float32(32768)
+
+
 def as_row(values: Any, port: Tensor) -> Tensor:
     """An utterance's one vector or id, as the row for an input on the sequence axis."""
     values = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)

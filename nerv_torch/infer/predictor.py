@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +13,16 @@ from torch import Tensor
 from ..data import UtteranceError
 from ..devices import pick_device
 from ..io.source import Array
-from ..layers.trellis import SequenceLossLayer
+from ..layers.features import audio_rows
 from ..model import graph as graphs
-from ..model.heads import main_head, prediction_first
+from ..model.heads import Output, Readout
 from ..model.model import Model
 from ..network import Network
 from ..network.stream import needs_advance, run_chunks
-from .inputs import as_input, as_row, checked_frames
+from .inputs import as_input, as_row, checked_frames, checked_samples
 from .streaming import Streamer
 from .threads import Turns, adapt_to_fork
 
-Output = Literal["loglikes", "posteriors", "network", "path"]
-OUTPUTS = ("loglikes", "posteriors", "network", "path")
-
-_PRIOR_FLOOR = 1e-10  # as in Kaldi, a rarer class counts as never seen
-_UNSEEN_LOG_PRIOR = math.sqrt(torch.finfo(torch.float32).max)
 _FRAMES, _STREAMS, _STEPS = 1024, 32, 64  # the batch of a model without state; the streams and steps of one with
 _WHOLE_FRAMES = 16_384  # the batch of a model that needs whole utterances
 _WINDOW_FRAMES, _WINDOW_VALUES = 2**16, 2**26  # how far the input is read ahead, to batch utterances of like length
@@ -46,18 +41,8 @@ class Predictor:
     def __init__(
         self, model: Model, output: Output = "loglikes", *, device: str | torch.device = "auto", precision: str = "fp32"
     ) -> None:
-        if output not in OUTPUTS:
-            raise ValueError(f"the output must be one of {', '.join(OUTPUTS)}, not {output!r}")
         self.model, self._output, self._device, self._precision = model, output, pick_device(device), precision
-        loss = main_head(model.build()).loss
-        self._path_loss = loss if isinstance(loss, SequenceLossLayer) else None
-        if output != "network" and loss and not loss.reads_logits and not (output == "path" and self._path_loss):
-            other = "`path` or `network`" if self._path_loss else "`network`"
-            raise ValueError(f"a model trained with {loss} has no {output}; ask for the output {other}")
-        self._graph = (
-            prediction_first(model.graph) if output == "network" or loss else graphs.without_softmax(model.graph)
-        )
-        self._has_softmax = main_head(graphs.build(self._graph)).is_probabilities  # as from a block_softmax
+        self._readout = Readout(model, output)
         self._turns = Turns(self._device)
         self._networks: dict[tuple[int, int], Network] = {}
         with self._turns.take():
@@ -69,9 +54,11 @@ class Predictor:
             for x, axis in zip(probe.inputs, probe.input_axes, strict=True)
         ]
         axis = probe.output_axes[0]
+        self.stride: int = axis.stride  # the frames to a row of the output
+        self.streams = sum(model.transforms.context) + self._look_ahead < math.inf
         self._delayed_rows = 0 if axis.per_sequence else model.target_delay // axis.stride
         self.dim_out: int = probe.outputs[0].shape[-1]
-        self._log_priors = _log_priors(model.class_counts, self.dim_out) if output == "loglikes" else None
+        self._log_priors = self._readout.log_priors(self.dim_out)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_networks": {}, "_turns": Turns(self._device)}
@@ -79,6 +66,7 @@ class Predictor:
     def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:
         """`features` are as stored, before the model's transforms; `cmvn` holds the speaker's statistics.
 
+        A recogniser takes a vector of samples at its own rate, from -1 to 1.
         `others` are the graph's further inputs, if it has any besides the labels. An i-vector is `[width]`.
         """
         return self._run([self._prepare(features, cmvn, others)])[0]
@@ -107,7 +95,7 @@ class Predictor:
         return Streamer(self, cmvn, others)
 
     def _build(self, streams: int, steps: int) -> Network:
-        graph, params = graphs.build(self._graph), self.model.params
+        graph, params = graphs.build(self._readout.graph), self.model.params
         return Network(graph, params, streams, steps, self._device, self._precision, predict=True).eval()
 
     def _prepared(self, streams: int, steps: int) -> Network:
@@ -144,6 +132,8 @@ class Predictor:
         return [torch.cat([x, *[x[-1:]] * delay]) for x, delay in zip(inputs, delays, strict=True)]
 
     def _transform(self, features: Any, cmvn: Array | None) -> Array:
+        if self.model.sample_rate and np.ndim(features) == 1:
+            features = audio_rows(checked_samples(features).copy(), self._ports[0].shape[1])
         values = checked_frames(features)
         return self.model.transforms(values, cmvn) if len(values) and len(self.model.transforms) else values
 
@@ -172,7 +162,8 @@ class Predictor:
         return [(self._best_path(output) if self._output == "path" else output).numpy() for output in outputs]
 
     def _best_path(self, scores: Tensor) -> Tensor:
-        return (self._path_loss.best_path(scores, self.model.params) if self._path_loss else scores.argmax(1)).int()
+        loss = self._readout.path_loss
+        return (loss.best_path(scores, self.model.params) if loss else scores.argmax(1)).int()
 
     def _run_streams(self, network: Network, sequences: list[list[Tensor]]) -> list[Tensor]:
         network.reset_state()
@@ -183,25 +174,14 @@ class Predictor:
         output = output.to(torch.promote_types(output.dtype, torch.float32))
         if self._log_priors is not None:
             logs = (
-                output.clamp_min(torch.finfo(output.dtype).tiny).log() if self._has_softmax else output.log_softmax(-1)
+                output.clamp_min(torch.finfo(output.dtype).tiny).log()
+                if self._readout.has_softmax
+                else output.log_softmax(-1)
             )
             output = logs.sub_(self._log_priors.to(output))
-        return (output.softmax(-1) if self._output == "posteriors" and not self._has_softmax else output).cpu()
+        return (output.softmax(-1) if self._output == "posteriors" and not self._readout.has_softmax else output).cpu()
 
 
 def _round_up(count: int) -> int:
     """To a power of two, so that few shapes of network are needed."""
     return 1 << (count - 1).bit_length()
-
-
-def _log_priors(counts: Array | None, classes: int) -> Tensor:
-    if counts is None:
-        raise ValueError(
-            "the model has no class counts, which log-likelihoods need: give --class-frame-counts, or another --output"
-        )
-    if np.shape(counts) != (classes,):
-        raise ValueError(f"the model has {classes} classes, but the class counts have the shape {np.shape(counts)}")
-    if not (np.isfinite(counts).all() and counts.min() >= 0 and counts.any()):
-        raise ValueError("the class counts must be finite, not negative and not all zero")
-    priors = torch.tensor(counts, dtype=torch.float64) / float(counts.sum(dtype=np.float64))
-    return torch.where(priors < _PRIOR_FLOOR, _UNSEEN_LOG_PRIOR, priors.log())

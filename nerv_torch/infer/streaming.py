@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..io.source import Array
+from ..layers.features import audio_rows
 from ..network import Stream
-from .inputs import as_input, as_row, checked_frames
+from .inputs import as_input, as_row, checked_frames, checked_samples
 from .threads import Turns
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Streamer:
         self._turns = Turns(predictor._device)
         self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
         self._stream: Stream | None = None
+        self._samples: Array  # a recogniser's, which do not fill a frame yet
         with self._turns.take():
             self._running()
         self._restart()
@@ -53,19 +55,28 @@ class Streamer:
             return {**vars(self), "_stream": None, "_saved": saved, "_turns": Turns(self._predictor._device)}
 
     def push(self, frames: Any) -> Array:
-        """Takes the next `[frames, width]` features, and returns the rows that are now ready."""
-        piece = checked_frames(frames)
+        """Takes the next `[frames, width]` features, or a recogniser's samples, and returns the rows now ready."""
+        is_audio = bool(self._predictor.model.sample_rate) and np.ndim(frames) == 1
+        piece = checked_samples(frames) if is_audio else checked_frames(frames)
         with self._turns.take():
-            held = np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
+            if is_audio:
+                samples, hop = np.concatenate([self._samples, piece]), self._predictor._ports[0].shape[1]
+                piece, self._samples = np.split(samples, [len(samples) // hop * hop])
+                piece = piece.reshape(-1, hop)
+            held = self._followed_by(piece)
             return self._run([self._transform(held, len(held) - self._after)], final=False)
 
     def finish(self) -> Array:
         """Ends the utterance, and returns the rows held back. The next push starts a new one."""
         with self._turns.take():
-            rest = self._transform(self._held, len(self._held))
+            held = self._followed_by(audio_rows(self._samples, self._predictor._ports[0].shape[1]).numpy())
+            rest = self._transform(held, len(held))
             rows = self._run([rest, *[self._last] * self._predictor.model.target_delay], final=True)
             self._restart()
             return rows
+
+    def _followed_by(self, piece: Array) -> Array:
+        return np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
 
     def _running(self) -> Stream:
         if self._stream is None:
@@ -77,6 +88,7 @@ class Streamer:
     def _restart(self) -> None:
         self._held: Array = np.empty(0)  # stored features: `_sent` frames of left context, then those not yet sent
         self._sent = 0
+        self._samples = np.empty(0, np.float32)
         self._last = as_input(self._held, self._predictor._ports[0])
         self._to_skip = self._predictor._delayed_rows
 

@@ -1,4 +1,4 @@
-"""Loading and saving a model in any of its formats: ours, NERV's and Kaldi's nnet1."""
+"""Loading and saving a model in any of its formats: ours, NERV's and Kaldi's nnet1, and saving it as ONNX."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..data import Cmvn, Deltas, Pipeline, Transform
 from ..io import Component, FormatError, read_kaldi_object, read_nnet1, write_nnet1
 from ..io.atomic import replace_together
 from ..io.source import Array
-from ..io.streams import PathLike, protect_inputs
+from ..io.streams import PathLike, create_file, protect_inputs
 from ..io.summary import sniff
 from ..layers import ParamRepo
 from ..network.flat import flatten
@@ -21,8 +21,14 @@ from . import graph, kaldi_folder, nerv_model, nnet1_export, nnet1_import, stora
 from .heads import main_head
 from .model import MODEL_FILE, Model
 
-FORMATS = ("safetensors", "nerv", "nnet1", "nnet1-text")
-_ENDINGS = {".safetensors": "safetensors", ".nerv": "nerv", ".txt.nnet": "nnet1-text", ".nnet": "nnet1"}
+FORMATS = ("safetensors", "nerv", "nnet1", "nnet1-text", "onnx")
+_ENDINGS = {
+    ".safetensors": "safetensors",
+    ".nerv": "nerv",
+    ".txt.nnet": "nnet1-text",
+    ".nnet": "nnet1",
+    ".onnx": "onnx",
+}
 
 
 @contextlib.contextmanager
@@ -184,9 +190,28 @@ def _check_folder(path: Path, model: Model, components: list[Component], outside
         raise ValueError(f"{path}: {transform} is not this model's feature transform; choose another folder")
 
 
-def save_model(model: Model, path: PathLike, format: str | None = None) -> list[str]:
-    """Writes one of `FORMATS`, by default the one that the name ends in. Gives what the user needs to know."""
+def _write_onnx(model: Model, path: PathLike, output: str | None) -> list[str]:
+    try:
+        from .onnx import describe, to_onnx
+
+        graph = to_onnx(model, output)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"writing ONNX needs {error.name}: pip install 'nerv-torch[onnx]'") from None
+    with create_file(path) as file:
+        file.write(graph.SerializeToString())
+    return describe(graph)
+
+
+def save_model(model: Model, path: PathLike, format: str | None = None, output: str | None = None) -> list[str]:
+    """Writes one of `FORMATS`, by default the one that the name ends in. Gives what the user needs to know.
+
+    `output` is for ONNX: "loglikes", "posteriors" or "network". The default is the first if there are class counts.
+    """
     format = _format_of(path, format)
+    if format == "onnx":
+        return _write_onnx(model, path, output)
+    if output:
+        raise ValueError(f"{path}: only an ONNX graph is written for one output")
     with replace_together():
         if format == "safetensors":
             model.save(path)
@@ -206,8 +231,9 @@ def convert(
     feature_transform: PathLike | None = None,
     class_frame_counts: PathLike | None = None,
     format: str | None = None,
+    output: str | None = None,
 ) -> list[str]:
     """`load_model`, then `save_model`."""
     format = _format_of(target, format)
     with protect_inputs():
-        return save_model(load_model(source, recipe, feature_transform, class_frame_counts), target, format)
+        return save_model(load_model(source, recipe, feature_transform, class_frame_counts), target, format, output)

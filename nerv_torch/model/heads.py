@@ -6,12 +6,25 @@ outputs: the class counts are that loss's. A graph with no loss gives its first 
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+import math
+from typing import Literal, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from ..layers import BlockSoftmaxLayer, ConcatLayer, DropoutLayer, Layer, LossLayer, MSELayer, SelectLayer, SoftmaxLayer
+from ..layers.trellis import SequenceLossLayer
 from ..network.flat import FlatGraph, Node, Value, flatten, remove_copies
 from ..recipe.schema import Table
-from .graph import build
+from .graph import build, without_softmax
+from .model import Model
+
+Output = Literal["loglikes", "posteriors", "network", "path"]
+OUTPUTS = ("loglikes", "posteriors", "network", "path")
+
+_PRIOR_FLOOR = 1e-10  # as in Kaldi, a rarer class counts as never seen
+_UNSEEN_LOG_PRIOR = math.sqrt(torch.finfo(torch.float32).max)
 
 
 class Head(NamedTuple):
@@ -25,6 +38,37 @@ class Head(NamedTuple):
     def is_probabilities(self) -> bool:
         """Whether every column has been through a softmax."""
         return self.loss is None and _is_probabilities(self.value)
+
+
+class Readout:
+    """How a model gives one of `OUTPUTS`: the `graph` to run, and what is left to do with its first output."""
+
+    def __init__(self, model: Model, output: str) -> None:
+        if output not in OUTPUTS:
+            raise ValueError(f"the output must be one of {', '.join(OUTPUTS)}, not {output!r}")
+        self.output, self._counts, loss = output, model.class_counts, main_head(model.build()).loss
+        self.path_loss = loss if isinstance(loss, SequenceLossLayer) else None
+        if output != "network" and loss and not loss.reads_logits and not (output == "path" and self.path_loss):
+            other = "`path` or `network`" if self.path_loss else "`network`"
+            raise ValueError(f"a model trained with {loss} has no {output}; ask for the output {other}")
+        self.graph = prediction_first(model.graph) if output == "network" or loss else without_softmax(model.graph)
+        self.has_softmax = main_head(build(self.graph)).is_probabilities  # as from a block_softmax
+
+    def log_priors(self, classes: int) -> Tensor | None:
+        """What `loglikes` takes from the log posteriors, as float64; None for the other outputs."""
+        if self.output != "loglikes":
+            return None
+        if (counts := self._counts) is None:
+            raise ValueError(
+                "the model has no class counts, which log-likelihoods need: give --class-frame-counts, or another "
+                "--output"
+            )
+        if (shape := np.shape(counts)) != (classes,):
+            raise ValueError(f"the model has {classes} classes, but the class counts have the shape {shape}")
+        if not (np.isfinite(counts).all() and counts.min() >= 0 and counts.any()):
+            raise ValueError("the class counts must be finite, not negative and not all zero")
+        priors = torch.tensor(counts, dtype=torch.float64) / float(counts.sum(dtype=np.float64))
+        return torch.where(priors < _PRIOR_FLOOR, _UNSEEN_LOG_PRIOR, priors.log())
 
 
 def main_head(root: Layer) -> Head:
