@@ -1,0 +1,68 @@
+"""The times of words that are known."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .. import ops
+from ..data.tokens import Tokens, UnknownError, normalize_text
+from ..decode import Word
+from ..decode.greedy import token_spans
+from ..io.lexicon import Lexicon
+from .searches import spell, spellings
+from .transcript import Frames
+
+
+class Aligner:
+    """Finds a transcript's best CTC path, with each word's first spelling. `lexicon` adds to the model's words."""
+
+    def __init__(self, tokens: Tokens, lexicon: Lexicon | None) -> None:
+        self._tokens, self._spellings = tokens, spellings(tokens, lexicon or {})
+
+    def __call__(self, pieces: Sequence[Frames], text: str | None) -> tuple[list[Word], list[Word]]:
+        """The words and the tokens, from the scores of all of a recording's pieces. Raises ValueError."""
+        if text is None:
+            raise ValueError("it has no transcript")
+        tokens = self._tokens
+        ids, words = self._encode(normalize_text(text).split())
+        if not ids:
+            return [], []
+        # A piece ends with no separator, so a frame that allows one comes after each.
+        gap = np.full((1, len(tokens)), -math.inf, np.float32)
+        gap[0, [tokens.blank, tokens.separator or tokens.blank]] = 0
+        scores = np.concatenate([gap[:0], *(rows for piece in pieces for rows in (piece.log_probs, gap))][:-1] or [gap])
+        path, score = ops.ctc_align(torch.from_numpy(scores)[:, None], torch.tensor([ids]), [len(scores)], [len(ids)])
+        if not score.isfinite():
+            raise ValueError(f"its {len(ids):,} tokens do not fit its {len(scores):,} frames")
+        classes = path[:, 0].numpy()
+        spans = token_spans(classes, scores[np.arange(len(scores)), classes], tokens.blank)
+
+        offsets = np.cumsum([0, *(len(piece.log_probs) + 1 for piece in pieces)])
+
+        def timed(word: Word) -> Word:
+            first, last = np.searchsorted(offsets, [word.start, word.end - 1], "right") - 1
+            start, end = (
+                pieces[first].seconds(word.start - offsets[first]),
+                pieces[last].seconds(word.end - offsets[last]),
+            )
+            return word._replace(start=start, end=end)
+
+        symbols = [(tokens.symbols[id], at, at) for at, id in enumerate(ids) if id != tokens.separator]
+        return [timed(spans.word(*word)) for word in words], [timed(spans.word(*symbol)) for symbol in symbols]
+
+    def _encode(self, words: list[str]) -> tuple[list[int], list[tuple[str, int, int]]]:
+        """The token ids, and each word with the places of its first and last."""
+        ways = [self._spellings.get(word) or spell(self._tokens, word) for word in words]
+        if not all(ways):
+            raise UnknownError("word", [word for word, found in zip(words, ways, strict=True) if not found])
+        ids, places = list[int](), []
+        for word, (spelling, *_) in zip(words, ways, strict=True):
+            if ids and self._tokens.separator is not None:
+                ids.append(self._tokens.separator)
+            places.append((word, len(ids), len(ids) + len(spelling) - 1))
+            ids += spelling
+        return ids, places
