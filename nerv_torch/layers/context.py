@@ -29,6 +29,7 @@ class Run:
 
     training: bool = True
     differentiable: bool = True  # whether a backward pass may follow this forward pass
+    has_lengths: bool = False  # whether the mini-batch came with lengths, so that its time axis may have padding
     t: int | None = None  # the step being run on a cycle, or None for the whole chunk
     running: bool = False  # whether the network is calling its layers
     padded: bool = False  # whether the matrices at hand are all its own padded buffers, as a user's may not be

@@ -167,7 +167,7 @@ class Network:
                 forward()
                 self._differentiable_pass = self.passes, self.training
             else:
-                self._executor.replay(("forward", self.training, advance is None), forward)
+                self._executor.replay(("forward", self.training, lengths is None, advance is None), forward)
         raise_faults()
         return [masked(program.buffers[value], value.axis) for value in program.graph.outputs]
 
@@ -238,7 +238,7 @@ class Network:
 
         with self._whole_step(inputs, rule, lengths, reset, mask) as plan:
             interrupted = learner.interrupts
-            executor.replay(("step", interrupted), work)
+            executor.replay(("step", lengths is None, interrupted), work)
             if interrupted and learner.is_due():
                 update = functools.partial(self._update, plan, rule)
                 executor.replay("update", update) if learner.updater.capturable else update(overlap=False)
@@ -428,7 +428,7 @@ class Network:
     ) -> None:
         raise_faults()
         self._batch.load(inputs, lengths, reset, mask, advance)
-        self._context.run.differentiable = differentiable
+        self._context.run.differentiable, self._context.run.has_lengths = differentiable, lengths is not None
         self.passes += 1
 
     def _random_numbers(self) -> contextlib.AbstractContextManager[None]:

@@ -13,7 +13,8 @@ from ..layers import Context, Layer
 from ..optim.updaters import MomentumUpdater
 from . import fused
 from .batch import clear_padding
-from .flat import Node
+from .flat import Node, Value
+from .fusions import layer_of
 from .gradients import DeferredGradients
 from .learner import Learner
 from .operations import Operation, ShiftOperation, Step
@@ -82,9 +83,11 @@ class Plan:
         for axis in program.time.family():
             if axis.tracked or axis.parent:
                 yield Step(_NETWORK, "forward", axis.prepare)
+        readers = program.graph.readers()
         for value in program.graph.inputs:
-            if value.axis is not program.time:
-                yield Step(_NETWORK, "forward", partial(clear_padding, program.buffers[value], value.axis))
+            only_labels = value.ids and all(layer_of(node, "softmax_ce") for node in readers[value])  # which it masks
+            if not only_labels:
+                yield Step(_NETWORK, "forward", partial(self._clear_padding, value))
         if name := next((name for name, layer in program.layers.items() if layer.draws == "dropout"), None):
             yield Step(name, "forward", partial(_next_masks, context))
         for stage in self._program.stages:
@@ -96,6 +99,11 @@ class Plan:
         for value in self._program.weighted:
             assert value.producer
             yield Step(value.producer.name, "forward", partial(self._program.tally, value))
+
+    def _clear_padding(self, input: Value) -> None:
+        program = self._program
+        if input.axis is not program.time or program.context.run.has_lengths:
+            clear_padding(program.buffers[input], input.axis)
 
     def _backward(self) -> Iterator[Step]:
         for stage in reversed(self._program.stages):

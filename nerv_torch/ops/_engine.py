@@ -14,7 +14,13 @@ kernel(
 kernel(
     "find_sequences",
     "Tensor lengths, Tensor reset, Tensor? advance, "
-    "Tensor(a!) age, Tensor(b!) number, Tensor(c!) begin, Tensor(d!) end, Tensor(e!) counts",
+    "Tensor(a!) age, Tensor(b!)? number, Tensor(c!) begin, Tensor(d!) end, Tensor(e!) counts",
+)
+kernel(
+    "stride_steps",
+    "Tensor parent_lengths, Tensor? parent_advance, Tensor parent_number, Tensor parent_begin, Tensor parent_reset, "
+    "Tensor parent_scored, int stride, Tensor(a!) lengths, Tensor(b!)? advance, Tensor(c!)? number, "
+    "Tensor(d!) centres, Tensor(e!) kept, Tensor(f!) mask, Tensor(g!) reset, Tensor(h!) scored",
 )
 kernel(
     "stack_frames",

@@ -220,7 +220,7 @@ def test_a_deep_copy_trains_on_by_itself(device):
 def test_one_graph_and_side_streams_give_the_bits_of_plain_launches(precision):
     fast = nt.Network(recurrent_graph(), None, 4, 5, "cuda", precision)
     plain = nt.Network(recurrent_graph(), None, 4, 5, "cuda", precision, cuda_graph=False, overlap=False)
-    for step in range(12):
+    for step in range(13):
         inputs, _, lengths, reset = chunk()
         masks = (lengths, reset) if step % 4 else ()
         rule = nt.SGD(0.5 / (1 + step // 5), 0.9, 1e-3)
@@ -229,7 +229,7 @@ def test_one_graph_and_side_streams_give_the_bits_of_plain_launches(precision):
         if step % 3 == 0:
             assert_same_bits(*(net.eval().propagate(inputs, *masks) for net in (fast, plain)))
         assert_same_bits(fast.state_dict(), plain.state_dict())
-    assert [graph is not None for graph in fast._executor.graphs.values()] == [True, True]
+    assert [graph is not None for graph in fast._executor.graphs.values()] == [True] * 4  # with lengths or not
 
 
 @pytest.mark.gpu
@@ -339,7 +339,7 @@ def test_the_profile_covers_each_layer_and_changes_nothing(device):
     before = snapshot(net)
     times = {row.name: row for row in net.profile(*chunk(), repeats=1)}
     assert_same_bits(snapshot(net), before)
-    assert times.keys() == {"in", "tanh[1]@+2", "drop", "lstm", "out", "ce"}
+    assert times.keys() == {"<network>", "in", "tanh[1]@+2", "drop", "lstm", "out", "ce"}
     assert min(times["lstm"][1:]) > 0
 
 
