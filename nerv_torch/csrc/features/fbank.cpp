@@ -152,10 +152,10 @@ struct Fbank {
 
   // Removes the mean, and applies the pre-emphasis. Sample 0 has no predecessor, but the window is 0 there.
   NERV_DEVICE void load(const Tile& tile, int frame, const A* __restrict__ x) const {
-    const A mean = Tile::template sum_along<kWindow>(framing.window, [&](auto n) { return x[n]; }) / window();
     A* __restrict__ const cells = tile.data + frame;
-    Tile::template along<kWindow>(
-        window(), [&](int n) { cells[n * tile.pitch()] = (x[n] - mean) - A(0.97) * ((n > 0 ? x[n - 1] : 0) - mean); });
+    Tile::template with_mean<kWindow>(x, framing.window, [&](int n, A sample, A before, A mean) {
+      cells[n * tile.pitch()] = (sample - mean) - A(0.97) * (before - mean);
+    });
   }
 
   NERV_DEVICE void transform_column(int column, V* cells, int row_step) const {
@@ -221,12 +221,12 @@ struct Fbank {
 
   template <class Value>
   NERV_DEVICE void store(int64_t row, int first, int count, const Value& value) const {
-    if (out.dtype == dtype_of<A>()) {
-      A* const to = static_cast<A*>(out.data) + row * out.row_stride + first;
+    const auto as = [&](auto* data) {
+      auto* const to = data + row * out.row_stride + first;
       Tile::along(count, [&](int j) { to[j] = value(j); });
-    } else {
-      Tile::along(count, [&](int j) { out.set(row, first + j, value(j)); });
-    }
+    };
+    if (out.dtype == dtype_of<A>()) return as(static_cast<A*>(out.data));
+    out.dtype == Dtype::kFloat16 ? as(static_cast<Half*>(out.data)) : as(static_cast<BFloat16*>(out.data));
   }
 
   NERV_DEVICE void operator()(int64_t number, void* scratch) const {
@@ -354,7 +354,8 @@ void fbank(const Tensor& audio, const OptionalTensor& lengths, double sample_rat
   const int64_t frames = samples < window ? 0 : (samples - window) / hop + 1;
   const Framing framing{samples, frames, int(window), int(hop), index_cells("lengths", lengths, rows)};
   const Cells cells = matrix_cells("out", out, {rows * frames, filters});
-  NERV_CHECK(is_floating(out) && (out.stride(1) == 1 || out.numel() <= out.size(0)), "cannot write rows into ", out);
+  const bool takes_dtype = out.dtype() == audio.dtype() || (is_floating(out) && out.element_size() == 2);
+  NERV_CHECK(takes_dtype && (out.stride(1) == 1 || out.numel() <= out.size(0)), "cannot write rows into ", out);
   check_apart(out, {&audio, &lengths, &counts});
   const View<int64_t> found{counts.data<int64_t>(), counts ? rows : 0, 1, vector_stride("counts", counts, rows)};
   const Filters bank{int(filters), sample_rate, low_freq, high_freq, floor};

@@ -36,7 +36,7 @@ struct FrameTile {
     __syncthreads();
   }
 
-  // Calls `body(frame)` with a whole warp for each frame. `along` and `sum_along` then share its elements out.
+  // Calls `body(frame)` with a whole warp for each frame. `along` and `with_mean` then share its elements out.
   template <class Body>
   __device__ __forceinline__ void each_frame(const Body& body) const {
     NERV_ROLLED
@@ -44,28 +44,37 @@ struct FrameTile {
     __syncthreads();
   }
 
-  template <int kCount = 0, class Body>
+  template <class Body>
   static __device__ __forceinline__ void along(int count, const Body& body) {
-    const int lane = threadIdx.x % kWarp;
-    __builtin_assume(lane >= 0 && lane < kWarp);
-    if constexpr (kCount > 0) {
-      NERV_UNROLL
-      for (int first = 0; first < kCount; first += kWarp) {
-        if (first + kWarp <= kCount || lane < kCount % kWarp) body(first + lane);
-      }
-    } else {
-#pragma unroll 4
-      for (int i = lane; i < count; i += kWarp) body(i);
-    }
+    NERV_ROLLED
+    for (int i = threadIdx.x % kWarp; i < count; i += kWarp) body(i);
   }
 
-  template <int kCount, class Term>
-  static __device__ __forceinline__ A sum_along(int count, const Term& term) {
-    A sum = 0;
-    along<kCount>(count, [&](int i) { sum += term(i); });
+  // Calls `use(i, x[i], x[i - 1], the mean of x)` for i below `count`, with 0 before x[0]. If kCount is not 0, it is
+  // the count, and all the loads are in flight at once.
+  template <int kCount, class Use>
+  static __device__ __forceinline__ void with_mean(const A* __restrict__ x, int count, const Use& use) {
+    constexpr int kRounds = ceil_div(kCount, kWarp);
+    const int lane = threadIdx.x % kWarp;
+    const auto inside = [&](int round) { return (round + 1) * kWarp <= kCount || lane < kCount % kWarp; };
+    A own[kRounds + 1], before[kRounds + 1], sum = 0;
+    NERV_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      own[round] = inside(round) ? x[round * kWarp + lane] : 0;
+      before[round] = inside(round) && round + lane > 0 ? x[round * kWarp + lane - 1] : 0;
+      sum += own[round];
+    }
+#pragma unroll 8
+    for (int i = lane; i < count && !kCount; i += kWarp) sum += x[i];
     NERV_UNROLL
     for (int distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    return sum;
+    const A mean = sum / (kCount ? kCount : count);
+    NERV_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      if (inside(round)) use(round * kWarp + lane, own[round], before[round], mean);
+    }
+#pragma unroll 4
+    for (int i = lane; i < count && !kCount; i += kWarp) use(i, x[i], i > 0 ? x[i - 1] : 0, mean);
   }
 
   // Whether `test(frame)` holds for any frame. It is called once for each.
@@ -99,15 +108,18 @@ struct FrameTile {
     for (int frame = 0; frame < frames(); ++frame) body(frame);
   }
 
-  template <int = 0, class Body>
+  template <class Body>
   static NERV_HD void along(int count, const Body& body) {
 #pragma omp simd
     for (int i = 0; i < count; ++i) body(i);
   }
 
-  template <int, class Term>
-  static NERV_HD A sum_along(int count, const Term& term) {
-    return simd_reduce<kMostFrames>(count, A(0), term, [](auto a, auto b) { return a + b; });
+  template <int, class Use>
+  static NERV_HD void with_mean(const A* __restrict__ x, int count, const Use& use) {
+    const auto plus = [](auto a, auto b) { return a + b; };
+    const A mean = simd_reduce<kMostFrames>(count, A(0), [&](auto i) { return x[i]; }, plus) / count;
+    use(0, x[0], 0, mean);
+    along(count - 1, [&](int i) { use(i + 1, x[i + 1], x[i], mean); });
   }
 
   template <class Test>
