@@ -181,17 +181,21 @@ class Reader(abc.ABC):
         view.token_slots = (*self.token_slots, *slots)
         return view
 
-    def hold_out(self, fraction: float = 0.1, seed: int = 0) -> tuple[Reader, Reader]:
-        """Training and validation parts. The second has `fraction` of the speakers, whole, and at least one."""
+    def hold_out(self, fraction: float = 0.1, seed: int = 0, *, by_speaker: bool = True) -> tuple[Reader, Reader]:
+        """Training and validation parts. The second has `fraction` of the speakers, whole, and at least one.
+
+        Without `by_speaker`, it has that share of the utterances instead.
+        """
         if not 0 < fraction < 1:
             raise ValueError(f"the fraction held out must be between 0 and 1, not {fraction}")
-        speakers = sorted(self._members)
+        members = self._members if by_speaker else {str(index): [index] for index in range(len(self))}
+        speakers = sorted(members)
         if len(speakers) < 2:
             raise DataError(f"holding speakers out needs two or more, not {len(speakers)}; give validation data")
         count = min(max(1, round(fraction * len(speakers))), len(speakers) - 1)
         held = np.zeros(len(self), bool)
         for choice in np.random.default_rng(seed).permutation(len(speakers))[:count]:
-            held[self._members[speakers[choice]]] = True
+            held[members[speakers[choice]]] = True
         training, validation = self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
         validation.notes = ()
         return training, validation

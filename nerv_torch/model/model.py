@@ -17,7 +17,7 @@ from ..layers import BiasParam, GraphLayer, LinearTransParam, MatrixParam, Param
 from ..network.flat import flatten
 from ..network.naming import parameter_ids
 from ..recipe.builder import UnknownType
-from ..recipe.schema import Delay, SampleRate, Table
+from ..recipe.schema import Delay, Positive, SampleRate, Table
 from . import storage
 from .graph import build, leaves
 
@@ -37,6 +37,7 @@ class Model:
     word_column: int | None = None  # of the CoNLL files that a tagger was trained on, if it is not the usual one
     tokens: Tokens | None = None  # a recogniser's classes, with the lexicon if they are phones
     sample_rate: int | None = None  # of a recogniser's audio, in Hz
+    utterance_seconds: float | None = None  # 95 in 100 of the recordings that it was trained on were no longer
 
     @property
     def is_language_model(self) -> bool:
@@ -65,7 +66,9 @@ class Model:
             "vocabulary": self.vocabulary,
         }
         header |= {"tags": self.tags, "word_column": self.word_column} if self.tags else {}
-        header |= {"tokens": self.tokens.state(), "sample_rate": self.sample_rate} if self.tokens else {}
+        if self.tokens:
+            header |= {"tokens": self.tokens.state(), "sample_rate": self.sample_rate}
+            header |= {"utterance_seconds": self.utterance_seconds}
         tensors = storage.prefixed("params", {id: param.trans for id, param in self.params.items()})
         tensors |= storage.prefixed("transforms", {name: torch.tensor(array) for name, array in arrays.items()})
         if self.class_counts is not None:
@@ -97,6 +100,7 @@ class Model:
                 msgspec.convert(header.get("word_column"), int | None),
                 Tokens.from_state(header["tokens"]) if "tokens" in header else None,
                 msgspec.convert(header.get("sample_rate"), SampleRate | None),
+                msgspec.convert(header.get("utterance_seconds"), Positive | None),
             )
             model.build()
         except UnknownType as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+import tomli_w
 from msgspec import Meta, field
 
 from ..io.streams import PathLike
@@ -31,7 +32,7 @@ class Section(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Corpus(Section, kw_only=True):
-    """Tables joined by key, a plain text, or a tagged text in CoNLL's columns."""
+    """Tables joined by key, recordings with their transcripts, a plain text, or a tagged text in CoNLL's columns."""
 
     feats: str | None = None
     labels: str | None = None
@@ -43,14 +44,15 @@ class Corpus(Section, kw_only=True):
     frame_period: Count = 100_000
     text: str | None = None
     streams: Count | None = None
+    audio: str | None = None
     conll: str | None = None
     word_column: int | None = None
     tag_column: int | None = None
     weight: Positive = 1.0
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.tables, self.text is not None, self.conll is not None))) != 1:
-            raise ValueError("give either feats and labels, or text, or conll")
+        if sum(map(bool, (self.tables, self.text, self.conll, self.audio))) != 1:
+            raise ValueError("give either feats and labels, or text, or conll, or audio")
 
     @property
     def tables(self) -> dict[str, str]:
@@ -68,6 +70,10 @@ class Data(Section, kw_only=True):
     valid_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.1
     transforms: list[Table] | None = None
     vocabulary_size: Count | None = None
+    tokens: Literal["characters", "phones", "subwords"] | None = None
+    lexicon: str | None = None
+    sample_rate: SampleRate | None = None
+    speeds: Annotated[list[Annotated[float, Meta(ge=0.5, le=2)]], Meta(min_length=1)] | None = None
     skip_bad: bool = False
     allow_scp_commands: bool = False
 
@@ -165,9 +171,7 @@ class Recipe(Section, kw_only=True):
         """Reads a TOML file. Each override is `dotted.key=value`, where a list's entries are counted from 0."""
         with keyed(str(path)):
             table = _parse(Path(path).read_text(encoding="utf-8-sig"))
-        for override in overrides:
-            with keyed(f"--set {override}"):
-                _override(table, override)
+        overridden(table, overrides)
         with keyed(str(path)):
             return cls.from_dict(table)
 
@@ -209,17 +213,35 @@ class Recipe(Section, kw_only=True):
                 for column in "word_column", "tag_column":
                     idle[f"{key}.{column}"] = getattr(corpus, column) and not corpus.conll and "it is for a CoNLL file"
                 has_text |= text or corpus.conll is not None
-        idle["data.vocabulary_size"] = data.vocabulary_size and not has_text and "it is for a text"
+        has_audio = any(corpus.audio for corpus in listed(data.train))
+        has_size = has_text or (has_audio and (data.tokens == "subwords" or (model.init and not data.tokens)))
+        idle["data.vocabulary_size"] = data.vocabulary_size and not has_size and "it is for a text, or for subwords"
+        for key in "tokens", "lexicon", "sample_rate", "speeds":
+            idle[f"data.{key}"] = getattr(data, key) and not has_audio and "it is for recordings"
+        if data.lexicon and data.tokens not in (None, "phones"):
+            idle["data.lexicon"] = f"the tokens are {data.tokens}; give it to `transcribe` instead"
         if model.connections and not model.layers:
             raise RecipeError("model.connections: without model.layers, the wiring is that of model.init")
         for key, reason in idle.items():
             if reason:
                 warn(f"{key} has no effect: {reason}")
 
+    def to_toml(self) -> str:
+        """Text that `load` reads back as this recipe. It leaves out the keys that have their defaults."""
+        return tomli_w.dumps(_stated(self))
+
     def settings(self) -> dict[str, Any]:
         """The values that decide a run's result, by dotted key."""
         free = ("device", "train.checkpoint_seconds", "distributed.backend", "distributed.timeout_seconds")
         return {key: value for key, value in _leaves(msgspec.to_builtins(self), "") if key not in free}
+
+
+def _stated(value: Any) -> Any:
+    if isinstance(value, Section):
+        defaults = {entry.name: entry.default for entry in msgspec.structs.fields(value)}
+        stated = {key: _stated(item) for key, item in msgspec.structs.asdict(value).items() if item != defaults[key]}
+        return {key: item for key, item in stated.items() if item not in ([], {})}
+    return list(map(_stated, value)) if isinstance(value, list) else value
 
 
 def _parse(text: str) -> Table:
@@ -231,6 +253,14 @@ def _parse(text: str) -> Table:
             raise
         line = text.split("\n")[int(place[1]) - 1]
         raise ValueError(f"{error} in {line[:200]!r}") from None
+
+
+def overridden(table: Table, overrides: Iterable[str]) -> Table:
+    """Applies each `dotted.key=value` to `table`, and returns it."""
+    for override in overrides:
+        with keyed(f"--set {override}"):
+            _override(table, override)
+    return table
 
 
 def _override(table: Table, override: str) -> None:

@@ -5,6 +5,18 @@ from ..model import Model
 from ..recipe import Recipe, RecipeError, import_file
 from . import convert
 from .folder import RunError
+from .recogniser import default_recipe
 from .trainer import Trainer
 
-__all__ = ["Model", "Predictor", "Recipe", "RecipeError", "RunError", "Streamer", "Trainer", "convert", "import_file"]
+__all__ = [
+    "Model",
+    "Predictor",
+    "Recipe",
+    "RecipeError",
+    "RunError",
+    "Streamer",
+    "Trainer",
+    "convert",
+    "default_recipe",
+    "import_file",
+]

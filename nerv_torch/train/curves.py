@@ -12,22 +12,25 @@ History = Sequence[Mapping[str, Any]]
 _PANELS = {
     "loss": ("train_loss", "valid_loss"),
     "accuracy, %": ("train_accuracy", "valid_accuracy"),
+    "validation error rate, %": ("valid_error_rate", "valid_word_error_rate"),
     "lrate": ("lrate",),
 }
+_LABELS = {"valid_error_rate": "tokens", "valid_word_error_rate": "words"}
 
 
 def draw(history: History, file: IO[bytes]) -> None:
-    """Writes an SVG with a panel each for loss, accuracy and learning rate. An epoch that was rolled back is hollow."""
+    """Writes an SVG of the loss, the accuracy or error rate, and the learning rate. A rolled back epoch is hollow."""
     import matplotlib.figure  # slow to import
 
-    panels = {title: keys for title, keys in _PANELS.items() if any(row[keys[0]] is not None for row in history)}
+    panels = {title: keys for title, keys in _PANELS.items() if any(row.get(keys[0]) is not None for row in history)}
     figure = matplotlib.figure.Figure((4 * len(panels), 3.2))
     grid = figure.subplots(1, len(panels), squeeze=False, gridspec_kw={"bottom": 0.16, "wspace": 0.3})
     for axes, (title, keys) in zip(grid[0], panels.items(), strict=True):
         for key in keys:
-            rows = [row for row in history if row[key] is not None]
+            if not (rows := [row for row in history if row.get(key) is not None]):
+                continue
             epochs, values = [row["epoch"] for row in rows], [row[key] for row in rows]
-            colour = axes.plot(epochs, values, label=key.partition("_")[0])[0].get_color()
+            colour = axes.plot(epochs, values, label=_LABELS.get(key, key.partition("_")[0]))[0].get_color()
             fills = [colour if row["accepted"] else "white" for row in rows]
             axes.scatter(epochs, values, 20, facecolors=fills, edgecolors=colour, zorder=3, gid=key)
         axes.set(title=title, xlabel="epoch")

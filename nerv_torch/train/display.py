@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from rich.table import Column, Table
 from ..network import LayerTime
 
 _REDRAW_SECONDS = 0.25
+_EXAMPLE_SECONDS = 5
+_RATES = {"valid_error_rate": "token error rate", "valid_word_error_rate": "word error rate"}
 
 
 class Display:
@@ -24,6 +27,7 @@ class Display:
             Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
             for stderr in (False, True)
         )
+        self._examples_at = -math.inf
 
     def say(self, text: object) -> None:
         self._out.print(text)
@@ -64,9 +68,19 @@ class Display:
         if record["valid_accuracy"] is not None:
             parts.append(f"valid accuracy {record['valid_accuracy']:.2f}%")
         others = [name for name in record if name.startswith("valid_") and name not in ("valid_loss", "valid_accuracy")]
-        parts += [f"{name.removeprefix('valid_')} {shown(name, '.4g')}" for name in others]
+        for name in others:
+            rate = _RATES.get(name) if record[name] is not None else None
+            parts.append(f"{rate} {record[name]:.2f}%" if rate else f"{name[len('valid_') :]} {shown(name, '.4g')}")
         parts.append(f"{record['frames_per_second']:,.0f} frames/s")
         self.say(f"epoch {record['epoch']}: {', '.join(parts)}{'' if record['accepted'] else ', rolled back'}")
+
+    def examples(self, pairs: Sequence[tuple[str, str]], *, last: bool) -> None:
+        """References with their transcripts. Of epochs that come quickly, only some show them, and the `last`."""
+        if pairs and (last or time.monotonic() - self._examples_at > _EXAMPLE_SECONDS):
+            self._examples_at = time.monotonic()
+            for pair in pairs:
+                for label, text in zip(("said: ", "heard:"), pair, strict=True):
+                    self.say(f"    {label} {text[:100]}{'...' * (len(text) > 100)}".rstrip())
 
     def profile(self, times: Sequence[LayerTime]) -> None:
         total = LayerTime("total", *(sum(column) for column in list(zip(*times, strict=True))[1:]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,12 +16,14 @@ from ..io import FormatError
 from ..io.streams import PathLike, create_file
 from ..model import storage
 from ..model.model import CHECKPOINT_FILE, MODEL_FILE
+from ..recipe.schema import Recipe
 from . import curves
 from .distributed import State
 from .schedule import MAX_DIVERGENCES, Schedule
 
 METRICS_FILE = "metrics.jsonl"
 CURVES_FILE = "curves.svg"
+RECIPE_FILE = "recipe.toml"
 _DRAW_SECONDS = 10  # drawing the curves can take longer than a short epoch
 _LIMIT = "schedule.max_iter"
 
@@ -104,6 +107,16 @@ class Folder:
         for rank, state in enumerate(states):
             tensors |= storage.prefixed(f"rank{rank}", state)
         storage.write(self.checkpoint, "checkpoint", msgspec.to_builtins(progress), tensors)
+
+    def write_recipe(self, recipe: Recipe) -> Path:
+        """Returns the file. Another recipe that has its name, as one that the user has edited may, is renamed."""
+        path = self.path / RECIPE_FILE
+        text = f"# This run's recipe. Edit it, and give it to `nerv-torch train` with a new --out.\n{recipe.to_toml()}"
+        if path.exists() and path.read_bytes() != text.encode():
+            path.rename(next(old for n in itertools.count(1) if not (old := path.with_suffix(f".{n}.toml")).exists()))
+        with create_file(path) as file:
+            file.write(text.encode())
+        return path
 
     def write_metrics(self, progress: Progress) -> None:
         """Appends the lines that are missing, so that `tail -f` works, and draws the curves again."""

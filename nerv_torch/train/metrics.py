@@ -17,7 +17,7 @@ def make_evaluators(recipe: Recipe, model: Model | None = None, loss: LossLayer 
     """The recipe's, after CTC's error rate or a tagger's chunk F1. `loss` is the model's first."""
     evaluators: list[Evaluator] = []
     if isinstance(loss, CTCLayer):
-        evaluators.append(ErrorRate(loss.blank))
+        evaluators.append(ErrorRate(loss.blank, model.tokens.decode if model and model.tokens else None))
     elif model and model.tags and marks_chunks(model.tags) and recipe.train.chunk_size != 1:
         evaluators.append(ChunkF1(names=model.tags))
     for index, entry in enumerate(recipe.train.evaluators):

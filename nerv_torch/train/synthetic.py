@@ -1,4 +1,4 @@
-"""A made-up corpus in Kaldi's format, for the demo, the tests and the benchmarks."""
+"""A made-up corpus in Kaldi's format, for the manual, the tests and the benchmarks."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import numpy as np
 
 from ..io import KaldiWriter
 from ..io.streams import PathLike
-
-DEMO_RECIPE = Path(__file__).with_name("demo.toml")
 
 
 def write_corpus(

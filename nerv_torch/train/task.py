@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import hashlib
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +19,11 @@ from ..data import (
     UtteranceError,
     survey,
 )
+from ..data.reader import Slots
 from ..devices import memory_note
 from ..io.streams import PathLike, resolve
 from ..layers import GraphLayer, ParamRepo
+from ..layers.features import FRAME_RATE
 from ..model import graph as graphs
 from ..model.convert import load_model
 from ..model.model import Model
@@ -42,6 +44,7 @@ class Task:
     inputs: list[str]  # the slot that feeds each of the graph's inputs
     targets: list[str]  # those of them that only losses read
     content: dict[str, str]  # digests of the values, by names such as "the training data's 'feats'"
+    fits: Callable[[Slots], str | None] | None  # says why an utterance's transcript cannot be trained on
 
     def fingerprint(self) -> str:
         """Changes with the utterances, their lengths or the class counts."""
@@ -68,12 +71,13 @@ def prepare(
     model = _starting_model(recipe, base)
     if resumed is None:
         recipe.check_effects(model.transforms.needs_speaker, display.warn)
-    sources = Sources(recipe.data, base, model)
+    sources = Sources(recipe.data, base, model, display.say)
     train = sources.open(recipe.data.train) if train is None else train
     valid = sources.open(recipe.data.valid) if valid is None else valid
     if train is None:
         raise RecipeError("data.train: a value is required")
     usual = ["words", "tags" if model.tags else "next"] if model.vocabulary else ["feats", "labels"]
+    usual = ["audio", "tokens"] if model.tokens else usual
     inputs = recipe.model.inputs or graphs.default_inputs(recipe.model.layers, *usual)
     axes = [_axis(train, slot) for slot in inputs]
     if axes[0] == "sequence":
@@ -88,7 +92,8 @@ def prepare(
         with keyed("data.transforms"):
             widths[0] = model.transforms.output_dim(widths[0] or 0)
         description: Table = {"layers": recipe.model.layers, "connections": recipe.model.connections}
-        names = {name: len(ids) for name, ids in (("vocabulary", model.vocabulary), ("tags", model.tags)) if ids}
+        sets: dict[str, Sized | None] = {"vocabulary": model.vocabulary, "tags": model.tags, "tokens": model.tokens}
+        names = {name: len(members) for name, members in sets.items() if members}
         init_graph, model.graph = model.graph, graphs.complete(description, widths, names=names, inputs=inputs)
         tokens = token_inputs(graphs.build(model.graph), inputs)
         axes = ["tokens" if slot in tokens else axis for slot, axis in zip(inputs, axes, strict=True)]
@@ -113,37 +118,56 @@ def prepare(
 
     content = {"the vocabulary": hashlib.sha1(ascii(model.vocabulary).encode()).hexdigest()}
     content |= {"the tags": hashlib.sha1(ascii(model.tags).encode()).hexdigest()} if model.tags else {}
+    if model.tokens:
+        content["the tokens"] = hashlib.sha1(ascii([model.tokens.state(), model.sample_rate]).encode()).hexdigest()
     with keyed("model"):
         fits = transcript_check(graph, inputs)
 
     def check(name: str, source: Reader) -> Survey:
-        reader = DigestReader(source)
+        reader = DigestReader(source, any_order=bool(model.tokens))
         with (
             display.bar(f"checking the {name} data", len(reader)) as advance,
             memory_note(lambda: f"It was reading utterance {reader.latest}, and applying data.transforms to it."),
         ):
-            try:
-                transforms, skip = {inputs[0]: model.transforms}, recipe.data.skip_bad
-                found = survey(reader, transforms, classes, skip=skip, progress=advance, fits=fits)
-            except CorpusError as error:
-                if error.usable:
-                    error.add_note("Set data.skip_bad = true to train without them.")
-                raise
+            transforms, skip = {inputs[0]: model.transforms}, recipe.data.skip_bad
+            found = survey(reader, transforms, classes, skip=skip, progress=advance, fits=fits)
         content.update({f"the {name} data's {slot!r}": digest for slot, digest in reader.finish().items()})
         for note in (*found.notes, *(f"left out {problem}" for problem in found.problems)):
             display.warn(note)
         _check_widths(found, graph, inputs, model.transforms)
-        display.say(f"{name} data: {len(found.reader):,} utterances, {found.frames:,} frames")
+        amount = f"{found.frames / FRAME_RATE / 60:,.1f} minutes" if model.tokens else f"{found.frames:,} frames"
+        display.say(f"{name} data: {len(found.reader):,} utterances, {amount}")
         return found
 
     if valid is None:
-        train, valid = train.hold_out(recipe.data.valid_fraction)  # the same speakers for every seed
-    seen = check("training", train)
+        # A recogniser cannot spare one of a few speakers. What is held out is the same for every seed.
+        fraction, speakers = recipe.data.valid_fraction, len(set(map(train.speaker, range(len(train)))))
+        train, valid = train.hold_out(fraction, by_speaker=not model.tokens or speakers * fraction >= 1)
+    seen, held = _check_both(check, train, valid)
+    if model.tokens:
+        model.utterance_seconds = float(np.quantile(seen.reader.lengths, 0.95)) / FRAME_RATE
     counted = (slot for slot, layer, _ in labelled if layer is losses[0].layer and slot not in tokens)
     model.class_counts = next((seen.class_counts[slot] for slot in counted), None)
     features = {inputs[0], *(slot for slot, layer, _ in readers if not layer.targets)}
     targets = [slot for slot in inputs if slot not in features]
-    return Task(model, seen.reader, check("validation", valid).reader, inputs, targets, content)
+    return Task(model, seen.reader, held.reader, inputs, targets, content, fits)
+
+
+def _check_both(check: Callable[[str, Reader], Survey], train: Reader, valid: Reader) -> list[Survey]:
+    """One error names the unusable utterances of both."""
+    surveys, errors = [], []
+    for name, reader in ("training", train), ("validation", valid):
+        try:
+            surveys.append(check(name, reader))
+        except CorpusError as error:
+            errors.append(error)
+    if not errors:
+        return surveys
+    problems, total = [problem for error in errors for problem in error.problems], sum(error.total for error in errors)
+    refusal = CorpusError(problems, total, min(error.usable for error in errors))
+    if refusal.usable:
+        refusal.add_note("Set data.skip_bad = true to train without them, as with --set data.skip_bad=true.")
+    raise refusal
 
 
 def _copy_into_blocks(params: ParamRepo, graph: Table, init_graph: Table) -> None:

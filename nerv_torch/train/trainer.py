@@ -28,6 +28,7 @@ from .distributed import Group, State
 from .fingerprint import differing
 from .folder import Folder, Progress, RunError
 from .metrics import make_evaluators
+from .recogniser import data_folder
 from .rules import make_rate_schedule, make_rule
 from .schedule import MAX_DIVERGENCES, Schedule, Score
 from .task import prepare
@@ -40,7 +41,8 @@ class Trainer:
     """Trains `recipe` in the folder `out`, or resumes the run that is there.
 
     The recipe's relative paths start at `data`. `train` and `valid`, readers or datasets, replace its corpora.
-    `plan` and `profile` print the step's plan and each layer's time before training.
+    `plan` and `profile` print the step's plan and each layer's time before training. `write_recipe` keeps the recipe
+    in `out`, as recipe.toml.
     """
 
     def __init__(
@@ -54,8 +56,10 @@ class Trainer:
         quiet: bool = False,
         plan: bool = False,
         profile: bool = False,
+        write_recipe: bool = False,
     ) -> None:
-        self._recipe, self._folder, self._data = recipe, Folder(out), data
+        self._recipe, self._folder, self._data = recipe, Folder(out), data_folder(data)
+        self._writes_recipe = write_recipe
         self._readers = [r if r is None or isinstance(r, Reader) else DatasetReader(r) for r in (train, valid)]
         self._quiet, self._plan, self._profile = quiet, plan or profile, profile
         self._device = pick_device(recipe.device)
@@ -150,6 +154,8 @@ class Trainer:
             schedule = Schedule(worker.lrate, score)
             self._progress = Progress(recipe.settings(), self._group.size, task.fingerprint(), schedule)
             self._publish(model=False)
+            if self._writes_recipe and self._group.leads:
+                self._display.say(f"recipe: {self._folder.write_recipe(recipe)}")
         else:
             self._progress, schedule = saved, saved.schedule
             worker.load_state_dict(storage.under("best", state))
@@ -224,6 +230,7 @@ class Trainer:
         self._save()
         self._publish(model=accepted)
         self._display.epoch(progress.history[-1])
+        self._display.examples(worker.examples, last=progress.schedule.finished)
 
     def _train(self, epoch: int) -> tuple[Score, float]:
         """The rest of an epoch, in bursts of steps. A loss or gradient that is not finite ends it."""

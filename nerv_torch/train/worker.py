@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..data import Batch, BucketBuffer, Buffer, FrmBuffer, Reader, SeqBuffer
+from ..data.audio_buffer import AudioBuffer
 from ..data.bucket_buffer import Shape, bucket_sizes
 from ..data.seq_buffer import most_sequences
 from ..layers import PRECISIONS, Totals, Weight
@@ -22,6 +23,7 @@ from ..network.network import WEIGHTED_TOTALS
 from ..recipe.builder import RecipeError, keyed
 from ..recipe.schema import Recipe
 from .distributed import BlockFilter, Group, State
+from .evaluators.sequences import ErrorRate
 from .metrics import make_evaluators
 from .rules import make_rate_schedule, make_rule
 from .schedule import Score
@@ -47,7 +49,8 @@ def memory_advice(recipe: Recipe, task: Task) -> str:
 def batch_shapes(recipe: Recipe, task: Task) -> list[Shape]:
     """The shape of most batches, and then those for whole utterances that are too long for it, with as many rows."""
     options, delay, readers = recipe.train, task.model.target_delay, (task.train, task.valid)
-    steps = np.concatenate([reader.lengths for reader in readers]) + delay
+    lengths, slowest = np.concatenate([reader.lengths for reader in readers]), min([1, *(recipe.data.speeds or ())])
+    steps = np.ceil(lengths / (slowest if task.model.tokens else 1)).astype(int) + delay
     whole = options.chunk_size == "whole"
     sizes = bucket_sizes(steps) if whole else [int(options.chunk_size)]
     rows = options.batch_frames or (options.batch_size or 1) * sizes[0]
@@ -59,7 +62,7 @@ def batch_shapes(recipe: Recipe, task: Task) -> list[Shape]:
             max(1, rows // size),
             size,
             max(most_sequences(reader, size, delay, whole) for reader in readers) if packed else 1,
-            int(tokens[steps <= size].max(initial=1)),
+            int(tokens[lengths + delay <= size].max(initial=1)),
         )
         for size in sizes
     ]
@@ -173,6 +176,11 @@ class Worker:
             extras["perplexity"] = math.exp(min(self._first_totals.loss / max(rows, 1), 700))
         return score, extras | {name: value for judge in self._evaluators for name, value in judge.result().items()}
 
+    @property
+    def examples(self) -> list[tuple[str, str]]:
+        """A few references of the latest validation, each with a recogniser's transcript."""
+        return [pair for judge in self._evaluators if isinstance(judge, ErrorRate) for pair in judge.examples]
+
     def profile(self) -> list[LayerTime]:
         """Each layer's time on the first batch. Training goes on as if this had not run."""
         with contextlib.closing(self._batches(self.train_buffer)) as batches:
@@ -239,6 +247,8 @@ class Worker:
         if first.chunk_size == 1:
             return FrmBuffer(reader, batch_size=first.batch_size, **options)
         options["target_delay"] = task.model.target_delay
+        if task.model.tokens:
+            options |= {"kind": AudioBuffer, "speeds": (shuffle and recipe.data.speeds) or (), "fits": task.fits}
         if recipe.train.chunk_size == "whole":
             return BucketBuffer(reader, shapes=self._shapes, fill=bool(recipe.train.batch_frames), **options)
         return SeqBuffer(reader, **first._asdict(), **options)

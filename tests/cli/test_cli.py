@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from click.testing import CliRunner
 
 import nerv_torch as nt
 from nerv_torch.cli import main
-from nerv_torch.train.synthetic import DEMO_RECIPE
+from nerv_torch.train.synthetic import write_corpus
+
+DEMO_RECIPE = Path(__file__).with_name("dnn.toml")
 
 
 def run(*arguments, status=0):
@@ -31,15 +34,14 @@ def assert_same_table(got, wanted, tolerance=1e-5):
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    """What the demo printed, its corpus and its run."""
-    folder = tmp_path_factory.mktemp("demo")
-    return run("demo", "--out", folder), folder / "synthetic-corpus", folder / "model"
+    """What training a small frame classifier printed, its corpus and its run."""
+    corpus, model = (tmp_path_factory.mktemp("demo") / name for name in ("corpus", "model"))
+    write_corpus(corpus)
+    return run("train", DEMO_RECIPE, "--data", corpus, "--out", model), corpus, model
 
 
-def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
-    last = demo[0].splitlines()[-1]
-    assert "synthetic" in last
-    assert float(last.split()[-1].rstrip("%")) > 65
+def test_train_learns(demo):
+    assert float(demo[0].splitlines()[-1].partition("valid accuracy ")[2].partition("%")[0]) > 65
 
 
 def test_forward_reads_a_folder_or_tables(demo, tmp_path, device):
