@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..io.audio import read_audio
+from ..io.audio import Command, read_audio
 from ..io.corpus import Utterance
 from ..io.source import Array, FormatError
+from .piped_audio import PipedAudio
 from .reader import Reader, Slots, UtteranceError
 from .tokens import Tokens, UnknownError
 
@@ -24,10 +25,11 @@ def _own_cores() -> int:
 
 
 class AudioReader(Reader):
-    """Utterances as `io.corpus.read_corpus` lists them. Their audio is decoded anew whenever it is read.
+    """Utterances as `io.corpus.read_corpus` lists them. A file is decoded anew whenever it is read.
 
     The slot "audio" is float32 `[frames, sample_rate / 100]`: a row for each 10 ms, the last one filled with zeros. The
-    slot "tokens" has the transcript's classes. An utterance with no speaker has its recording as one.
+    slot "tokens" has the transcript's classes. An utterance with no speaker has its recording as one. The
+    commands of a wav.scp, if they are allowed, run now, and their audio is kept in temporary files.
 
     Args:
         threads: how many decode at once, in `survey` and in an `AudioBuffer`. By default one for each core, up to 16.
@@ -42,6 +44,8 @@ class AudioReader(Reader):
             raise ValueError(f"a model's sample rate must be a multiple of 100 from 1,000, not {sample_rate!r}")
         self.utterances, self.tokens, self.sample_rate = utterances, tokens, sample_rate
         self.threads = threads or min(_own_cores(), MOST_THREADS)
+        commands = (one.audio for one in utterances if isinstance(one.audio, Command))
+        self._piped = PipedAudio(commands, sample_rate, self.threads)
         self.keys = [utterance.key for utterance in utterances]
         self.speakers = {one.key: one.speaker or one.recording or one.key for one in utterances}
         ids, edges, self._faults = array.array("i"), array.array("q", [0]), dict[int, str]()
@@ -69,7 +73,10 @@ class AudioReader(Reader):
             return self._ids[self._edges[index] : self._edges[index + 1]]
         utterance, hop = self.utterances[index], self.sample_rate // 100
         try:
-            samples = read_audio(utterance.audio, self.sample_rate, utterance.start, utterance.end)
+            if isinstance(utterance.audio, Command):
+                samples = self._piped.read(utterance.audio, utterance.start, utterance.end)
+            else:
+                samples = read_audio(utterance.audio, self.sample_rate, utterance.start, utterance.end)
             if not len(samples) and self.token_lengths[index]:
                 raise FormatError(f"{utterance.audio} has no samples for it")
         except (FormatError, OSError) as error:

@@ -42,6 +42,8 @@ class Spool:
                 layout.append((values.dtype, values.shape))
             self._file.flush()
         except OSError as error:
+            if error.errno is None:  # from the command that gives the arrays
+                raise
             reason = f"{error.strerror} while keeping a stream in a temporary file; TMPDIR chooses its folder"
             raise OSError(error.errno, reason, tempfile.gettempdir()) from None
         return offset, tuple(layout)

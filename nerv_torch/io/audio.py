@@ -24,8 +24,7 @@ import soxr
 from .source import Array, FormatError
 from .streams import CommandError, PathLike, claim, running
 
-OVERSHOOT = 0.5  # the seconds by which a segment may pass the end of its recording, as in Kaldi
-
+_OVERSHOOT = 0.5  # the seconds by which a segment may pass the end of its recording, as in Kaldi
 _WHOLE = 300.0  # the seconds of one read, where the caller wants all
 _RATES = range(1_000, 768_001)
 _PLACEHOLDER = 10**9  # a data size of 0, or of this many bytes or more, was written before the length was known
@@ -163,6 +162,15 @@ def _opened(source: AudioSource, raw_rate: int | None = None) -> Iterator[_File 
             raise FormatError(f"{_name(source)} cannot be read as audio: {reason}") from None
 
 
+def check_segment(source: AudioSource, start: float, end: float | None, duration: float = math.inf) -> None:
+    """Raises `FormatError` unless a recording of `duration` seconds has this segment."""
+    if not 0 <= start <= (start if end is None else end) < math.inf:
+        raise FormatError(f"{_name(source)} has no segment from {start} s to {end} s")
+    if start > duration or (end or 0) > duration + _OVERSHOOT:
+        segment = f"from {start:g} s" + ("" if end is None else f" to {end:g} s")
+        raise FormatError(f"{_name(source)} ends at {duration:.2f} s, so it has no segment {segment}")
+
+
 def audio_rate(source: AudioSource) -> int:
     """The sample rate that a file was recorded at."""
     with _opened(source) as sound:
@@ -185,8 +193,7 @@ def audio_blocks(
     name = _name(source)
     if sample_rate not in _RATES or not seconds > 0:
         raise ValueError(f"cannot read audio at {sample_rate} Hz in blocks of {seconds} s")
-    if not 0 <= start < math.inf or not (end is None or start <= end < math.inf):
-        raise FormatError(f"{name} has no segment from {start} s to {end} s")
+    check_segment(source, start, end)
     with _opened(source, raw_rate) as sound:
         rate, first = sound.samplerate, round(start * sound.samplerate)
         last = sound.frames if end is None else min(round(end * rate), sound.frames)
@@ -206,9 +213,7 @@ def audio_blocks(
                 block = resampler.resample_chunk(block, last=done)
             if len(block):
                 yield block
-        if at < first or (end is not None and at / rate < end - OVERSHOOT):
-            segment = f"from {start:g} s" + ("" if end is None else f" to {end:g} s")
-            raise FormatError(f"{name} ends at {at / rate:.2f} s, so it has no segment {segment}")
+        check_segment(source, start, end, (at + 0.5) / rate)  # `first` may have been rounded down
 
 
 def read_audio(source: AudioSource, sample_rate: int, start: float = 0.0, end: float | None = None) -> Array:

@@ -138,3 +138,21 @@ def test_a_file_that_changes_is_named_and_the_threads_end(reader, folder):
         if thread.name.startswith("nerv-torch-decoder"):
             thread.join(10)
             assert not thread.is_alive()
+
+
+def test_a_command_runs_once_and_only_if_allowed(folder):
+    (folder / "wav.scp").write_text("t echo >> runs; cat t.flac |\nlost cat lost.flac |\n")
+    (folder / "segments").write_text("one t 0 0.2\ntwo t 0.2 0.6\nlate t 0.2 2\nlost lost 0 1\n")
+    (folder / "text").write_text("one a\ntwo b\nlate c\nlost d\n")
+    with pytest.raises(data.CorpusError, match=r"(?s)4 of 4.*was not run"):
+        data.survey(data.AudioReader(read_corpus(folder, base=folder), Characters(LETTERS)))
+    assert not (folder / "runs").exists()
+    found = data.survey(
+        data.AudioReader(read_corpus(folder, base=folder, commands=True), Characters(LETTERS)), skip=True
+    )
+    late, lost = (problem.reason for problem in found.problems)
+    assert "ends at 0.52 s" in late
+    assert lost == "the command `cat lost.flac` failed with status 1"
+    joined = np.concatenate([slots["audio"] for slots in pickle.loads(pickle.dumps(found.reader))])
+    np.testing.assert_allclose(joined.ravel()[: len(tone("t"))], tone("t"), atol=4e-5)
+    assert (folder / "runs").read_text() == "\n"

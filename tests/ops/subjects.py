@@ -104,6 +104,8 @@ SUBJECTS = [
     Subject("lstm", lstm, given(STEPS, (12, 2), (12, 2), (12,), (2, 2), (2, 3), (3, 3), (2, 3), [3, 2], RESET)),
     Subject("gru", gru, given(STEPS, (9, 2), (9, 3), (9,), (9,), (2, 3))),
     Subject("rnn", rnn, given(STEPS, (2, 2), RESET)),
+    Subject("fbank", lambda *args: ops.fbank(*args, sample_rate=1000, num_bins=3), given((2, 36), [36, 30])),
+    Subject("mfcc", lambda audio: ops.mfcc(audio, sample_rate=1000, num_ceps=2, num_bins=3), given((2, 36))),
     Subject("ctc_loss", ops.ctc_loss, given((3, 2, 3), *LABELS)),
     Subject("ctc_loss_with_grad", ops.ctc_loss_with_grad, given((3, 2, 3), *LABELS), differentiable=False),
     Subject("ctc_align", ops.ctc_align, given((3, 2, 3), *LABELS), differentiable=False),
