@@ -31,7 +31,11 @@ except ImportError:
 
 RATE, PIECE = 16000, 1280
 # The width of the convolutions, and the LSTM's width, levels and whether it runs both ways.
-MODELS = {"2 x 128 BiLSTM": (256, 128, 2, True), "5 x 512 BiLSTM": (512, 512, 5, True), "2 x 256 streaming": (256, 256, 2, False)}
+MODELS = {
+    "2 x 128 BiLSTM": (256, 128, 2, True),
+    "5 x 512 BiLSTM": (512, 512, 5, True),
+    "2 x 256 streaming": (256, 256, 2, False),
+}
 
 
 def _model(width: int, cells: int, levels: int, bidirectional: bool) -> Model:

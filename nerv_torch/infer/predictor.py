@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -20,11 +21,14 @@ from ..model.model import Model
 from ..network import Network
 from ..network.stream import needs_advance, run_chunks
 from .inputs import as_input, as_row, checked_frames, checked_samples
+from .packing import pack, round_up, run_packed
 from .streaming import Streamer
 from .threads import Turns, adapt_to_fork
 
 _FRAMES, _STREAMS, _STEPS = 1024, 32, 64  # the batch of a model without state; the streams and steps of one with
-_WHOLE_FRAMES = 16_384  # the batch of a model that needs whole utterances
+_WHOLE_FRAMES, _PER_STREAM = 16_384, 4  # a batch of whole utterances, and the most of them in one stream
+_PACKED_STEPS = 4096  # a longer utterance goes in chunks, if the model allows that
+_KEPT_FRAMES = 3 * _WHOLE_FRAMES  # of the networks that are kept for later batches
 _WINDOW_FRAMES, _WINDOW_VALUES = 2**16, 2**26  # how far the input is read ahead, to batch utterances of like length
 
 
@@ -44,9 +48,11 @@ class Predictor:
         self.model, self._output, self._device, self._precision = model, output, pick_device(device), precision
         self._readout = Readout(model, output)
         self._turns = Turns(self._device)
-        self._networks: dict[tuple[int, int], Network] = {}
+        self._networks: dict[tuple[int, int, int, bool], Network] = {}
         with self._turns.take():
             probe = self._build(1, 2)
+        self._first: Network | None = probe
+        self._per_stream = 1 if any(layer.unpacks for layer in probe.layers.values()) else _PER_STREAM
         self.per_sequence = [axis.per_sequence for axis in probe.input_axes]  # which inputs are one row an utterance
         self._is_recurrent, self._look_ahead = probe.is_recurrent or any(self.per_sequence), probe.look_ahead
         self._ports = [
@@ -61,7 +67,7 @@ class Predictor:
         self._log_priors = self._readout.log_priors(self.dim_out)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_networks": {}, "_turns": Turns(self._device)}
+        return {**vars(self), "_networks": {}, "_first": None, "_turns": Turns(self._device)}
 
     def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:
         """`features` are as stored, before the model's transforms; `cmvn` holds the speaker's statistics.
@@ -98,23 +104,27 @@ class Predictor:
         graph, params = graphs.build(self._readout.graph), self.model.params
         return Network(graph, params, streams, steps, self._device, self._precision, predict=True).eval()
 
-    def _prepared(self, streams: int, steps: int) -> Network:
-        """A new network that any thread may run.
+    def _prepared(self, network: Network, *, in_chunks: bool = True) -> Network:
+        """Makes a new network fit for any thread to run.
 
         On a GPU, its first pass loads the kernels and its second captures them. One thread must make both, because
         each thread has its own cuBLAS handle, which cannot be created during a capture.
         """
-        network, ones = self._build(streams, steps), [1] * streams
+        ones = [1] * network.batch_size
         for _ in range(2 if self._device.type == "cuda" else 0):
-            network.propagate(network.inputs, ones, advance=ones if needs_advance(network) else None)
+            network.propagate(network.inputs, ones, advance=ones if in_chunks and needs_advance(network) else None)
         return network
 
-    def _network(self, streams: int, steps: int) -> Network:
-        if (streams, steps) not in self._networks:
-            if len(self._networks) >= 4:  # each holds a copy of the weights
-                del self._networks[next(iter(self._networks))]
-            self._networks[streams, steps] = self._prepared(streams, steps)
-        return self._networks[streams, steps]
+    def _network(self, streams: int, steps: int, sequences: int = 1, *, in_chunks: bool = True) -> Network:
+        """All share one copy of the weights. The latest few are kept."""
+        networks, key = self._networks, (streams, steps, sequences, in_chunks)
+        if (network := networks.pop(key, None)) is None:
+            while networks and (len(networks) >= 16 or sum(b * t for b, t, *_ in [*networks, key]) > _KEPT_FRAMES):
+                del networks[next(iter(networks))]
+            self._first = self._first or self._build(1, 2)
+            network = self._prepared(self._first.reshaped(streams, steps, sequences), in_chunks=in_chunks)
+        networks[key] = network
+        return network
 
     def _prepare(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> list[Tensor]:
         """The network's inputs for one utterance, with the last frame repeated to cover the target delay."""
@@ -147,19 +157,27 @@ class Predictor:
             joined = [torch.cat(port) for port in zip(*window, strict=True)]
             outputs = list(self._run_streams(self._network(1, _FRAMES), [joined])[0].split(lengths))
         else:
-            outputs = [torch.empty(0)] * len(window)
-            waiting = sorted(range(len(window)), key=lengths.__getitem__, reverse=True)
-            while waiting:
-                streams, steps = min(_STREAMS, _round_up(len(waiting))), _STEPS + 2 * self._look_ahead
-                if steps == math.inf:
-                    steps = _round_up(max(lengths[waiting[0]], _STEPS))
-                    streams = min(streams, max(1, _WHOLE_FRAMES // steps))
-                group, waiting = waiting[:streams], waiting[streams:]
-                results = self._run_streams(self._network(streams, int(steps)), [window[index] for index in group])
-                for index, result in zip(group, results, strict=True):
-                    outputs[index] = result
+            # Chunks overlap by the look-ahead, so it is quicker to run an utterance in one pass.
+            longest = math.inf if self._look_ahead == math.inf else _PACKED_STEPS if self._look_ahead else -1
+            results = dict(self._run_whole(window, {at: n for at, n in enumerate(lengths) if n <= longest}))
+            waiting = sorted(set(range(len(window))) - results.keys(), key=lengths.__getitem__, reverse=True)
+            for first in range(0, len(waiting), _STREAMS):
+                group = waiting[first : first + _STREAMS]
+                network = self._network(round_up(len(group)), _STEPS + 2 * int(self._look_ahead))
+                results |= zip(group, self._run_streams(network, [window[at] for at in group]), strict=True)
+            outputs = [results[at] for at in range(len(window))]
         outputs = [output[self._delayed_rows :] for output in outputs]
         return [(self._best_path(output) if self._output == "path" else output).numpy() for output in outputs]
+
+    def _run_whole(self, window: list[list[Tensor]], lengths: dict[int, int]) -> Iterator[tuple[int, Tensor]]:
+        """The outputs for the utterances in `lengths`, in any order. On a GPU, each new shape costs a capture."""
+        while lengths:
+            streams, *shape = pack(lengths, _WHOLE_FRAMES, self._per_stream, 1 if self._device.type == "cuda" else 3)
+            utterances, numbers = [[window[at] for at in stream] for stream in streams], list(itertools.chain(*streams))
+            outputs = run_packed(self._network(*shape, in_chunks=False), utterances, self._scores)
+            yield from zip(numbers, outputs, strict=True)
+            for number in numbers:
+                del lengths[number]
 
     def _best_path(self, scores: Tensor) -> Tensor:
         loss = self._readout.path_loss
@@ -180,8 +198,3 @@ class Predictor:
             )
             output = logs.sub_(self._log_priors.to(output))
         return (output.softmax(-1) if self._output == "posteriors" and not self._readout.has_softmax else output).cpu()
-
-
-def _round_up(count: int) -> int:
-    """To a power of two, so that few shapes of network are needed."""
-    return 1 << (count - 1).bit_length()

@@ -80,7 +80,9 @@ class Streamer:
 
     def _running(self) -> Stream:
         if self._stream is None:
-            self._stream = Stream(self._predictor._prepared(1, 16 + 2 * int(self._predictor._look_ahead)))
+            self._stream = Stream(
+                self._predictor._prepared(self._predictor._build(1, 16 + 2 * int(self._predictor._look_ahead)))
+            )
             if self._saved:
                 self._stream.load_state_dict(self._saved)
         return self._stream

@@ -1,0 +1,76 @@
+"""Whole utterances one after another in the streams of a batch, so that little of it is padding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..network import Network
+from ..network.stream import frame_count, rows_before
+
+
+class Packing(NamedTuple):
+    """The utterances of each stream, by their numbers, and the shape of a network that holds them."""
+
+    streams: list[list[int]]
+    batch_size: int
+    chunk_size: int
+    max_sequences: int
+
+
+def round_up(count: int, bits: int = 1) -> int:
+    """To a number with at most that many significant bits, so that few shapes of network are needed."""
+    unit = 1 << max((count - 1).bit_length() - bits, 0)
+    return -(-count // unit) * unit
+
+
+def pack(lengths: dict[int, int], rows: int, per_stream: int, bits: int) -> Packing:
+    """A batch of about `rows` rows, with the longest of these utterances and all others that fit, longest first.
+
+    Args:
+        lengths: by each utterance's number.
+        per_stream: the most utterances in one stream.
+        bits: as for `round_up`.
+    """
+    steps = round_up(max(64, *lengths.values()), bits)
+    streams: list[list[int]] = []
+    free: list[int] = []
+    for number in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        fits = (at for at, room in enumerate(free) if room >= max(lengths[number], 1) and len(streams[at]) < per_stream)
+        if (at := next(fits, len(streams))) == len(streams):
+            if streams and (at + 1) * steps > rows:
+                continue
+            streams.append([])
+            free.append(steps)
+        streams[at].append(number)
+        free[at] -= lengths[number]
+    return Packing(streams, round_up(len(streams), bits), steps, per_stream if max(map(len, streams)) > 1 else 1)
+
+
+def run_packed(
+    network: Network, streams: Sequence[Sequence[Sequence[Tensor]]], convert: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    """One pass. Returns each utterance's `[rows, width]` of the first output, stream by stream.
+
+    Args:
+        streams: their utterances, each with a tensor for each input, as in `run_chunks`.
+        convert: maps the output, [steps, streams, width], to what is wanted.
+    """
+    width, axis = network.batch_size, network.output_axes[0]
+    chunks = [x.new_zeros(a.steps, width, x.shape[1]) for x, a in zip(streams[0][0], network.input_axes, strict=True)]
+    lengths, reset = [0] * width, torch.zeros(network.chunk_size, width, dtype=torch.bool, device="cpu")
+    places = []
+    for stream, utterances in enumerate(streams):
+        row = 0
+        for number, inputs in enumerate(utterances):
+            start, frames = lengths[stream], frame_count(network, inputs)
+            places.append((slice(row, row := row + rows_before(axis, frames)), stream))
+            for chunk, x, own in zip(chunks, inputs, network.input_axes, strict=True):
+                chunk[number if own.per_sequence else start :][: len(x), stream] = x
+            reset[start, stream] = frames > 0
+            lengths[stream] += frames
+    output = convert(network.propagate(chunks, lengths, reset)[0].view(axis.steps, width, -1))
+    return [output[place].clone(memory_format=torch.contiguous_format) for place in places]
