@@ -29,7 +29,7 @@ try:
 except ImportError:
     onnxruntime = None
 
-RATE, PIECE = 16000, 1280
+RATE = 16000
 # The width of the convolutions, and the LSTM's width, levels and whether it runs both ways.
 MODELS = {
     "2 x 128 BiLSTM": (256, 128, 2, True),
@@ -105,8 +105,12 @@ def _cases(bench: Bench, name: str) -> None:
     row("40 utterances of 1 to 8 s", [[x] for x in many], lambda: list(recognizer.transcribe_all(many)))
     row("3 minutes", [[long]], lambda: recognizer.transcribe(long))
     if recognizer.streams:
-        live, pieces = recognizer.stream(), np.split(noise(20), 20 * RATE // PIECE)
-        row("live, 80 ms at a time", [pieces], lambda: [*map(live.push, pieces), live.finish()])
+        live = recognizer.stream()
+        for seconds in 0.08, 2:
+            pieces = np.split(noise(20), round(20 / seconds))
+            row(
+                f"live, {seconds} s at a time", [pieces], lambda pieces=pieces: [*map(live.push, pieces), live.finish()]
+            )
 
 
 def run(bench: Bench) -> None:

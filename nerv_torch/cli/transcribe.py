@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import io
+import select
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
+import numpy as np
 
 from ..decode import Word, ctc_search
 from ..infer import Recognizer, Transcript
 from ..io.audio import audio_blocks
 from ..io.corpus import Utterance
+from ..io.source import Array
 from ..io.streams import protect_inputs
 from . import options, transcripts
 
 _STDIN = "stdin"  # its key
+_BLOCK_SECONDS, _MOST_BLOCKS = 0.08, 25  # of live audio
 
 
 @click.command()
@@ -65,7 +72,8 @@ def transcribe(
 
 def _from_stdin(recognizer: Recognizer, raw_rate: int | None) -> Transcript:
     """With a streaming model, its words are a generator that waits for the audio."""
-    blocks = audio_blocks("-", recognizer.sample_rate, seconds=0.08 if recognizer.streams else 10, raw_rate=raw_rate)
+    seconds = _BLOCK_SECONDS if recognizer.streams else 10
+    blocks = audio_blocks("-", recognizer.sample_rate, seconds=seconds, raw_rate=raw_rate)
     if not recognizer.streams:
         click.echo("this model reads whole utterances, so the words come when the input ends", err=True)
         return dataclasses.replace(recognizer.transcribe(blocks), key=_STDIN, recording=_STDIN)
@@ -73,7 +81,7 @@ def _from_stdin(recognizer: Recognizer, raw_rate: int | None) -> Transcript:
 
     def words() -> Iterator[Word]:
         samples = 0
-        for block in blocks:
+        for block in _as_they_come(blocks):
             samples += len(block)
             transcript.end = round(samples / recognizer.sample_rate, 3)
             yield from live.push(block)
@@ -81,6 +89,24 @@ def _from_stdin(recognizer: Recognizer, raw_rate: int | None) -> Transcript:
 
     transcript.words = words()  # type: ignore[assignment]
     return transcript
+
+
+def _as_they_come(blocks: Iterator[Array]) -> Iterator[Array]:
+    """Joins the blocks that are already waiting, since the model is faster on long ones. Ctrl-C ends the audio."""
+
+    def is_waiting() -> bool:
+        with contextlib.suppress(io.UnsupportedOperation):
+            return bool(select.select([sys.stdin], [], [], 0)[0])
+        return True  # it is no file, but a buffer
+
+    ready: list[Array] = []
+    with contextlib.suppress(KeyboardInterrupt):
+        for block in blocks:
+            ready.append(block)
+            if len(ready) == _MOST_BLOCKS or not is_waiting():
+                joined, ready = np.concatenate(ready), []
+                yield joined
+    yield from ready
 
 
 @click.command()

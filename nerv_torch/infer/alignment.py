@@ -14,7 +14,7 @@ from ..decode import Word
 from ..decode.greedy import token_spans
 from ..io.lexicon import Lexicon
 from .searches import spell, spellings
-from .transcript import Frames
+from .transcript import Frames, widened
 
 
 class Aligner:
@@ -23,8 +23,13 @@ class Aligner:
     def __init__(self, tokens: Tokens, lexicon: Lexicon | None) -> None:
         self._tokens, self._spellings = tokens, spellings(tokens, lexicon or {})
 
-    def __call__(self, pieces: Sequence[Frames], text: str | None) -> tuple[list[Word], list[Word]]:
-        """The words and the tokens, from the scores of all of a recording's pieces. Raises ValueError."""
+    def __call__(
+        self, pieces: Sequence[Frames], text: str | None, start: float, end: float
+    ) -> tuple[list[Word], list[Word]]:
+        """The words and the tokens, from the scores of the pieces of the audio from `start` to `end`.
+
+        A token lasts until the next of its word begins. Raises ValueError for a transcript that cannot be aligned.
+        """
         if text is None:
             raise ValueError("it has no transcript")
         tokens = self._tokens
@@ -51,8 +56,12 @@ class Aligner:
             )
             return word._replace(start=start, end=end)
 
-        symbols = [(tokens.symbols[id], at, at) for at, id in enumerate(ids) if id != tokens.separator]
-        return [timed(spans.word(*word)) for word in words], [timed(spans.word(*symbol)) for symbol in symbols]
+        found, parts = widened([timed(spans.word(*word)) for word in words], start, end), []
+        for word, (_, first, last) in zip(found, words, strict=True):
+            own = [timed(spans.word(tokens.symbols[ids[at]], at, at)) for at in range(first, last + 1)]
+            edges = [word.start, *(token.start for token in own[1:]), word.end]
+            parts += [token._replace(start=a, end=b) for token, a, b in zip(own, edges, edges[1:], strict=False)]
+        return found, parts
 
     def _encode(self, words: list[str]) -> tuple[list[int], list[tuple[str, int, int]]]:
         """The token ids, and each word with the places of its first and last."""

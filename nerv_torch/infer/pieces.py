@@ -1,4 +1,8 @@
-"""Cutting a long recording at its pauses, into pieces like the utterances that a model was trained on."""
+"""Cutting a recording at its pauses, into pieces like the utterances that a model was trained on.
+
+A model normalises each utterance, so it takes a piece of noise alone for speech, and is misled by digital silence
+among noise. Both belong to no piece.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..io.source import Array
 
-# Times count hops of 10 ms, and levels are in dB.
+# Times count hops of 10 ms, and levels are in dB of full scale.
 _AHEAD = 6000  # how much audio is held, beyond two pieces
 _PAUSE = 31  # a cut is where this many hops are quietest
-_SILENCE, _MARGIN = 101, 30  # silence of this length is left out, but for a margin at each end
-_STEADY, _BELOW_LOUDEST = 8.0, 15.0  # silence varies by less than the first, and is at least the second below speech
-_NO_SOUND = -100.0
+_SILENCE, _MARGIN = 101, 30  # background of this length is left out, but for a margin at each end
+_STEADY, _BELOW_LOUDEST = 8.0, 15.0  # background varies by less than the first, and lies the second below speech
+_ZEROS, _MUTE = -100.0, -88.0  # the level that zeros get, and the highest of digital silence with dither
+_MUTE_HOPS = 10  # the shortest digital silence, and the background that it must adjoin
 
 
 class Piece(NamedTuple):
@@ -26,21 +31,22 @@ class Piece(NamedTuple):
 
 
 def pieces(blocks: Iterable[Array], sample_rate: int, seconds: float) -> Iterator[Piece]:
-    """The recording whole, if it is at most half as long again as `seconds`; or else pieces of at most `seconds`.
+    """Pieces of at most `seconds`. A recording that is up to half as long again is cut only at digital silence.
 
-    Long silences belong to no piece: a model that normalises each utterance would take their noise for speech.
     `blocks` are the recording's samples, in any sizes. Only a minute or two of them are held at a time.
     """
     hop, longest = sample_rate // 100, round(100 * seconds)
-    size, loudest = (_AHEAD + 2 * longest) * hop, _NO_SOUND
+    size, loudest = (_AHEAD + 2 * longest) * hop, _ZEROS
     held, start = np.empty(0, np.float32), 0
 
-    def cut(samples: Array) -> list[tuple[int, int]]:
+    def cut(samples: Array, is_short: bool = False) -> list[tuple[int, int]]:
         nonlocal loudest
-        rows = np.pad(samples, (0, -len(samples) % hop), "edge").reshape(-1, hop)
-        levels = 10 * np.log10(rows.var(1) + 10 ** (_NO_SOUND / 10))
-        loudest = max(loudest, float(_around(levels, _PAUSE).mean(1).max()))
-        return [(first * hop, end * hop) for first, end in _spans(levels, longest, loudest)]
+        rows = np.pad(samples, (0, -len(samples) % hop), "symmetric").reshape(-1, hop)
+        levels = 10 * np.log10(rows.var(1) + 10 ** (_ZEROS / 10))
+        loudest = max(loudest, float(_around(levels, 5).mean(1).max()))
+        left_out = _inserted_silence(levels, loudest)
+        spans = _runs(~left_out) if is_short else _spans(levels, left_out, longest, loudest)
+        return [(first * hop, end * hop) for first, end in spans]
 
     for block in blocks:
         held = np.concatenate([held, block]) if len(held) else block
@@ -50,10 +56,8 @@ def pieces(blocks: Iterable[Array], sample_rate: int, seconds: float) -> Iterato
             yield from (Piece(start + first, held[first:end].copy()) for first, end in spans if end <= limit)
             done = min([limit, *(first for first, end in spans if end > limit)])
             held, start = held[done:], start + done
-    if not start and len(held) <= 1.5 * longest * hop:
-        yield Piece(0, held)
-    else:
-        yield from (Piece(start + first, held[first:end].copy()) for first, end in cut(held))
+    spans = cut(held, not start and len(held) <= 1.5 * longest * hop) if len(held) else []
+    yield from (Piece(start + first, held[first:end].copy()) for first, end in spans)
 
 
 def _around(values: Array, count: int) -> Array:
@@ -61,20 +65,45 @@ def _around(values: Array, count: int) -> Array:
     return sliding_window_view(np.pad(values, count // 2, "edge"), count)
 
 
-def _spans(levels: Array, longest: int, loudest: float) -> list[tuple[int, int]]:
+def _runs(flags: Array) -> list[list[int]]:
+    """The start and end of each run of True."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def _is_background(levels: Array, loudest: float, steady: float = _STEADY) -> Array:
+    """For each row of levels."""
+    high = levels.max(-1)
+    return (high - levels.min(-1) < steady) & (high < loudest - _BELOW_LOUDEST)
+
+
+def _inserted_silence(levels: Array, loudest: float) -> Array:
+    """The hops of digital silence that adjoins background noise, as where recordings were joined or padded.
+
+    Where it adjoins only speech, it is the recording's own background.
+    """
+    found = np.zeros(len(levels), bool)
+    for first, end in _runs(levels < _MUTE):
+        first, end = max(first - 1, 0), end + 1  # with the hops that it fills in part
+        sides = levels[:first][-_MUTE_HOPS:], levels[end:][:_MUTE_HOPS]
+        noises = [side for side in sides if len(side) == _MUTE_HOPS and side.min() > _MUTE + 3]
+        if end - first > _MUTE_HOPS and any(_is_background(noise, loudest, 1.5 * _STEADY) for noise in noises):
+            found[first:end] = True
+    return found
+
+
+def _spans(levels: Array, left_out: Array, longest: int, loudest: float) -> list[list[int]]:
     """The first hop of each piece, and the one after its last."""
     windows = _around(_around(levels, 5).mean(1), _SILENCE)
-    high, low = windows.max(1), windows.min(1)
-    centres = ((high - low < _STEADY) & (high < loudest - _BELOW_LOUDEST)) | (high < _NO_SOUND + 1)
-    silent = _around(centres, _SILENCE - 2 * _MARGIN).any(1)
-    edges = np.flatnonzero(np.diff(silent, prepend=True, append=True)).tolist()
+    centres = _is_background(windows, loudest) | (windows.max(1) < _ZEROS + 1)
+    left_out = left_out | _around(centres, _SILENCE - 2 * _MARGIN).any(1)
     loudness = _around(levels, _PAUSE) @ np.hanning(_PAUSE)  # weighted, so that it is lowest in a pause's middle
 
-    def split(first: int, end: int) -> list[tuple[int, int]]:
+    def split(first: int, end: int) -> list[list[int]]:
         if end - first <= longest:
-            return [(first, end)]
+            return [[first, end]]
         least = longest // 4
         middle = first + least + int(loudness[first + least : end - least].argmin())
         return split(first, middle) + split(middle, end)
 
-    return [span for first, end in zip(edges[::2], edges[1::2], strict=True) for span in split(first, end)]
+    spans = (span for run in _runs(~left_out) for span in split(*run))
+    return [[first, end] for first, end in spans if not _is_background(levels[first:end], loudest)]

@@ -18,6 +18,7 @@ from ..io.corpus import Utterance
 from ..io.lexicon import read_lexicon
 from ..io.source import Array
 from ..io.streams import PathLike
+from ..layers.features import FRAME_RATE
 from ..model import Model, load_model
 from .alignment import Aligner
 from .inputs import checked_samples
@@ -25,7 +26,7 @@ from .live import LiveTranscriber
 from .pieces import pieces
 from .predictor import Predictor
 from .searches import choose_search
-from .transcript import Frames, Transcript
+from .transcript import Frames, Transcript, widened
 
 OnError = Callable[[Exception], None] | None
 
@@ -76,10 +77,8 @@ class Recognizer:
         self._search = choose_search(self._tokens, words, lm, greedy, options)
         self._aligner = Aligner(self._tokens, words)
         self._predictor = Predictor(loaded, "network", device=device, precision=precision)
-        self._step = self._predictor.stride * (self.sample_rate // 100) / self.sample_rate
-        self._piece_seconds = min(
-            max(getattr(loaded, "utterance_seconds", None) or _PIECE_SECONDS, _SHORTEST), _LONGEST
-        )
+        self._stride = self._predictor.stride * (self.sample_rate // FRAME_RATE)  # in samples
+        self._piece_seconds = min(max(loaded.utterance_seconds or _PIECE_SECONDS, _SHORTEST), _LONGEST)
 
     @property
     def streams(self) -> bool:
@@ -111,7 +110,7 @@ class Recognizer:
     def stream(self) -> LiveTranscriber:
         """For audio that arrives a little at a time. Raises ValueError unless the model `streams`."""
         return LiveTranscriber(
-            self._predictor.stream(), self._search.stream(), self._tokens.blank, self.sample_rate, self._step
+            self._predictor.stream(), self._search.stream(), self._tokens.blank, self.sample_rate, self._stride
         )
 
     def _job(self, audio: Any, sample_rate: int | None = None) -> _Job:
@@ -138,14 +137,15 @@ class Recognizer:
             return [frames.timed(hypothesis.words) for frames, hypothesis in zip(batch, found, strict=True)]
 
         for job, parts in self._run(jobs, words, on_error):
-            job.transcript.words = [word for part in parts for word in part]
-            yield job.transcript
+            transcript = job.transcript
+            transcript.words = widened([word for part in parts for word in part], transcript.start, transcript.end)
+            yield transcript
 
     def _aligned(self, jobs: Iterable[_Job], on_error: OnError) -> Iterator[Transcript]:
         for job, parts in self._run(jobs, list, on_error):
             transcript = job.transcript
             try:
-                transcript.words, transcript.tokens = self._aligner(parts, job.text)
+                transcript.words, transcript.tokens = self._aligner(parts, job.text, transcript.start, transcript.end)
             except ValueError as error:
                 _report(UtteranceError(transcript.key, str(error)), on_error)
             else:
@@ -156,7 +156,7 @@ class Recognizer:
     ) -> Iterator[tuple[_Job, list[Any]]]:
         """Each job, with what `convert` makes of its pieces' scores. A batch may span jobs, or be part of one."""
         rate, batch = self.sample_rate, list[tuple[float, Array, list[Any]]]()
-        limit = rate * min(_BATCH_SECONDS, _BATCH_SCORES * self._step / len(self._tokens))
+        limit = min(_BATCH_SECONDS * rate, _BATCH_SCORES * self._stride / len(self._tokens))
         read: list[tuple[_Job, list[Any]]] = []  # the jobs whose last pieces are in the batch
         held = 0
 
@@ -164,7 +164,7 @@ class Recognizer:
             nonlocal held
             outputs = self._predictor.map(("", samples) for _, samples, _ in batch)
             frames = [
-                Frames.of(logits, start, start + len(samples) / rate, self._step)
+                Frames.of(logits, start, start + len(samples) / rate, self._stride / rate)
                 for (start, samples, _), (_, logits) in zip(batch, outputs, strict=True)
             ]
             for (_, _, parts), result in zip(batch, convert(frames), strict=True):

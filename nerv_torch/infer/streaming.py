@@ -19,6 +19,8 @@ from .threads import Turns
 if TYPE_CHECKING:
     from .predictor import Predictor
 
+_SHORT_STEPS, _LONG_STEPS = 16, 200  # the frames of one pass, without the look-ahead
+
 
 class Streamer:
     """Gives the rows of one whole pass, whatever the pieces. Each comes once the frames that it needs have arrived.
@@ -43,6 +45,7 @@ class Streamer:
         self._turns = Turns(predictor._device)
         self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
         self._stream: Stream | None = None
+        self._streams: dict[bool, Stream] = {}  # for short pieces and for long ones
         self._samples: Array  # a recogniser's, which do not fill a frame yet
         with self._turns.take():
             self._running()
@@ -52,7 +55,13 @@ class Streamer:
         """The network stays behind: its buffers are views of each other, which a pickle would part or share."""
         with self._turns.take():
             saved = self._saved if self._stream is None else self._stream.state_dict()
-            return {**vars(self), "_stream": None, "_saved": saved, "_turns": Turns(self._predictor._device)}
+            return {
+                **vars(self),
+                "_stream": None,
+                "_streams": {},
+                "_saved": saved,
+                "_turns": Turns(self._predictor._device),
+            }
 
     def push(self, frames: Any) -> Array:
         """Takes the next `[frames, width]` features, or a recogniser's samples, and returns the rows now ready."""
@@ -78,14 +87,17 @@ class Streamer:
     def _followed_by(self, piece: Array) -> Array:
         return np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
 
-    def _running(self) -> Stream:
-        if self._stream is None:
-            self._stream = Stream(
-                self._predictor._prepared(self._predictor._build(1, 16 + 2 * int(self._predictor._look_ahead)))
-            )
-            if self._saved:
-                self._stream.load_state_dict(self._saved)
-        return self._stream
+    def _running(self, *, is_long: bool = False) -> Stream:
+        """A pass costs the same however few of its steps are used, so the state moves to the network that suits."""
+        predictor = self._predictor
+        if is_long not in self._streams:
+            steps = (_LONG_STEPS if is_long else _SHORT_STEPS) + 2 * int(predictor._look_ahead)
+            self._streams[is_long] = Stream(predictor._prepared(predictor._build(1, steps)))
+        if (stream := self._streams[is_long]) is not self._stream:
+            if state := self._saved if self._stream is None else self._stream.state_dict():
+                stream.load_state_dict(state)
+            self._stream = stream
+        return stream
 
     def _restart(self) -> None:
         self._held: Array = np.empty(0)  # stored features: `_sent` frames of left context, then those not yet sent
@@ -106,7 +118,7 @@ class Streamer:
         return inputs
 
     def _run(self, pieces: list[Tensor], *, final: bool) -> Array:
-        stream = self._running()
+        stream = self._running(is_long=sum(map(len, pieces)) > 3 * _SHORT_STEPS)
         outputs = [stream.push([torch.cat(pieces), *self._others])[0], *(stream.finish()[:1] if final else ())]
         rows = torch.cat(outputs)
         skipped = min(self._to_skip, len(rows))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ import torch
 
 from ..decode import Word
 from ..io.source import Array
+
+# In seconds. On AN4, the spikes start 0.07 after Kaldi's words do, and end 0.09 before them, in the median.
+_LEAD, _TAIL = 0.05, 0.1
 
 
 @dataclass
@@ -50,3 +54,17 @@ class Frames(NamedTuple):
     def timed(self, words: Iterable[Word]) -> list[Word]:
         """The same words with seconds in place of frames."""
         return [word._replace(start=self.seconds(word.start), end=self.seconds(word.end)) for word in words]
+
+
+def widened(words: Sequence[Word], start: float, end: float) -> list[Word]:
+    """CTC marks a token with a spike, so a word starts before its first and ends after its last.
+
+    The words stay between `start` and `end`, and neighbours share a gap that is too short for both.
+    """
+    edges = [max(words[0].start - _LEAD, start)] if words else []
+    for word, after in itertools.pairwise(words):
+        share = min((after.start - word.end) / (_LEAD + _TAIL), 1)
+        edges += [round(word.end + share * _TAIL, 6), round(after.start - share * _LEAD, 6)]
+    edges += [min(word.end + _TAIL, end) for word in words[-1:]]
+    times = zip(words, edges[::2], edges[1::2], strict=True)
+    return [word._replace(start=round(first, 3), end=round(last, 3)) for word, first, last in times]

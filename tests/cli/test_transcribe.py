@@ -41,7 +41,7 @@ def test_a_corpus_in_each_format(tmp_path):
     late, *_ = json.loads(run("transcribe", "model", "data", "--format", "json").stdout)
     (word,) = late.pop("words")
     assert late == {"key": "late", "recording": "x", "start": 1.4, "end": 1.86, "text": "two"}
-    assert word == pytest.approx({"word": "two", "start": 1.5, "end": 1.8, "confidence": 1}, abs=0.03)
+    assert word == pytest.approx({"word": "two", "start": 1.45, "end": 1.86, "confidence": 1}, abs=0.03)
     line = run("transcribe", "model", "data", "--format", "ctm").stdout.splitlines()[0]
     assert line == f"x 1 {word['start']:.2f} {word['end'] - word['start']:.2f} two {word['confidence']:.3f}"
 
@@ -109,7 +109,9 @@ def test_align(tmp_path):
     assert column() == ["too", "three", "one", "three"]
     assert column("--tokens") == list("BAEABE")
     late = json.loads(run("align", "model", "data", "--format", "json").stdout)[0]
-    assert [(token["token"], round(token["start"], 1)) for token in late["tokens"]] == [("B", 1.5), ("A", 1.7)]
+    assert {token["token"]: token["start"] for token in late["tokens"]} == pytest.approx(
+        {"B": 1.45, "A": 1.68}, abs=0.03
+    )
     run("align", "model", "data", "--format", "textgrid", "--out", "grids")
     assert 'text = "too"' in (tmp_path / "grids/late.TextGrid").read_text()
 

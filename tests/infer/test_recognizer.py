@@ -7,9 +7,11 @@ import torch
 
 from nerv_torch.data import UtteranceError
 from nerv_torch.data.tokens import Characters, Phones, Subwords
+from nerv_torch.decode import Word
 from nerv_torch.infer import Predictor, Recognizer
 from nerv_torch.infer.pieces import pieces
 from nerv_torch.infer.searches import choose_search, spellings
+from nerv_torch.infer.transcript import widened
 from nerv_torch.io.corpus import Utterance
 from tests.decode.reference import arpa_text
 from tests.decode.test_ctc_search import spoken, texts
@@ -17,7 +19,11 @@ from tests.infer.tones import LEXICON, RATE, recogniser, record, span, speak
 
 
 def assert_times(words, letters):
-    np.testing.assert_allclose([word[1:3] for word in words], [span(*pair) for pair in letters], atol=0.035)
+    """This model marks all of a tone and not a spike, so a word is wider than its tones, up to the audio's end."""
+    late = np.array([word[1:3] for word in words]) - [span(*pair) for pair in letters]
+    np.testing.assert_allclose(late[:, 0], -0.05, atol=0.035)
+    np.testing.assert_allclose(late[:-1, 1], 0.1, atol=0.035)
+    assert 0.02 < late[-1, 1] < 0.135
 
 
 def unigrams(path, **log10):
@@ -125,6 +131,22 @@ def test_audio_with_no_pause_is_cut_all_the_same(level):
     assert (sum(lengths), max(lengths, default=0) <= 5000) == (200_000 if level else 0, True)
 
 
+def test_digital_silence_is_left_out_only_where_it_adjoins_noise():
+    random, zeros = np.random.default_rng(0), np.zeros(3000)
+    speech, noise = 0.1 * random.standard_normal(4000), 0.002 * random.standard_normal(2000)
+
+    def spans(*parts):
+        return [(start, start + len(piece)) for start, piece in pieces([np.concatenate(parts)], 8000, 5)]
+
+    assert spans(zeros, speech, zeros, speech) == [(0, 14000)]
+    np.testing.assert_allclose(spans(speech, noise, zeros, speech), [(0, 6000), (9000, 13000)], atol=160)
+
+
+def test_words_that_are_close_share_their_gap():
+    words = [Word("a", 0.02, 0.1, 1), Word("b", 0.13, 0.2, 1), Word("c", 0.2, 0.3, 1), Word("d", 1, 1.1, 1)]
+    assert [word[1:3] for word in widened(words, 0, 1.15)] == [(0, 0.12), (0.12, 0.2), (0.2, 0.4), (0.95, 1.15)]
+
+
 def test_a_long_recording_takes_bounded_memory():
     recognizer, phrase = Recognizer(recogniser(phones=True, bidirectional=True), device="cpu"), speak("ab ba é ....")
     recognizer.transcribe(phrase)
@@ -135,7 +157,9 @@ def test_a_long_recording_takes_bounded_memory():
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert transcript.text == " ".join(["one two three"] * count)
-        assert transcript.words[-1].start == pytest.approx((count - 1) * len(phrase) / RATE + span(6, 6)[0], abs=0.035)
+        assert transcript.words[-1].start == pytest.approx(
+            (count - 1) * len(phrase) / RATE + span(6, 6)[0] - 0.05, abs=0.035
+        )
         return most
 
     assert peak(900) < 1.2 * peak(300)
@@ -149,7 +173,8 @@ def test_a_stream_gives_words_as_they_come_whatever_the_pieces(device, phones):
         early = [word for piece in np.array_split(samples, count) for word in live.push(piece)]
         results.append(early + live.finish())
         assert len(early) >= 3
-    assert results[0] == results[1] == results[2]
+    assert texts(results[0]) == texts(results[1]) == texts(results[2])
+    np.testing.assert_allclose(*([word[1:] for word in words] for words in results[::2]), atol=1e-4)
     assert texts(results[0]) == ("one three one two one" if phones else "ab é ab bb ab").split()
     assert_times(results[0], [(0, 1), (3, 3), (5, 6), (14, 15), (17, 18)])
     assert recognizer.streams
@@ -169,7 +194,10 @@ def test_alignment_gives_the_times_of_words_and_tokens(tmp_path, device):
     transcript = recognizer.align(speak(".ab éb"), " ONE\tfour ")
     assert (texts(transcript.words), texts(transcript.tokens)) == (["ONE", "four"], ["A", "B", "E", "B"])
     assert_times(transcript.words, [(1, 2), (4, 5)])
-    assert_times(transcript.tokens, [(1, 1), (2, 2), (4, 4), (5, 5)])
+    one, four = transcript.words
+    first, second = (pytest.approx(span(letter, letter)[0], abs=0.035) for letter in (2, 5))
+    edges = [(one.start, first), (first, one.end), (four.start, second), (second, four.end)]
+    assert [token[1:3] for token in transcript.tokens] == edges
     assert recognizer.align(speak("a"), "").words == []
     for samples, text, message in [
         (speak("a"), "one five", "unknown word 'five'"),
