@@ -13,6 +13,8 @@ from ..decode.scoring import Errors, aligned_words, error_rates
 from ..io import manifest
 from ..io.corpus import read_corpus, read_table
 
+_LINE_WIDTH, _MOST_PAIRS = 100, 5
+
 
 @click.command()
 @click.argument("reference", type=click.Path(exists=True))
@@ -80,10 +82,13 @@ def _summary(errors: Errors) -> str:
 
 
 def _side_by_side(reference: str, hypothesis: str) -> str:
-    """Two lines with the words in columns, and stars where one has no word."""
-    columns = [("  ref:", "  hyp:")]
-    for pair in aligned_words(reference, hypothesis):
-        width = max(map(cell_len, pair))
-        above, below = (word + " " * (width - cell_len(word)) if word else "*" * width for word in pair)
-        columns.append((above, below))
-    return "\n".join(" ".join(line).rstrip() for line in zip(*columns, strict=True))
+    """Pairs of lines with the words in columns, and stars for a missing word: the first few that have errors."""
+    pairs = [["", ""]]
+    for words in aligned_words(reference, hypothesis):
+        width = max(map(cell_len, words))
+        if cell_len(pairs[-1][0]) + width > _LINE_WIDTH:
+            pairs.append(["", ""])
+        for side, word in enumerate(words):
+            pairs[-1][side] += " " + (word + " " * (width - cell_len(word)) if word else "*" * width)
+    shown = [f"  ref:{above.rstrip()}\n  hyp:{below.rstrip()}" for above, below in pairs if above != below]
+    return "\n".join(shown[:_MOST_PAIRS] + ["  ..."] * (len(shown) > _MOST_PAIRS))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,27 +27,34 @@ def round_up(count: int, bits: int = 1) -> int:
     return -(-count // unit) * unit
 
 
-def pack(lengths: dict[int, int], rows: int, per_stream: int, bits: int) -> Packing:
-    """A batch of about `rows` rows, with the longest of these utterances and all others that fit, longest first.
+def pack(lengths: Mapping[int, int], rows: int, per_stream: int, bits: int) -> Iterator[Packing]:
+    """Batches that hold all these utterances. Each goes into the first stream with room, the longest first.
 
     Args:
         lengths: by each utterance's number.
+        rows: the most in a batch, unless it has only one stream.
         per_stream: the most utterances in one stream.
-        bits: as for `round_up`.
+        bits: of the sizes of a batch, as for `round_up`.
     """
-    steps = round_up(max(64, *lengths.values()), bits)
-    streams: list[list[int]] = []
-    free: list[int] = []
-    for number in sorted(lengths, key=lengths.__getitem__, reverse=True):
-        fits = (at for at, room in enumerate(free) if room >= max(lengths[number], 1) and len(streams[at]) < per_stream)
-        if (at := next(fits, len(streams))) == len(streams):
-            if streams and (at + 1) * steps > rows:
+    waiting, steps = sorted(lengths, key=lengths.__getitem__, reverse=True), 0
+    while waiting:
+        if not steps or lengths[waiting[0]] * max(per_stream - 1, 1) < steps:  # or else the last shape serves again
+            steps = round_up(max(lengths[waiting[0]], 64), bits)
+        most = 1 << max(rows // steps, 1).bit_length() - 1
+        streams, free, left = list[list[int]](), list[int](), list[int]()
+        for number in waiting:
+            need = max(lengths[number], 1)
+            at = next((at for at, room in enumerate(free) if room >= need), len(streams))
+            if at == most:
+                left.append(number)
                 continue
-            streams.append([])
-            free.append(steps)
-        streams[at].append(number)
-        free[at] -= lengths[number]
-    return Packing(streams, round_up(len(streams), bits), steps, per_stream if max(map(len, streams)) > 1 else 1)
+            if at == len(streams):
+                streams.append([])
+                free.append(steps)
+            streams[at].append(number)
+            free[at] = free[at] - need if len(streams[at]) < per_stream else 0
+        yield Packing(streams, round_up(len(streams), bits), steps, per_stream)
+        waiting = left
 
 
 def run_packed(

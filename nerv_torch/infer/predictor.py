@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -119,8 +120,9 @@ class Predictor:
         """All share one copy of the weights. The latest few are kept."""
         networks, key = self._networks, (streams, steps, sequences, in_chunks)
         if (network := networks.pop(key, None)) is None:
-            while networks and (len(networks) >= 16 or sum(b * t for b, t, *_ in [*networks, key]) > _KEPT_FRAMES):
+            while networks and (len(networks) >= 24 or sum(b * t for b, t, *_ in [*networks, key]) > _KEPT_FRAMES):
                 del networks[next(iter(networks))]
+                gc.collect()  # a network refers to itself, so its buffers would stay until Python next looks
             self._first = self._first or self._build(1, 2)
             network = self._prepared(self._first.reshaped(streams, steps, sequences), in_chunks=in_chunks)
         networks[key] = network
@@ -171,13 +173,11 @@ class Predictor:
 
     def _run_whole(self, window: list[list[Tensor]], lengths: dict[int, int]) -> Iterator[tuple[int, Tensor]]:
         """The outputs for the utterances in `lengths`, in any order. On a GPU, each new shape costs a capture."""
-        while lengths:
-            streams, *shape = pack(lengths, _WHOLE_FRAMES, self._per_stream, 1 if self._device.type == "cuda" else 3)
-            utterances, numbers = [[window[at] for at in stream] for stream in streams], list(itertools.chain(*streams))
+        rows, bits = (_WHOLE_FRAMES, 1) if self._device.type == "cuda" else (_WHOLE_FRAMES // 2, 2)
+        for streams, *shape in pack(lengths, rows, self._per_stream, bits):
+            utterances = [[window[at] for at in stream] for stream in streams]
             outputs = run_packed(self._network(*shape, in_chunks=False), utterances, self._scores)
-            yield from zip(numbers, outputs, strict=True)
-            for number in numbers:
-                del lengths[number]
+            yield from zip(itertools.chain(*streams), outputs, strict=True)
 
     def _best_path(self, scores: Tensor) -> Tensor:
         loss = self._readout.path_loss

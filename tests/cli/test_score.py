@@ -33,6 +33,11 @@ def test_rates_and_the_worst_utterances(score):
     assert worst[4:] == ["", "a: 1 error(s) in 3 word(s)", "  ref: the cat sat ****", "  hyp: the cat sat down"]
 
 
+def test_only_the_lines_with_errors_of_a_long_utterance_are_shown(score):
+    lines = score("a" + " word" * 1000, "a" + " word" * 500 + " bird" * 500).splitlines()[5:]
+    assert lines == ["  ref:" + " word" * 20, "  hyp:" + " bird" * 20] * 5 + ["  ..."]
+
+
 def test_files_as_people_save_them(score):
     saved = "\ufeff" + REFERENCE.replace("é", "e\u0301").replace(" ", " \t").replace("\n", " \r\n\r\n")
     assert score(saved, HYPOTHESIS, "--worst", 0) == REPORT

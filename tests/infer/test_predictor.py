@@ -10,6 +10,7 @@ import torch
 import nerv_torch as nt
 from nerv_torch.data import Pipeline
 from nerv_torch.infer import Predictor
+from nerv_torch.infer.packing import pack
 from nerv_torch.model import Model
 from nerv_torch.model import graph as graphs
 
@@ -199,3 +200,14 @@ def test_the_layers_of_kaldis_models_run_in_a_captured_network(device, precision
     expected = torch.cat([block.softmax(1) for block in y.split([3, 2], 1)], 1)
     result = Predictor(Model(graph, params), "posteriors", device=device, precision=precision)(x)
     np.testing.assert_allclose(result, expected, atol=1e-5 if precision == "fp32" else 1e-2)
+
+
+@pytest.mark.parametrize("per_stream", [1, 4])
+def test_packing_holds_each_utterance_once_with_little_padding(per_stream):
+    lengths = dict(enumerate([5000, 0, *np.random.default_rng(0).integers(50, 900, 400).tolist()]))
+    batches = list(pack(lengths, 4096, per_stream, 2))
+    assert sorted(number for batch in batches for stream in batch.streams for number in stream) == list(lengths)
+    for streams, width, steps, _ in batches:
+        assert len(streams) <= width <= max(4096 // steps, 1)
+        assert all(len(stream) <= per_stream and sum(map(lengths.get, stream)) <= steps for stream in streams)
+    assert sum(batch.batch_size * batch.chunk_size for batch in batches) < 1.3 * sum(lengths.values())
