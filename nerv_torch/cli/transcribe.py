@@ -37,7 +37,9 @@ _BLOCK_SECONDS, _MOST_BLOCKS = 0.08, 25  # of live audio
 @click.option("--threshold", type=float, help=f"How far a path may fall behind.  [default: {ctc_search.THRESHOLD:g}]")
 @click.option("--lm-weight", type=float, help=f"The factor on --lm's natural logs.  [default: {ctc_search.LM_WEIGHT}]")
 @click.option(
-    "--word-score", type=float, help=f"Added for each word.  [default: {ctc_search.WORD_SCORE:g} with --lm, else 0]"
+    "--word-score",
+    type=float,
+    help=f"Added for each word.  [default: {ctc_search.WORD_SCORE:g} with --lm, else {ctc_search.WORD_SCORE_WITHOUT_LM}]",
 )
 @click.option("--raw-rate", type=int, metavar="HZ", help="Standard input is 16-bit mono samples with no header.")
 @options.commands

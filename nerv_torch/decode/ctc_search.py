@@ -23,7 +23,8 @@ _search = kernel(
     "float lm_weight, float threshold, bool is_last, Tensor(a!) paths, Tensor(b!) traceback, Tensor(c!) progress",
 )
 
-BEAM, THRESHOLD, LM_WEIGHT, WORD_SCORE = 100, 25.0, 0.8, 1.0
+BEAM, THRESHOLD, LM_WEIGHT = 100, 25.0, 0.5
+WORD_SCORE, WORD_SCORE_WITHOUT_LM = 2.0, 0.5
 MAX_BEAM = 1_000_000
 _PATH_FIELDS, _WORD_FIELDS = 10, 5  # of the kernel's structs
 _TRACEBACK_ROWS = 1 << 17  # about the most that one call of the kernel may add
@@ -52,7 +53,7 @@ class CtcSearch:
         beam: the most paths that go on from a frame.
         threshold: a path that is further behind the best one is dropped.
         lm_weight: see above.
-        word_score: by default 1 with a language model, and 0 without.
+        word_score: by default 2 with a language model, and 0.5 without.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class CtcSearch:
         lm_weight: float = LM_WEIGHT,
         word_score: float | None = None,
     ) -> None:
-        word_score = (WORD_SCORE if lm else 0.0) if word_score is None else word_score
+        word_score = (WORD_SCORE if lm else WORD_SCORE_WITHOUT_LM) if word_score is None else word_score
         if not 1 <= beam <= MAX_BEAM or not threshold > 0:
             raise ValueError(f"beam must be from 1 to {MAX_BEAM:,}, and threshold above 0; got {beam} and {threshold}")
         if not (0 <= lm_weight <= 1e4 and abs(word_score) <= 1e4):

@@ -106,7 +106,7 @@ def test_words_that_the_language_model_lacks(model_of):
     search = CtcSearch(lexicon, 5, separator=1, lm=model_of(closed | {("<UNK>",): (-0.5, 0)}, 1), lm_weight=1)
     words, score = search(scores)
     assert texts(words) == ["two", "One"]
-    assert score == pytest.approx(3 * math.log(0.99) - 1.5 * math.log(10) - math.log(2) + 2, abs=1e-5)
+    assert score == pytest.approx(3 * math.log(0.99) - 1.5 * math.log(10) - math.log(2) + 2 * 2, abs=1e-5)
     with pytest.raises(ValueError, match=r"no word of the lexicon \(x...\) is in the language model \(ONE"):
         CtcSearch({"x": [[2]]}, 5, lm=model_of(closed, 1))
 
