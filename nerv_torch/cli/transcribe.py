@@ -39,7 +39,7 @@ _BLOCK_SECONDS, _MOST_BLOCKS = 0.08, 25  # of live audio
 @click.option(
     "--word-score",
     type=float,
-    help=f"Added for each word.  [default: {ctc_search.WORD_SCORE:g} with --lm, else {ctc_search.WORD_SCORE_WITHOUT_LM}]",
+    help=f"A word's bonus.  [default: {ctc_search.WORD_SCORE:g} with --lm, else {ctc_search.WORD_SCORE_WITHOUT_LM}]",
 )
 @click.option("--raw-rate", type=int, metavar="HZ", help="Standard input is 16-bit mono samples with no header.")
 @options.commands

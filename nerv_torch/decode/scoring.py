@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein
-
 
 class Errors(NamedTuple):
     """The fewest edits that turn references of this total `length` into their hypotheses."""
@@ -54,6 +52,8 @@ def error_rates(references: Mapping[str, str], hypotheses: Mapping[str, str]) ->
 
 def aligned_words(reference: str, hypothesis: str) -> list[tuple[str, str]]:
     """The two transcripts word by word, with "" opposite a word that is deleted or inserted."""
+    from rapidfuzz.distance import Levenshtein
+
     ours, theirs = reference.split(), hypothesis.split()
     pairs: list[tuple[str, str]] = []
     for edit in Levenshtein.opcodes(ours, theirs):
@@ -63,6 +63,8 @@ def aligned_words(reference: str, hypothesis: str) -> list[tuple[str, str]]:
 
 
 def _count(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
+    from rapidfuzz.distance import Levenshtein
+
     edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
     return Errors(len(reference), edits["replace"], edits["delete"], edits["insert"])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,6 +15,8 @@ from ..io.lexicon import Lexicon
 from ..io.source import Array
 
 Spellings = dict[str, list[tuple[int, ...]]]
+
+_WITHOUT_SPACES = {"CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"}
 
 
 class GreedySearch:
@@ -99,4 +102,13 @@ def choose_search(
         raise ValueError(f"the words of the {source}, such as {', '.join(lacking[:3]) or 'none'}, {fault}")
     if lacking:
         warnings.warn(f"{len(lacking):,} word(s) of the {source}, such as {lacking[0]}, {fault}", stacklevel=3)
-    return CtcSearch(words, len(tokens), blank=tokens.blank, separator=tokens.separator, lm=lm, **options)
+    if (separator := tokens.separator) is not None and _is_written_without_spaces(tokens):
+        words = {word: [*ways, *((*way, separator) for way in ways)] for word, ways in words.items()}
+        separator = None
+    return CtcSearch(words, len(tokens), blank=tokens.blank, separator=separator, lm=lm, **options)
+
+
+def _is_written_without_spaces(tokens: Tokens) -> bool:
+    """Whether most of the tokens are of such a script. Its transcripts may have spaces between words, or none."""
+    scripts = (unicodedata.name(symbol[0], "").partition(" ")[0] for symbol in tokens.symbols[2:])
+    return sum(script in _WITHOUT_SPACES for script in scripts) > (len(tokens) - 2) / 2

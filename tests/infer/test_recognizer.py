@@ -80,6 +80,13 @@ def test_a_lexicon_in_the_models_tokens_or_in_others():
     assert texts(search(spoken(path, len(pieces))).words) == ["the", "cat", "the", "mat"]
 
 
+def test_a_script_without_spaces_needs_none_between_words():
+    tokens = Characters("中国人好")
+    search = choose_search(tokens, {word: [tuple(word)] for word in ("中国", "人", "好")}, None, False, {})
+    for text in "中国人好", "中国 人 好":
+        assert texts(search(spoken(tokens.encode(text), len(tokens))).words) == ["中国", "人", "好"]
+
+
 def test_options_that_would_do_nothing_are_refused(tmp_path):
     with pytest.raises(ValueError, match="beam is for beam search"):
         Recognizer(recogniser(), beam=5)
