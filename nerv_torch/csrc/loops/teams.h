@@ -157,8 +157,8 @@ __global__ void __launch_bounds__(kTeamBlock, 1)
 
   if constexpr (Op::kSums > 0) {
     team.width = width;
-    if constexpr (kInRegisters)
-      each_lane<Op::kSums>([&](int n) { team.write(own + n * width, [&](int i, int) { return sums[n][i]; }); });
+    if constexpr (kInRegisters)  // not by `write`, whose stores are for global memory
+      each_lane<Op::kSums>([&](int n) { team.each([&](int i, int col) { own[n * width + col] = sums[n][i]; }); });
     __syncthreads();
     for (int col = threadIdx.y * blockDim.x + threadIdx.x; col < Op::kSums * width; col += blockDim.x * blockDim.y) {
       A sum = 0;
