@@ -19,6 +19,7 @@ _AHEAD = 6000  # how much audio is held, beyond two pieces
 _PAUSE = 31  # a cut is where this many hops are quietest
 _SILENCE, _MARGIN = 101, 30  # background of this length is left out, but for a margin at each end
 _STEADY, _BELOW_LOUDEST = 8.0, 15.0  # background varies by less than the first, and lies the second below speech
+_QUIET = -50.0  # what is steady below this level is background, even if nothing is louder
 _ZEROS, _MUTE = -100.0, -88.0  # the level that zeros get, and the highest of digital silence with dither
 _MUTE_HOPS = 10  # the shortest digital silence, and the background that it must adjoin
 
@@ -31,12 +32,12 @@ class Piece(NamedTuple):
 
 
 def pieces(blocks: Iterable[Array], sample_rate: int, seconds: float) -> Iterator[Piece]:
-    """Pieces of at most `seconds`. A recording that is up to half as long again is cut only at digital silence.
+    """Pieces of at most `seconds`. A recording that is up to half as long again is cut only at inserted silence.
 
     `blocks` are the recording's samples, in any sizes. Only a minute or two of them are held at a time.
     """
     hop, longest = sample_rate // 100, round(100 * seconds)
-    size, loudest = (_AHEAD + 2 * longest) * hop, _ZEROS
+    size, loudest = (_AHEAD + 2 * longest) * hop, _QUIET + _BELOW_LOUDEST
     held, start = np.empty(0, np.float32), 0
 
     def cut(samples: Array, is_short: bool = False) -> list[tuple[int, int]]:
@@ -46,7 +47,7 @@ def pieces(blocks: Iterable[Array], sample_rate: int, seconds: float) -> Iterato
         loudest = max(loudest, float(_around(levels, 5).mean(1).max()))
         left_out = _inserted_silence(levels, loudest)
         spans = _runs(~left_out) if is_short else _spans(levels, left_out, longest, loudest)
-        return [(first * hop, end * hop) for first, end in spans]
+        return [(first * hop, end * hop) for first, end in spans if not _is_background(levels[first:end], loudest)]
 
     for block in blocks:
         held = np.concatenate([held, block]) if len(held) else block
@@ -93,8 +94,7 @@ def _inserted_silence(levels: Array, loudest: float) -> Array:
 
 def _spans(levels: Array, left_out: Array, longest: int, loudest: float) -> list[list[int]]:
     """The first hop of each piece, and the one after its last."""
-    windows = _around(_around(levels, 5).mean(1), _SILENCE)
-    centres = _is_background(windows, loudest) | (windows.max(1) < _ZEROS + 1)
+    centres = _is_background(_around(_around(levels, 5).mean(1), _SILENCE), loudest)
     left_out = left_out | _around(centres, _SILENCE - 2 * _MARGIN).any(1)
     loudness = _around(levels, _PAUSE) @ np.hanning(_PAUSE)  # weighted, so that it is lowest in a pause's middle
 
@@ -105,5 +105,4 @@ def _spans(levels: Array, left_out: Array, longest: int, loudest: float) -> list
         middle = first + least + int(loudness[first + least : end - least].argmin())
         return split(first, middle) + split(middle, end)
 
-    spans = (span for run in _runs(~left_out) for span in split(*run))
-    return [[first, end] for first, end in spans if not _is_background(levels[first:end], loudest)]
+    return [span for run in _runs(~left_out) for span in split(*run)]

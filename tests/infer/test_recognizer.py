@@ -145,6 +145,7 @@ def test_digital_silence_is_left_out_only_where_it_adjoins_noise():
     def spans(*parts):
         return [(start, start + len(piece)) for start, piece in pieces([np.concatenate(parts)], 8000, 5)]
 
+    assert spans(zeros) == spans(noise) == []
     assert spans(zeros, speech, zeros, speech) == [(0, 14000)]
     np.testing.assert_allclose(spans(speech, noise, zeros, speech), [(0, 6000), (9000, 13000)], atol=160)
 

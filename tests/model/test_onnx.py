@@ -192,6 +192,13 @@ def test_the_command_converts_kaldis_models(data, tmp_path, name, output):
     np.testing.assert_allclose(Runner(onnx.load(tmp_path / "m.onnx"))(x[None])[0], expected, atol=1e-4)
 
 
+def test_a_tagger_gives_its_emissions_and_transitions():
+    model = make({"layers": [TOP[0], layer("crf", id="crf")]})
+    check(model, False)
+    facts = {fact.key: json.loads(fact.value) for fact in to_onnx(model, "network").metadata_props}
+    assert facts["transitions"] == model.params["crf_transitions"].trans.tolist()
+
+
 def test_a_layer_with_no_onnx_form_is_named(monkeypatch):
     class Own(L.TanhLayer):
         def propagate(self, input, output):

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from ...data import Pipeline
-from ...layers import Layer, ModuleLayer
+from ...layers import CRFLayer, Layer, ModuleLayer
 from ...layers.recurrent import RecurrentLayer
 from ...network import Network
 from ...network.flat import FlatGraph, Node, Value, flatten, mark_ids, remove_copies, remove_losses
@@ -69,7 +69,7 @@ def to_onnx(model: Model, output: str | None = None) -> onnx.ModelProto:
         ir_version=_IR_VERSION,
         producer_name="nerv_torch",
     )
-    onnx.helper.set_model_props(proto, _facts(model, signals[graph.outputs[0]]))
+    onnx.helper.set_model_props(proto, _facts(model, readout, signals[graph.outputs[0]]))
     return proto
 
 
@@ -211,9 +211,11 @@ def _output(g: Builder, readout: Readout, y: Signal, delay: int) -> Any:
     return g.output(readout.output, rows, FLOAT, ["batch", *["rows"] * (y.clock is not None), y.width])
 
 
-def _facts(model: Model, y: Signal) -> dict[str, str]:
+def _facts(model: Model, readout: Readout, y: Signal) -> dict[str, str]:
     """What a program needs to read the output, as JSON."""
     facts: dict[str, Any] = {"stride": y.clock and y.clock.stride, "vocabulary": model.vocabulary, "tags": model.tags}
+    if isinstance(loss := readout.path_loss, CRFLayer):
+        facts["transitions"] = _weights(model, loss)["transitions"].tolist()
     if tokens := model.tokens:
         facts |= {"tokens": tokens.symbols, "blank": tokens.blank, "sample_rate": model.sample_rate}
         facts["separator"] = tokens.separator
