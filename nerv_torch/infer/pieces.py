@@ -21,7 +21,7 @@ _SILENCE, _MARGIN = 101, 30  # background of this length is left out, but for a 
 _STEADY, _BELOW_LOUDEST = 8.0, 15.0  # background varies by less than the first, and lies the second below speech
 _QUIET = -50.0  # what is steady below this level is background, even if nothing is louder
 _ZEROS, _MUTE = -100.0, -88.0  # the level that zeros get, and the highest of digital silence with dither
-_MUTE_HOPS = 10  # the shortest digital silence, and the background that it must adjoin
+_MUTE_HOPS, _NOISE_HOPS = 10, 19  # the shortest digital silence, and the shortest noise
 
 
 class Piece(NamedTuple):
@@ -71,24 +71,21 @@ def _runs(flags: Array) -> list[list[int]]:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
-def _is_background(levels: Array, loudest: float, steady: float = _STEADY) -> Array:
+def _is_background(levels: Array, loudest: float) -> Array:
     """For each row of levels."""
     high = levels.max(-1)
-    return (high - levels.min(-1) < steady) & (high < loudest - _BELOW_LOUDEST)
+    return (high - levels.min(-1) < _STEADY) & (high < loudest - _BELOW_LOUDEST)
 
 
 def _inserted_silence(levels: Array, loudest: float) -> Array:
-    """The hops of digital silence that adjoins background noise, as where recordings were joined or padded.
+    """The hops of digital silence in audio that has background noise too, as where recordings were joined or padded.
 
-    Where it adjoins only speech, it is the recording's own background.
+    In audio with no noise, such as synthetic speech, digital silence is the background.
     """
-    found = np.zeros(len(levels), bool)
-    for first, end in _runs(levels < _MUTE):
-        first, end = max(first - 1, 0), end + 1  # with the hops that it fills in part
-        sides = levels[:first][-_MUTE_HOPS:], levels[end:][:_MUTE_HOPS]
-        noises = [side for side in sides if len(side) == _MUTE_HOPS and side.min() > _MUTE + 3]
-        if end - first > _MUTE_HOPS and any(_is_background(noise, loudest, 1.5 * _STEADY) for noise in noises):
-            found[first:end] = True
+    found, windows = np.zeros(len(levels), bool), _around(_around(levels, 3).mean(1), _NOISE_HOPS)
+    if (_is_background(windows, loudest) & (windows.min(1) > _MUTE + 3)).any():
+        for first, end in _runs(levels < _MUTE):
+            found[max(first - 1, 0) : end + 1] |= end - first >= _MUTE_HOPS  # with the hops that it fills in part
     return found
 
 

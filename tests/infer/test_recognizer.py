@@ -138,7 +138,7 @@ def test_audio_with_no_pause_is_cut_all_the_same(level):
     assert (sum(lengths), max(lengths, default=0) <= 5000) == (200_000 if level else 0, True)
 
 
-def test_digital_silence_is_left_out_only_where_it_adjoins_noise():
+def test_digital_silence_is_left_out_only_where_there_is_noise():
     random, zeros = np.random.default_rng(0), np.zeros(3000)
     speech, noise = 0.1 * random.standard_normal(4000), 0.002 * random.standard_normal(2000)
 
