@@ -46,6 +46,7 @@ class Axis:
         self.lengths = torch.full((streams,), steps, device=device)
         self.mask = torch.ones(self.rows, dtype=torch.bool, device=device)
         self.scored, self.reset = self.mask.clone(), ~self.grid(self.mask)
+        self._masks = self.lengths[:, None], self.grid(self.mask), self.reset, self.grid(self.scored)
         self.advance: Tensor | None = None
         self.times = torch.arange(steps, device=device)[:, None]
         self.stream_numbers = torch.arange(streams, device=device)
@@ -116,14 +117,16 @@ class Axis:
 
     def mark(self, lengths: Tensor | None, reset: Tensor | None, scored: Tensor | None) -> None:
         """Sets the masks, with one kernel. None stands for full streams, no reset, and a label at every step."""
-        own = self.lengths[:, None], self.grid(self.mask), self.reset, self.grid(self.scored)
-        bare.mask_steps(lengths, reset, scored, self.per_sequence, *own, self._guard)
+        bare.mask_steps(lengths, reset, scored, self.per_sequence, *self._masks, self._guard)
 
     def prepare(self) -> None:
         """Brings the axis in line with its parent and its masks. Call it once a pass: it moves `age` on."""
         if self.tracked:
-            found = self.age, self.number, self.begin, self.end, self.counts
-            bare.find_sequences(self.lengths, self.reset, self.advance, *found)
+            self._find_sequences(self.number)
+
+    def _find_sequences(self, number: Tensor | None) -> None:
+        found = self.age, number, self.begin, self.end, self.counts
+        bare.find_sequences(self.lengths, self.reset, self.advance, *found)
 
 
 class StridedAxis(Axis):
@@ -139,7 +142,7 @@ class StridedAxis(Axis):
         super().__init__((parent.steps + most * (stride - 1)) // stride, parent.streams, parent.device, most)
         self.parent, self.step, self.stride = parent, stride, parent.stride * stride
         self.centres, self.kept = self.lengths.new_zeros(self.rows), self.lengths.new_zeros(parent.rows)
-        self._ordinals = (self.times.t() + 1).repeat(self.streams, 1)
+        self._advance = self.lengths.clone()
         parent.track()
         parent.sequences()  # which reports a stream that has too many
 
@@ -148,18 +151,13 @@ class StridedAxis(Axis):
         return f"{self.parent.name}/{self.step}"
 
     def prepare(self) -> None:
-        parent, streams = self.parent, self.streams
-        keep = parent.grid(parent.mask) & ((parent.times - parent.begin) % self.step == 0)
-        so_far = keep.t().contiguous().cumsum(1)
-        steps = torch.searchsorted(so_far, self._ordinals).clamp_(max=parent.steps - 1).t()
-        lengths = so_far[:, -1].clamp(max=self.steps)
-        self.mark(lengths, parent.reset.gather(0, steps), parent.grid(parent.scored).gather(0, steps))
-        self.grid(self.centres).copy_(torch.where(self.grid(self.mask), steps * streams + self.stream_numbers, -1))
-        parent.grid(self.kept).copy_(torch.where(keep, (so_far.t() - 1) * streams + self.stream_numbers, -1))
-        self.advance = None if parent.advance is None else (keep & (parent.times < parent.advance)).sum(0)
-        super().prepare()
-        if self.tracked:  # a sequence that goes on from the last chunk may have no step here, and still counts
-            torch.gather(parent.number, 0, steps, out=self.number)
+        parent, (lengths, *masks) = self.parent, self._masks
+        self.advance = None if parent.advance is None else self._advance
+        given = parent.lengths, parent.advance, parent.number, parent.begin, parent.reset, parent.grid(parent.scored)
+        counts = lengths, None if self.advance is None else self.advance[:, None], self.number if self.tracked else None
+        bare.stride_steps(*given, self.step, *counts, self.grid(self.centres), parent.grid(self.kept), *masks)
+        if self.tracked:
+            self._find_sequences(None)
 
 
 class SequenceAxis(Axis):

@@ -58,7 +58,7 @@ def _as_input(value: Value, matrix: Tensor) -> Tensor:
 
 
 class Batch:
-    """Fills the inputs' buffers and the `time` axis. Padding becomes zeros here, so no layer sees what it held."""
+    """Fills the inputs' buffers and the `time` axis. The plan clears the padding, so no layer sees what it held."""
 
     def __init__(self, time: Axis, buffers: Mapping[Value, Tensor]) -> None:
         self._time, self._buffers = time, buffers
@@ -88,9 +88,6 @@ class Batch:
             self._marked = True  # in case a GPU's report ends this half way
             time.mark(lengths, reset, mask)
             self._marked = marks
-        for value, matrix in values.items() if lengths is not None else ():
-            if value.axis is time:  # the plan clears the others, once it has derived their axes
-                clear_padding(matrix, time)
 
         time.advance = None
         if advance is not None:
