@@ -41,7 +41,7 @@ class CtcSearch:
     """Finds the words whose best CTC path has the highest score. It runs on the CPU, and threads may share it.
 
     The score is the path's log-probability, plus `lm_weight` times the sentence's natural log-probability, plus
-    `word_score` for each word.
+    `word_score` for each word. Only a frame's 50 best tokens may extend a path.
 
     Args:
         lexicon: each word's spellings, as token ids with no separator at their ends.

@@ -24,11 +24,10 @@ _MARKS = ("<s>", "</s>", "<unk>")
 
 
 class LanguageModel:
-    """A back-off n-gram model of any order. It takes about 24 bytes for each n-gram, and threads may share it.
+    """A back-off n-gram model of any order. It takes about 27 bytes for each n-gram, and threads may share it.
 
     Attributes:
-        words: the vocabulary, without the three marks below.
-        ids: the id of each of those words.
+        ids: each word's id, without the three marks below.
         start, end, unknown: the ids of `<s>`, `</s>` and `<unk>`, in either case, or None.
         unigrams: each id's natural log-probability with no history.
     """

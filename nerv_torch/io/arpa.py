@@ -117,7 +117,7 @@ def _read_header(source: Source) -> tuple[list[int], int]:
 def _sections(source: Source, number: int, highest: int) -> Iterator[tuple[int, _Lines]]:
     """The lines after line `number`, up to `\\end\\`, some at a time, with their order."""
     order = 1
-    while block := source.until(b"\0", BLOCK_BYTES // 4) + source.line():
+    while block := source.until(b"\0", BLOCK_BYTES) + source.line():
         lines, headings = _split(block, number)
         start = 0
         for heading in headings:

@@ -44,7 +44,8 @@ def test_scores_equal_the_back_off_recursion(tmp_path, order, marks, density):
         assert lm.log_probability(sentence) == pytest.approx(sentence_log_prob(ngrams, sentence), abs=1e-4)
 
 
-def test_a_model_that_lists_the_start_of_no_ngram(tmp_path):
+def test_a_model_that_lists_the_start_of_no_ngram(tmp_path, monkeypatch):
+    monkeypatch.setattr("nerv_torch.io.arpa.BLOCK_BYTES", 5000)
     random, words = np.random.default_rng(0), [f"w{i}" for i in range(3000)]
     ngrams = {(word,): (-3, -0.5) for word in words}
     ngrams |= {tuple(chosen): (-0.1, 0) for chosen in random.choice(words, (9000, 5)).tolist()}
