@@ -2,6 +2,7 @@
 
 from .audio_buffer import AudioBuffer
 from .audio_reader import AudioReader
+from .audio_survey import survey_audio
 from .bucket_buffer import BucketBuffer
 from .buffer import Batch, Buffer
 from .dataset import DatasetReader
@@ -46,4 +47,5 @@ __all__ = [
     "UtteranceError",
     "build_vocabulary",
     "survey",
+    "survey_audio",
 ]

@@ -1,9 +1,12 @@
-"""Batches of audio: threads decode the next pools, and the device lays each batch out and changes its speeds."""
+"""Batches of audio: workers decode the next pools, and the device lays each batch out and changes its speeds."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +16,7 @@ import torch
 
 from ..io.source import Array
 from ..ops import bare
-from .audio_reader import AUDIO
+from .audio_reader import AUDIO, TOKENS, recordings_of
 from .buffer import ArrayName, Plan
 from .pipeline import Pipeline
 from .reader import DataError, Reader, Slots, UtteranceError
@@ -32,6 +35,16 @@ def _filters(taken: Array, hop: int) -> Array:
     return (weights / weights.sum(-1, keepdims=True)).reshape(-1, _TAPS).astype(np.float32)
 
 
+class _SharedSamples:
+    """Room for `count` float32 samples, which other processes can write through `file`."""
+
+    def __init__(self, count: int) -> None:
+        self.file = open(os.memfd_create("nerv-torch-audio"), "r+b", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self.file.truncate(count * np.float32().itemsize)
+        self.samples = np.frombuffer(mmap.mmap(self.file.fileno(), 0), np.float32)
+
+
 @dataclass
 class _DecodingPlan(Plan):
     samples: Array = field(kw_only=True)  # the pieces' recordings, with zeros between them
@@ -40,13 +53,13 @@ class _DecodingPlan(Plan):
 
 
 class AudioBuffer(SeqBuffer):
-    """A `SeqBuffer` of whole utterances for an `AudioReader`. The slot "audio" is float32 in any precision but float64.
+    """A `SeqBuffer` of whole utterances for an `AudioReader`. The slot "audio" is float32 or wider.
 
     Args:
         speeds: for speed perturbation. In each epoch, an utterance is played at one of these, drawn from the seed. Each
             is rounded so that a row takes whole samples, so to 1/160 at 16 kHz.
-        fits: as in `survey`. An utterance keeps the speed 1 if at another this finds fault with it, or if it would not
-            fit the chunk.
+        fits: as in `survey_audio`. An utterance keeps the speed 1 if at another this finds fault with it, or if it
+            would not fit the chunk.
     """
 
     def __init__(
@@ -59,15 +72,16 @@ class AudioBuffer(SeqBuffer):
         whole: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(reader, transforms, whole=whole, **options)
-        if len(self._shapes.get(AUDIO, ())) != 1 or len((transforms or {}).get(AUDIO, ())) or self.target_delay:
-            raise DataError(f"an AudioBuffer needs the slot {AUDIO!r}, with no transforms and no target delay")
-        if not whole or self._shapes.keys() - self._per_utterance - self._token_slots != {AUDIO}:
-            raise DataError("an AudioBuffer holds whole utterances, and no labels for their frames")
+        self._readers, self._owners, self._indices = recordings_of(reader)
+        if not whole or any(map(len, (transforms or {}).values())) or options.get("target_delay"):
+            raise DataError("an AudioBuffer holds whole utterances, with no transforms and no target delay")
+        super().__init__(reader, whole=True, **options)
         if not all(0.5 <= speed <= 2 for speed in speeds):
             raise ValueError(f"speeds must be from 0.5 to 2, not {list(speeds)}")
-        (self._hop,) = self._shapes[AUDIO]
-        del self._real[AUDIO]
+        if (most := reader.token_lengths.max()) > self.max_tokens:
+            key = reader.keys[int(reader.token_lengths.argmax())]
+            raise UtteranceError(key, f"expected up to {self.max_tokens} tokens, not {most}")
+        self._hop = self._readers[0].hop
         # From here on, number `v * len(reader) + i` is utterance i at speed v. Speed 0 is the recording's own.
         self._taken = np.rint(np.array([1, *speeds]) * self._hop).astype(np.int64)
         lengths = -(-reader.lengths * self._hop // self._taken[:, None])
@@ -77,7 +91,8 @@ class AudioBuffer(SeqBuffer):
         self._usable = self._lengths <= self.chunk_size
         if fits:
             for number in np.flatnonzero(lengths < reader.lengths).tolist():
-                self._usable[number] = not fits(self._read(number))
+                slots = {AUDIO: np.empty((self._lengths[number], 0)), TOKENS: self._transcript(number % len(reader))}
+                self._usable[number] = not fits(slots)
         filters = torch.from_numpy(_filters(self._taken, self._hop)).to(self.device)
         self._filters = filters.t().contiguous().t() if filters.is_cuda else filters
 
@@ -89,39 +104,46 @@ class AudioBuffer(SeqBuffer):
         changed = speeds * len(self.reader) + order
         return np.where(self._usable[changed], changed, order)
 
-    def _read(self, index: int) -> Slots:
-        """The other slots. The audio has its length, and no samples."""
-        others = (slot for slot in self._shapes if slot != AUDIO)
-        slots = {slot: self.reader.features(index % len(self.reader), slot) for slot in others}
-        return {AUDIO: np.empty((self._lengths[index], 0), np.int64)} | slots
+    def _transcript(self, utterance: int) -> Array:
+        return self._readers[self._owners[utterance]].transcript(self._indices[utterance])
 
-    def _decode(self, pieces: Iterator[list[int]], samples: Array) -> None:
-        """Each thread takes from `pieces` until none is left."""
-        for index, start, stop in pieces:
-            rows = self.reader.features(index, AUDIO)
-            if rows.shape != (self.reader.lengths[index], self._hop):
-                found = f"it had {self.reader.lengths[index]} frames when it was first read, and now has {len(rows)}"
-                raise UtteranceError(self.reader.keys[index], found)
-            samples[start : start + rows.size] = rows.reshape(-1)
-            samples[start + rows.size : stop] = 0
+    def _decode(self, utterances: Array, starts: Array, rooms: Array, memory: _SharedSamples) -> None:
+        """One job, of one reader's utterances."""
+        places = np.stack([self._indices[utterances], starts, rooms], 1).tolist()
+        results = self._readers[self._owners[utterances[0]]].decode(places, memory.file)
+        for utterance, decoded in zip(utterances.tolist(), results, strict=True):
+            before, now = self.reader.lengths[utterance], -(-decoded.samples // self._hop)
+            if now != before:
+                change = f"it had {before} frames when it was first read, and now has {now}"
+                raise UtteranceError(self.reader.keys[utterance], decoded.error or change)
 
     def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
         """Each plan is given out once the decoding of the one after it has begun."""
-        threads = ThreadPoolExecutor(self.reader.threads, "nerv-torch-decoder")
-        memory = [np.empty(0, np.float32)] * _LIVE_POOLS  # used in turn, since fresh pages are slow
+        workers = max(1, *(reader.workers for reader in self._readers))
+        threads = ThreadPoolExecutor(workers, "nerv-torch-decoder")
+        memory: dict[int, _SharedSamples] = {}  # used in turn, since fresh pages are slow
         gap, waiting = int(self._taken.max()) + 2 * _TAPS, None
         try:
             for turn, plan in zip(itertools.cycle(range(_LIVE_POOLS)), super()._plans(epoch, start)):
                 utterances = plan.utterances[:-1] % len(self.reader)  # the last piece is padding
-                origins = np.cumsum([_TAPS, *(self.reader.lengths[utterances] * self._hop + gap)])
-                if len(memory[turn]) < origins[-1]:
-                    memory[turn] = np.zeros(origins[-1] * 9 // 8, np.float32)
-                samples = memory[turn][: origins[-1]]
-                pieces = iter(np.stack([utterances, origins[:-1], origins[1:]], 1).tolist())
-                jobs = [threads.submit(self._decode, pieces, samples) for _ in range(self.reader.threads)]
+                rooms = self.reader.lengths[utterances] * self._hop + gap
+                origins = np.append(0, rooms).cumsum() + _TAPS
+                if turn not in memory or len(memory[turn].samples) < origins[-1]:
+                    memory[turn] = _SharedSamples(origins[-1] * 5 // 4)
+                owners = self._owners[utterances]
+                shares = (
+                    part for owner in set(owners) for part in np.array_split(np.flatnonzero(owners == owner), workers)
+                )
+                jobs = [
+                    threads.submit(self._decode, utterances[own], origins[own], rooms[own], memory[turn])
+                    for own in shares
+                    if len(own)
+                ]
                 if waiting:
                     yield waiting
-                waiting = _DecodingPlan(**vars(plan), samples=samples, origins=origins, jobs=jobs)
+                waiting = _DecodingPlan(
+                    **vars(plan), samples=memory[turn].samples[: origins[-1]], origins=origins, jobs=jobs
+                )
             if waiting:
                 yield waiting
         finally:
@@ -129,16 +151,17 @@ class AudioBuffer(SeqBuffer):
 
     def _load(self, plan: Plan, unfinished: dict[int, Slots]) -> tuple[list[int], dict[ArrayName, Array]]:
         assert isinstance(plan, _DecodingPlan)
-        counts, arrays = super()._load(plan, unfinished)
-        speeds = plan.utterances // len(self.reader)
+        speeds, utterances = np.divmod(plan.utterances, len(self.reader))
+        tokens = np.full((len(utterances), self.max_tokens), -1)
+        for row, ids in zip(tokens, map(self._transcript, utterances[:-1].tolist()), strict=False):
+            row[: len(ids)] = ids
         taken = np.append(self._taken[speeds[:-1]], 0)[plan.pieces]
-        del arrays["ids", AUDIO]
-        arrays["index", AUDIO] = np.stack(
-            [plan.origins[plan.pieces] + plan.frames * taken, taken, speeds[plan.pieces]], -1
-        )
+        index = np.stack([plan.origins[plan.pieces] + plan.frames * taken, taken, speeds[plan.pieces]], -1)
+        arrays = {("batch", name): values for name, values in plan.fields.items()}
+        arrays |= {("ids", TOKENS): plan.by_sequence(tokens), ("index", AUDIO): index, ("frames", AUDIO): plan.samples}
         for job in plan.jobs:
             job.result()
-        return counts, arrays | {("frames", AUDIO): plan.samples}
+        return plan.counts, arrays
 
     def _taker(
         self, pool: Mapping[ArrayName, torch.Tensor], slot: str, out: torch.Tensor | None

@@ -5,10 +5,12 @@ from __future__ import annotations
 import array
 import os
 from collections.abc import Sequence
+from typing import IO
 
 import numpy as np
 
 from ..io.audio import Command, read_audio
+from ..io.audio_workers import AudioWorkers, Decoded, Request, decode, reason
 from ..io.corpus import Utterance
 from ..io.source import Array, FormatError
 from .piped_audio import PipedAudio
@@ -16,36 +18,41 @@ from .reader import Reader, Slots, UtteranceError
 from .tokens import Tokens, UnknownError
 
 AUDIO, TOKENS = "audio", "tokens"
-MOST_THREADS = 16
+
+_MOST_WORKERS = 16
+_UTTERANCES_A_WORKER = 50  # fewer do not repay its start
 
 
-def _own_cores() -> int:
-    """This process's share of the machine, among the workers of a distributed run."""
-    return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def _default_workers(utterances: int) -> int:
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers = min(cores - 1, utterances // _UTTERANCES_A_WORKER, _MOST_WORKERS)
+    return workers if workers > 1 else 0
 
 
 class AudioReader(Reader):
     """Utterances as `io.corpus.read_corpus` lists them. A file is decoded anew whenever it is read.
 
     The slot "audio" is float32 `[frames, sample_rate / 100]`: a row for each 10 ms, the last one filled with zeros. The
-    slot "tokens" has the transcript's classes. An utterance with no speaker has its recording as one. The
-    commands of a wav.scp, if they are allowed, run now, and their audio is kept in temporary files.
+    slot "tokens" has the transcript's classes. An utterance with no speaker has its recording as one. The commands of a
+    wav.scp, if they are allowed, run now, and their audio is kept in temporary files.
 
     Args:
-        threads: how many decode at once, in `survey` and in an `AudioBuffer`. By default one for each core, up to 16.
+        workers: how many processes decode for `survey_audio` and an `AudioBuffer`; with 0, a thread does. By default,
+            one for each core but one, up to 16. The ranks of a distributed run share the cores.
     """
 
     token_slots = (TOKENS,)
 
     def __init__(
-        self, utterances: Sequence[Utterance], tokens: Tokens, sample_rate: int = 16000, *, threads: int | None = None
+        self, utterances: Sequence[Utterance], tokens: Tokens, sample_rate: int = 16000, *, workers: int | None = None
     ) -> None:
         if not isinstance(sample_rate, int) or sample_rate < 1000 or sample_rate % 100:
             raise ValueError(f"a model's sample rate must be a multiple of 100 from 1,000, not {sample_rate!r}")
-        self.utterances, self.tokens, self.sample_rate = utterances, tokens, sample_rate
-        self.threads = threads or min(_own_cores(), MOST_THREADS)
-        commands = (one.audio for one in utterances if isinstance(one.audio, Command))
-        self._piped = PipedAudio(commands, sample_rate, self.threads)
+        self.utterances, self.tokens, self.sample_rate, self.hop = utterances, tokens, sample_rate, sample_rate // 100
+        self.workers = _default_workers(len(utterances)) if workers is None else workers
+        self._processes = AudioWorkers.shared()
+        commands = [one.audio for one in utterances if isinstance(one.audio, Command)]
+        self._piped = PipedAudio(commands, sample_rate, max(1, self.workers)) if commands else None
         self.keys = [utterance.key for utterance in utterances]
         self.speakers = {one.key: one.speaker or one.recording or one.key for one in utterances}
         ids, edges, self._faults = array.array("i"), array.array("q", [0]), dict[int, str]()
@@ -65,27 +72,57 @@ class AudioReader(Reader):
         if silent := [one.key for one in utterances if one.text is not None and not one.text.strip()]:
             self.notes.append(f"{len(silent)} transcripts are empty, such as {silent[0]}'s, and are taken as silence")
 
-    def features(self, index: int, slot: str) -> Array:
-        index = range(len(self))[index]
-        if slot == TOKENS:
-            if index in self._faults:
-                raise UtteranceError(self.keys[index], self._faults[index])
-            return self._ids[self._edges[index] : self._edges[index + 1]]
-        utterance, hop = self.utterances[index], self.sample_rate // 100
-        try:
-            if isinstance(utterance.audio, Command):
-                samples = self._piped.read(utterance.audio, utterance.start, utterance.end)
-            else:
-                samples = read_audio(utterance.audio, self.sample_rate, utterance.start, utterance.end)
-            if not len(samples) and self.token_lengths[index]:
-                raise FormatError(f"{utterance.audio} has no samples for it")
-        except (FormatError, OSError) as error:
-            reason = f"{error.filename}: {error.strerror}" if getattr(error, "filename", None) else str(error)  # type: ignore[union-attr]
-            also = f"; {self._faults[index]}" if index in self._faults else ""
-            raise UtteranceError(utterance.key, reason + also) from None
-        if rest := -len(samples) % hop:
-            samples = np.concatenate([samples, np.zeros(rest, np.float32)])
-        return samples.reshape(-1, hop)
+    def samples(self, index: int) -> Array:
+        """float32 `[n]`. A subclass may override this to augment, but must keep n. Threads then do the decoding."""
+        one = self.utterances[index]
+        if self._piped and isinstance(one.audio, Command):
+            return self._piped.read(one.audio, one.start, one.end)
+        return read_audio(one.audio, self.sample_rate, one.start, one.end)
+
+    def transcript(self, index: int) -> Array:
+        """An utterance's classes, with no decoding."""
+        return self._ids[self._edges[:-1][index] : self._edges[1:][index]]
+
+    def fault(self, index: int, decoded: Decoded) -> str | None:
+        """Why an utterance whose audio gave that result is unusable, or None."""
+        is_mute = not decoded.samples and self.token_lengths[index]
+        audio = decoded.error or (f"{self.utterances[index].audio} has no samples for it" if is_mute else None)
+        return "; ".join(filter(None, [audio, self._faults.get(index % len(self))])) or None
 
     def load(self, index: int) -> Slots:
-        return {slot: self.features(index, slot) for slot in (AUDIO, TOKENS)}
+        try:
+            decoded = Decoded(len(samples := self.samples(index)))
+        except (FormatError, OSError) as error:
+            decoded = Decoded(0, 0, reason(error))
+        if fault := self.fault(index, decoded):
+            raise UtteranceError(self.keys[index], fault)
+        return {
+            AUDIO: np.pad(samples, (0, -len(samples) % self.hop)).reshape(-1, self.hop),
+            TOKENS: self.transcript(index),
+        }
+
+    def decode(self, places: Sequence[Sequence[int]], file: IO[bytes] | None = None) -> list[Decoded]:
+        """`io.audio_workers.decode` of each (index, offset, room), in one worker. Several threads may call at once."""
+        descriptor = None if file is None else file.fileno()
+        if not self.workers or self._piped or type(self).samples is not AudioReader.samples:
+            return decode([Request((index,), *place) for index, *place in places], descriptor, self.samples)
+        requests = []
+        for index, *place in places:
+            one = self.utterances[index]
+            path = os.path.abspath(str(one.audio))
+            requests.append(Request((path, self.sample_rate, one.start, one.end), *place))
+        self._processes = AudioWorkers.shared()  # a fork needs its own
+        return self._processes.decode(requests, descriptor)
+
+
+def recordings_of(reader: Reader) -> tuple[list[AudioReader], Array, Array]:
+    """The AudioReaders behind a subset or a mixture of them; then each utterance's, by number, and its index there."""
+    numbers: dict[Reader, int] = {}
+    origins = map(reader.origin, range(len(reader)))
+    places = [(numbers.setdefault(origin, len(numbers)), index) for origin, index in origins]
+    readers = [origin for origin in numbers if isinstance(origin, AudioReader)]
+    if len(readers) < len(numbers) or len({origin.sample_rate for origin in readers}) != 1:
+        kinds = ", ".join(type(origin).__name__ for origin in numbers) or "no utterances"
+        raise TypeError(f"expected the utterances of AudioReaders with one sample rate, not {kinds}")
+    owners, indices = np.array(places).T
+    return readers, owners, indices

@@ -44,6 +44,11 @@ class Plan:
     fields: dict[str, Array] = field(default_factory=dict)  # [batches, ...] for `lengths`, `reset` and `mask`
     sequences: Array | None = None  # [batches, S, B]: each stream's pieces in turn, if that is not `pieces` itself
 
+    def by_sequence(self, tokens: Array) -> Array:
+        """The pieces' transcripts `[pieces, L]` as each batch has them: `[batches, L, S * B]`."""
+        assert self.sequences is not None
+        return tokens[self.sequences.reshape(len(self.counts), -1)].swapaxes(1, 2)
+
 
 def check_positive(**values: int) -> None:
     for name, value in values.items():
@@ -175,9 +180,8 @@ class Buffer(abc.ABC):
         origins = (edges[:-1] - starts)[plan.pieces]
         for slot, values in stored.items():
             if slot in self._token_slots:
-                assert plan.sequences is not None
                 values[-1] = -1  # the piece that pads
-                arrays["ids", slot] = values[plan.sequences.reshape(len(plan.counts), -1)].swapaxes(1, 2)
+                arrays["ids", slot] = plan.by_sequence(values)
                 continue
             if slot in self._per_utterance:
                 rows = first = last = plan.pieces if plan.sequences is None else plan.sequences

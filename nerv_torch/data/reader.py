@@ -79,7 +79,6 @@ class Reader(abc.ABC):
     per_utterance: Collection[str] = ()
     token_slots: Collection[str] = ()
     notes: Sequence[str] = ()  # what the user should know, though it stops nothing
-    threads = 1  # how many may read at once
 
     @abc.abstractmethod
     def load(self, index: int) -> Mapping[str, Any]:
@@ -170,6 +169,10 @@ class Reader(abc.ABC):
             members.setdefault(self.speaker(index), []).append(index)
         return members
 
+    def origin(self, index: int) -> tuple[Reader, int]:
+        """The reader that an utterance comes from, behind any subsets and mixtures, and its index there."""
+        return self, index
+
     def subset(self, indices: Iterable[int]) -> Reader:
         return _Subset(self, [int(index) for index in indices])
 
@@ -207,6 +210,10 @@ class _View(Reader):
     @abc.abstractmethod
     def _origin(self, index: int) -> tuple[Reader, int]: ...
 
+    def origin(self, index: int) -> tuple[Reader, int]:
+        reader, index = self._origin(index)
+        return reader.origin(index)
+
     def load(self, index: int) -> Mapping[str, Any]:
         reader, index = self._origin(index)
         return reader.load(index)
@@ -229,7 +236,6 @@ class _Subset(_View):
         self._reader, self._indices = reader, indices
         self.keys = [reader.keys[index] for index in indices]
         self.notes, self.per_utterance, self.token_slots = reader.notes, reader.per_utterance, reader.token_slots
-        self.threads = reader.threads
         for known in vars(reader).keys() & {"lengths", "token_lengths"}:
             setattr(self, known, getattr(reader, known)[indices])
 
@@ -259,7 +265,6 @@ class MixedReader(_View):
         self._starts = [0, *itertools.accumulate(map(len, readers))]
         self.keys = [key for reader in readers for key in reader.keys]
         self.notes = [note for reader in readers for note in reader.notes]
-        self.threads = min(reader.threads for reader in readers)
 
     def _origin(self, index: int) -> tuple[Reader, int]:
         index = range(len(self))[index]

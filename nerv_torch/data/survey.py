@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -42,6 +38,7 @@ class Survey:
     class_counts: dict[str, Array]
     problems: list[UtteranceError]  # the utterances that were left out
     notes: list[str]
+    digests: dict[str, str] = field(default_factory=dict)  # of each slot's content, from `survey_audio`
 
 
 def _dims(slots: Slots) -> dict[str, int]:
@@ -64,17 +61,17 @@ def _fault(slot: str, values: Array, classes: int | None, unit: str) -> str | No
     return None
 
 
-def _read_ahead(reader: Reader) -> Iterator[Callable[[], Slots]]:
-    """For each utterance in turn, a function that gives its slots. The reader's threads keep a few ahead."""
-    if reader.threads == 1:
-        yield from (functools.partial(reader.__getitem__, index) for index in range(len(reader)))
-        return
-    with ThreadPoolExecutor(reader.threads, "nerv-torch-reader") as threads:
-        reads = (threads.submit(reader.__getitem__, index).result for index in range(len(reader)))
-        ahead = deque(itertools.islice(reads, 2 * reader.threads))
-        while ahead:
-            yield ahead.popleft()
-            ahead.extend(itertools.islice(reads, 1))
+def usable_part(
+    reader: Reader, lengths: Mapping[int, tuple[int, int]], problems: list[UtteranceError], skip: bool
+) -> Reader:
+    """The utterances whose frames and tokens `lengths` counts. Unless `skip`, any `problems` raise a `CorpusError`."""
+    if problems and not (skip and lengths):
+        raise CorpusError(problems, len(reader), len(lengths))
+    if not lengths:
+        raise DataError("the data holds no frames")
+    usable = reader.subset(lengths)
+    usable.lengths, usable.token_lengths = np.array(list(lengths.values()), np.int64).T.copy()
+    return usable
 
 
 def survey(
@@ -98,8 +95,8 @@ def survey(
     lengths: dict[int, tuple[int, int]] = {}  # frames and tokens
     problems, notes = [], list(reader.notes)
 
-    def examine(index: int, slots: Slots, weight: float) -> None:
-        key = reader.keys[index]
+    def examine(index: int, weight: float) -> None:
+        key, slots = reader.keys[index], reader[index]
         if not frame_count(slots):
             notes.append(f"utterance {key} has no frames")
             return
@@ -122,20 +119,15 @@ def survey(
         dims.update(_dims(slots))
         lengths[index] = frame_count(slots), reader.token_count(slots)
 
-    for index, (read, weight) in enumerate(zip(_read_ahead(reader), reader.weights.tolist(), strict=True)):
+    for index, weight in enumerate(reader.weights.tolist()):
         try:
-            examine(index, read(), weight)
+            examine(index, weight)
         except UtteranceError as problem:
             problems.append(UtteranceError(problem.key, problem.reason))  # without the traceback and its arrays
         if progress:
             progress(1)
-    if problems and not (skip and lengths):
-        raise CorpusError(problems, len(reader), len(lengths))
-    if not lengths:
-        raise DataError("the data holds no frames")
+    sound = usable_part(reader, lengths, problems, skip)
     for slot, fitter in fitters.items():
         transforms[slot].output_dim(dims[slot])
         fitter.finish()
-    sound = reader.subset(lengths)
-    sound.lengths, sound.token_lengths = np.array(list(lengths.values()), np.int64).T.copy()
     return Survey(sound, int(sound.lengths.sum()), dims, counts, problems, notes)

@@ -14,42 +14,32 @@ from ..io.source import Array
 
 
 class DigestReader(MixedReader):
-    """`reader`, with a digest of all that is read from it: one for each slot, with its CMVN statistics.
+    """`reader`, with a digest of all that is read from it: one for each slot, with its CMVN statistics."""
 
-    With `any_order`, several threads may read, and the digests do not depend on which of them comes first.
-    """
-
-    def __init__(self, reader: Reader, *, any_order: bool = False) -> None:
+    def __init__(self, reader: Reader) -> None:
         super().__init__([reader])
         self._digests: dict[str, Any] | None = defaultdict(hashlib.sha1)
-        self._pieces: list[tuple[int, str, bytes]] | None = [] if any_order else None  # digests by index and slot
-        self.threads = self.threads if any_order else 1
         self.latest = ""  # the key of the utterance asked for last
 
     def __getitem__(self, index: int) -> Slots:
         self.latest = self.keys[index]
         slots = super().__getitem__(index)
         for slot, values in slots.items():
-            self._add(index, slot, values)
+            self._add(slot, values)
         return slots
 
     def cmvn(self, index: int, slot: str) -> Array:
         statistics = super().cmvn(index, slot)
-        self._add(index, slot, statistics.astype(np.float32))  # a sum's last bits depend on the machine
+        self._add(slot, statistics.astype(np.float32))  # a sum's last bits depend on the machine
         return statistics
 
     def finish(self) -> dict[str, str]:
         """The digests by slot. Later reads are not hashed."""
-        digests, self._digests = defaultdict(hashlib.sha1, self._digests or {}), None
-        for _, slot, piece in sorted(self._pieces or ()):
-            digests[slot].update(piece)
-        self._pieces = None
+        digests, self._digests = self._digests or {}, None
         return {slot: digest.hexdigest() for slot, digest in digests.items()}
 
-    def _add(self, index: int, slot: str, values: Array) -> None:
-        if self._pieces is not None:
-            self._pieces.append((index, slot, hashlib.sha1(np.ascontiguousarray(values).data).digest()))
-        elif self._digests is not None:
+    def _add(self, slot: str, values: Array) -> None:
+        if self._digests is not None:
             self._digests[slot].update(np.ascontiguousarray(values).data)
 
 

@@ -18,6 +18,7 @@ from ..data import (
     Survey,
     UtteranceError,
     survey,
+    survey_audio,
 )
 from ..data.reader import Slots
 from ..devices import memory_note
@@ -124,14 +125,18 @@ def prepare(
         fits = transcript_check(graph, inputs)
 
     def check(name: str, source: Reader) -> Survey:
-        reader = DigestReader(source, any_order=bool(model.tokens))
+        reader = DigestReader(source)
         with (
             display.bar(f"checking the {name} data", len(reader)) as advance,
             memory_note(lambda: f"It was reading utterance {reader.latest}, and applying data.transforms to it."),
         ):
             transforms, skip = {inputs[0]: model.transforms}, recipe.data.skip_bad
-            found = survey(reader, transforms, classes, skip=skip, progress=advance, fits=fits)
-        content.update({f"the {name} data's {slot!r}": digest for slot, digest in reader.finish().items()})
+            if model.tokens:
+                found = survey_audio(source, skip=skip, progress=advance, fits=fits)
+            else:
+                found = survey(reader, transforms, classes, skip=skip, progress=advance, fits=fits)
+        digests = found.digests or reader.finish()
+        content.update({f"the {name} data's {slot!r}": digest for slot, digest in digests.items()})
         for note in (*found.notes, *(f"left out {problem}" for problem in found.problems)):
             display.warn(note)
         _check_widths(found, graph, inputs, model.transforms)

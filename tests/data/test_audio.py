@@ -1,4 +1,5 @@
 import collections
+import os
 import pickle
 import threading
 
@@ -10,6 +11,7 @@ import torch
 from nerv_torch import data
 from nerv_torch.data.bucket_buffer import Shape
 from nerv_torch.data.tokens import Characters, Phones
+from nerv_torch.io.audio_workers import AudioWorkers, Request
 from nerv_torch.io.corpus import read_corpus
 
 LETTERS = "abcdefghijklmnopqrst"
@@ -23,6 +25,13 @@ def tone(letter, speed=1.0):
     return 0.5 * np.sin(2 * np.pi * (200 + 300 * number) * time)
 
 
+@pytest.fixture(scope="module", params=[0, 2])
+def workers(request):
+    processes = AudioWorkers.shared()  # kept from test to test
+    yield request.param
+    del processes
+
+
 @pytest.fixture
 def folder(tmp_path):
     for letter in LETTERS:
@@ -32,8 +41,8 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def reader(folder):
-    return data.survey(data.AudioReader(read_corpus(folder), Characters(LETTERS), threads=3)).reader
+def reader(folder, workers):
+    return data.survey_audio(data.AudioReader(read_corpus(folder), Characters(LETTERS), workers=workers)).reader
 
 
 def utterances(batches):
@@ -57,7 +66,7 @@ def test_the_slots(reader):
     np.testing.assert_allclose(slots["audio"].ravel(), np.pad(tone("b"), (0, 67)), atol=4e-5)
 
 
-def test_the_first_pass_names_every_problem(folder):
+def test_the_first_pass_names_every_problem(folder, workers):
     (folder / "a.flac").write_bytes(b"text")
     (folder / "a.txt").unlink()
     (folder / "b.txt").write_text("b zebra")
@@ -67,8 +76,10 @@ def test_the_first_pass_names_every_problem(folder):
     soundfile.write(folder / "f.flac", [], 16000, format="WAV")
     corpus = read_corpus(folder)
     (folder / "g.flac").unlink()
-    reader = data.AudioReader(corpus, Phones({letter: [(letter,)] for letter in LETTERS}), threads=2)
-    found = data.survey(reader, skip=True, fits=lambda slots: "too long" * (len(slots["tokens"]) > len(slots["audio"])))
+    reader = data.AudioReader(corpus, Phones({letter: [(letter,)] for letter in LETTERS}), workers=workers)
+    found = data.survey_audio(
+        reader, skip=True, fits=lambda slots: "too long" * (len(slots["tokens"]) > len(slots["audio"]))
+    )
     expected = {
         "a": f"a.flac cannot be read as audio: .*; there is no transcript for {folder}/a.flac",
         "b": "its transcript has the unknown word 'zebra'",
@@ -145,9 +156,9 @@ def test_a_command_runs_once_and_only_if_allowed(folder):
     (folder / "segments").write_text("one t 0 0.2\ntwo t 0.2 0.6\nlate t 0.2 2\nlost lost 0 1\n")
     (folder / "text").write_text("one a\ntwo b\nlate c\nlost d\n")
     with pytest.raises(data.CorpusError, match=r"(?s)4 of 4.*was not run"):
-        data.survey(data.AudioReader(read_corpus(folder, base=folder), Characters(LETTERS)))
+        data.survey_audio(data.AudioReader(read_corpus(folder, base=folder), Characters(LETTERS)))
     assert not (folder / "runs").exists()
-    found = data.survey(
+    found = data.survey_audio(
         data.AudioReader(read_corpus(folder, base=folder, commands=True), Characters(LETTERS)), skip=True
     )
     late, lost = (problem.reason for problem in found.problems)
@@ -156,3 +167,32 @@ def test_a_command_runs_once_and_only_if_allowed(folder):
     joined = np.concatenate([slots["audio"] for slots in pickle.loads(pickle.dumps(found.reader))])
     np.testing.assert_allclose(joined.ravel()[: len(tone("t"))], tone("t"), atol=4e-5)
     assert (folder / "runs").read_text() == "\n"
+
+
+def test_a_mixture_with_a_subclass_that_augments(folder, workers):
+    class Quiet(data.AudioReader):
+        def samples(self, index):
+            return super().samples(index) / 2
+
+    corpus, tokens = read_corpus(folder), Characters(LETTERS)
+    parts = [data.AudioReader(corpus[:9], tokens, workers=workers), Quiet(corpus[9:], tokens, workers=workers)]
+    found = data.survey_audio(data.MixedReader(parts, [2, 1]))
+    heard = list(utterances(data.AudioBuffer(found.reader, batch_size=2)))
+    assert sorted(letter for letter, _ in heard) == sorted(LETTERS + LETTERS[:9])
+    assert all(samples.max() == pytest.approx(0.5 if key < "j" else 0.25, abs=0.02) for key, samples in heard)
+    plain = data.survey_audio(data.AudioReader(corpus, tokens, workers=workers))
+    assert [plain.digests[slot] == found.digests[slot] for slot in ("audio", "tokens")] == [False, True]
+
+
+def test_a_worker_imports_no_torch_and_its_end_is_reported(folder):
+    workers, requests = AudioWorkers(), [Request((str(folder / "a.flac"), 16000))]
+    assert workers.decode(requests, None)[0].samples == 2000
+    workers._idle.put(worker := workers._idle.get())
+    with open(f"/proc/{worker.process.pid}/maps") as maps:
+        assert "libtorch" not in maps.read()
+    worker.process.kill()
+    with pytest.raises(OSError, match=r"ended with status -9, given .*a\.flac"):
+        workers.decode(requests, None)
+    assert workers.decode(requests, None)[0].samples == 2000
+    pid = workers._idle.get().process.pid  # which drops the last reference to it
+    assert not os.path.exists(f"/proc/{pid}")
