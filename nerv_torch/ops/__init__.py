@@ -33,6 +33,8 @@ from .ragged import (
     to_packed,
 )
 from .reduce import coldot, colsame, colsum, rowdot, rowmax, rowmax_idx, rowsum
+from .row_conv import row_conv
+from .selected import hsigmoid_log_probs, hsigmoid_loss, selective_fc
 from .selected_rows import SelectedRows
 from .sequence import (
     context_padding_rows,
@@ -86,6 +88,8 @@ __all__ = [
     "from_jagged",
     "from_packed",
     "gemv",
+    "hsigmoid_log_probs",
+    "hsigmoid_loss",
     "im2col",
     "joiner_loss",
     "log_elem",
@@ -102,12 +106,14 @@ __all__ = [
     "raise_faults",
     "rearrange_frm",
     "recurrent",
+    "row_conv",
     "rowdot",
     "rowmax",
     "rowmax_idx",
     "rowsum",
     "scale_rows_by_col",
     "scale_rows_by_row",
+    "selective_fc",
     "sequence2batch",
     "sequence_max",
     "sequence_pad",

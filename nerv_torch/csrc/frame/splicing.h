@@ -39,7 +39,7 @@ struct SpliceGrad : LaneGatherOp, Splicing {
   NERV_HD int source(int col) const { return col + static_cast<int>((length - 1) * (width - x.cols) - start * x.cols); }
 
   template <int N>
-  NERV_HD Lanes<A, N> regular(const T* diagonal, int step) const {
+  NERV_HD Lanes<A, N> regular(const T* diagonal, int step, int) const {
     auto sum = all_lanes<N>(A{0});
     for (int j = static_cast<int>(length); j > 0; --j, diagonal += static_cast<int>(x.cols - width))
       each_lane<N>([&](int k) { sum.at[k] += value_of(diagonal[k * step]); });

@@ -6,7 +6,7 @@
 //     int64_t reach() const;                         row r reads no more than rows r - reach to r + reach
 //     bool is_regular(Row) const;                    whether the next two hold for this row
 //     int source(int col) const;                     where a column comes from, counted from the start of x's row r
-//     Lanes<V, N> regular<N>(const T* source, int step) const;   its elements in N rows, from sources `step` apart
+//     Lanes<V, N> regular<N>(const T* source, int step, int col) const;   a column in N rows, from sources `step` apart
 //   };
 #pragma once
 
@@ -21,7 +21,7 @@ namespace nerv {
 // For an op whose regular elements are copies.
 struct CopyStencil : GatherOp {
   template <int N, class T>
-  NERV_HD Lanes<T, N> regular(const T* source, int step) const {
+  NERV_HD Lanes<T, N> regular(const T* source, int step, int) const {
     return lanes<N>([&](int k) { return source[k * step]; });
   }
 };

@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks / (Op::kLongSums ? 2 :
   const int from_step = plan.threads_per_col * plan.in_cols, to_step = plan.threads_per_col * cols;
 #pragma unroll 1
   for (int item = threadIdx.x; item < to_step; item += kBlock) {
-    const int thread_row = plan.cols.small_quotient(item);
-    const T* from = in + (plan.reach + thread_row) * plan.in_cols + op.source(item - thread_row * cols);
+    const int thread_row = plan.cols.small_quotient(item), col = item - thread_row * cols;
+    const T* from = in + (plan.reach + thread_row) * plan.in_cols + op.source(col);
     T* to = out + top * cols + item;
     int r = top + thread_row;
     const auto go_down = [&](auto at_once) {
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks / (Op::kLongSums ? 2 :
 #pragma unroll 1
       for (; r + (N - 1) * plan.threads_per_col < bottom;
            r += N * plan.threads_per_col, from += N * from_step, to += N * to_step) {
-        const auto made = op.template regular<N>(from, from_step);
+        const auto made = op.template regular<N>(from, from_step, col);
         each_lane<N>([&](int k) { to[k * to_step] = static_cast<T>(made[k]); });
       }
     };
