@@ -16,6 +16,7 @@ from ..layers import Context, Weight
 from ..optim import SGD, Optimizer, Rule
 from ..optim.accumulation import Accumulation
 from ..optim.average import Average
+from ..optim.l1 import L1Decay
 from ..optim.torch_updaters import AdamUpdater, TorchUpdater
 from ..optim.updaters import MomentumUpdater, Updater
 
@@ -89,6 +90,8 @@ class Learner:
         if not self.fusable:
             self.gradients  # noqa: B018 (the plan that comes next must find them there)
         self.updater.set(rule, batch_size)
+        if self.l1:
+            self.l1.set(rule.lrate * rule.l1)
 
     def set_hook(self, hook: GradientHook | None) -> None:
         self.version += (hook is None) != (self.hook is None)
@@ -184,6 +187,7 @@ class Learner:
         self._rule, self._structure = copy.deepcopy(rule), rule.structure()
         self.version += 1
         self._accumulation = Accumulation(rule.accumulate, self.gradients, ledger.sums) if rule.accumulate > 1 else None
+        self.l1 = L1Decay(rule, self.weights, updater.outcome) if rule.l1 else None
         self.average = Average(self.weights, rule.average) if rule.average is not None and self.weights else None
 
         own = self._own_state()

@@ -130,6 +130,9 @@ class Plan:
                     yield Step(name, "update", partial(updater.apply, weight), aside=True, independent=True)
 
     def _average(self) -> Iterator[Step]:
+        """What follows every update: L1 decay, and then the weights' average."""
+        if self._learner.l1:
+            yield Step(_NETWORK, "update", self._learner.l1.apply)
         if average := self._learner.average:
             yield Step(_NETWORK, "update", average.advance)
             for weight in self._learner.weights:

@@ -20,12 +20,14 @@ class Rule:
         clip_norm: the gradient of all the parameters together is scaled down to at most this Euclidean length.
         accumulate: how many mini-batches make one update.
         average: keeps an exponential moving average of the weights, which retains this share at each update.
+        l1: after each update, every weight but a bias moves towards 0 by the learning rate times this, and stops at 0.
         rates: factors on the learning rate, by parameter id or by a pattern such as "lstm0_*". The last match counts.
     """
 
     clip_norm: float | None = None
     accumulate: int = 1
     average: float | None = None
+    l1: float = 0.0
     rates: Mapping[str, float] = field(default_factory=dict)
 
     def check(self) -> None:
@@ -36,6 +38,8 @@ class Rule:
             raise ValueError(f"accumulate must be a whole number from 1, not {self.accumulate!r}")
         if self.average is not None and not 0 <= self.average <= 1:
             raise ValueError(f"average must be from 0 to 1, or None, not {self.average}")
+        if not 0 <= self.l1 < math.inf:
+            raise ValueError(f"l1 must be finite and not negative, not {self.l1}")
         for pattern, rate in self.rates.items():
             if not 0 <= rate < math.inf:
                 raise ValueError(f"the rate of {pattern!r} must be finite and not negative, not {rate}")
@@ -46,7 +50,7 @@ class Rule:
 
     def structure(self) -> tuple[Any, ...]:
         """The settings that shape the step. A change in one makes the network plan it again; the others are free."""
-        return self.clip_norm is None, self.accumulate, self.average, tuple(self.rates.items())
+        return self.clip_norm is None, self.accumulate, self.average, self.l1 > 0, tuple(self.rates.items())
 
 
 @dataclass
@@ -100,6 +104,7 @@ class Optimizer(Rule):
         clip_norm: float | None = None,
         accumulate: int = 1,
         average: float | None = None,
+        l1: float = 0.0,
         rates: Mapping[str, float] | None = None,
         **options: Any,
     ) -> None:
@@ -108,7 +113,7 @@ class Optimizer(Rule):
         closure = inspect.signature(kind.step).parameters.get("closure")
         if kind is torch.optim.SparseAdam or (closure and closure.default is closure.empty):
             raise ValueError(f"{kind.__name__} cannot step on one dense gradient; use it with a NetworkModule")
-        super().__init__(clip_norm=clip_norm, accumulate=accumulate, average=average, rates=dict(rates or {}))
+        super().__init__(clip_norm=clip_norm, accumulate=accumulate, average=average, l1=l1, rates=dict(rates or {}))
         self.kind, self.options = kind, options
         self.lr: float = self.defaults(**({} if lr is None else {"lr": lr}))["lr"]
         self.check()

@@ -84,6 +84,11 @@ class Updater:
         """Whether a CUDA graph can hold the next update."""
         return self.can_be_captured and self._started
 
+    @property
+    def outcome(self) -> Tensor:
+        """Values that are all finite unless the latest update changed nothing."""
+        return self._verdict[:1] if self.needs_whole_gradient else self._guard
+
     def set(self, rule: Any, batch_size: int) -> None:
         """Takes the numbers of a rule of the same structure."""
         self._clip_norm.write(rule.clip_norm or math.inf)
@@ -120,7 +125,7 @@ class MomentumUpdater(Updater):
     def __init__(self, rule: SGD, weights: Sequence[Trainable], guard: Tensor, rows: Tensor) -> None:
         super().__init__(rule, weights, guard, rows)
         self.needs_whole_gradient = rule.clip_norm is not None
-        self.guard = self._verdict[:1] if self.needs_whole_gradient else guard
+        self.guard = self.outcome
         self._coefficients = {rate: Numbers(5, guard.device) for rate in set(self._rates.values())}
         self.flags += [numbers.tensor[4:] for numbers in self._coefficients.values()]
 
@@ -143,7 +148,9 @@ class MomentumUpdater(Updater):
         """Updates one weight. Several calls may run side by side."""
         grad = weight.grad
         if weight.sparse:
-            self.apply_rows(weight, torch.arange(len(grad), device=grad.device), grad, weight.row_uses[:, 0] != 0)
+            rows, rule = torch.arange(len(grad), device=grad.device), self.coefficients(weight)
+            used = torch.where(weight.row_uses[:, 0] != 0, rows, -1).int()
+            bare.update_selected(None, grad, used, rows, weight.trans, None, rule, weight.decays, self.guard)
         else:
             self.apply_gradient(weight, grad)
 

@@ -28,6 +28,7 @@ def make_rule(recipe: Recipe, batch_size: int = 1) -> SGD | Optimizer:
     train = recipe.train
     accumulate = train.accumulate or 1
     common: Any = {"clip_norm": train.clip_norm, "accumulate": accumulate, "average": train.average}
+    common["l1"] = train.l1 or 0.0
     if train.optimizer is None:
         assert train.lrate is not None
         with keyed("train"):
