@@ -80,4 +80,9 @@ def run_packed(
             reset[start, stream] = frames > 0
             lengths[stream] += frames
     output = convert(network.propagate(chunks, lengths, reset)[0].view(axis.steps, width, -1))
+    if axis.is_regrouped:
+        counts = axis.spans()[1].view(-1, width).cpu()
+        ends = counts.cumsum(0)
+        held = [(number, stream) for stream, utterances in enumerate(streams) for number in range(len(utterances))]
+        places = [(slice(int(ends[at] - counts[at]), int(ends[at])), at[1]) for at in held]
     return [output[place].clone(memory_format=torch.contiguous_format) for place in places]

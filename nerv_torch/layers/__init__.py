@@ -1,5 +1,7 @@
 """Layers, their parameters and their axes."""
 
+from collections.abc import Callable
+
 from ..optim import SGD
 from .activation import ActivationLayer, GeluLayer, ReluLayer, SigmoidLayer, SiluLayer, SoftmaxLayer, TanhLayer
 from .affine import AffineLayer, LSTMGateLayer, ProjectionLayer
@@ -18,26 +20,34 @@ from .elementwise import (
 from .embedding import EmbeddingLayer
 from .features import CmvnLayer, FbankLayer, SpecAugmentLayer
 from .graph import GraphLayer, LayerRepo, ResidualLayer, chain
+from .gserver import GSERVER_TYPES
 from .image import BatchNormLayer, ConvLayer, CrossMapNormLayer, MaxoutLayer, PoolLayer
+from .large_output import HSigmoidLayer, NCELayer
 from .layer import Layer
 from .ledger import Totals
 from .loss import LossLayer, MSELayer, SoftmaxCELayer
 from .module import ModuleLayer
 from .norm import LayerNormLayer
 from .params import BiasParam, LinearTransParam, MatrixParam, Param, ParamRepo
+from .probes import ClipGradientLayer, PrintLayer
 from .recurrent import GRULayer, LSTMLayer, LSTMPLayer, RNNLayer
+from .regroup import SeqConcatLayer, SeqReshapeLayer, SubSeqLayer
+from .row_conv import RowConvLayer
+from .row_sparse import SelectiveFCLayer, SparseAffineLayer
 from .sequence import GlobalPoolLayer, RepeatLayer, SequencePoolLayer, SequenceSoftmaxLayer
 from .similarity import CosSimLayer
 from .tdnn import ContextProjectionLayer, StackLayer, TDNNLayer
+from .transposed import TransposedAffineLayer
 from .trellis import CRFLayer, CTCLayer
 from .weight import Slot, Weight
 
-LAYER_TYPES: dict[str, type[Layer]] = {
+LAYER_TYPES: dict[str, Callable[..., Layer]] = {
     "activation": ActivationLayer,
     "affine": AffineLayer,
     "batch_norm": BatchNormLayer,
     "bias": BiasLayer,
     "block_softmax": BlockSoftmaxLayer,
+    "clip_gradient": ClipGradientLayer,
     "cmvn": CmvnLayer,
     "combiner": CombinerLayer,
     "concat": ConcatLayer,
@@ -56,6 +66,7 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "global_pool": GlobalPoolLayer,
     "graph": GraphLayer,
     "gru": GRULayer,
+    "hsigmoid": HSigmoidLayer,
     "identity": IdentityLayer,
     "layer_norm": LayerNormLayer,
     "length_norm": LengthNormLayer,
@@ -64,27 +75,37 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "lstmp": LSTMPLayer,
     "maxout": MaxoutLayer,
     "mse": MSELayer,
+    "nce": NCELayer,
     "parametric_relu": ParametricReluLayer,
     "pool": PoolLayer,
+    "print": PrintLayer,
     "projection": ProjectionLayer,
     "relu": ReluLayer,
     "repeat": RepeatLayer,
     "residual": ResidualLayer,
     "rnn": RNNLayer,
+    "row_conv": RowConvLayer,
     "select": SelectLayer,
+    "selective_fc": SelectiveFCLayer,
+    "seqconcat": SeqConcatLayer,
+    "seqreshape": SeqReshapeLayer,
     "sequence_pool": SequencePoolLayer,
     "sequence_softmax": SequenceSoftmaxLayer,
     "sigmoid": SigmoidLayer,
     "silu": SiluLayer,
     "softmax": SoftmaxLayer,
     "softmax_ce": SoftmaxCELayer,
+    "sparse_affine": SparseAffineLayer,
     "spec_augment": SpecAugmentLayer,
     "stack": StackLayer,
+    "subseq": SubSeqLayer,
     "tanh": TanhLayer,
     "tdnn": TDNNLayer,
+    "trans_fc": TransposedAffineLayer,
     "window": WindowLayer,
+    **GSERVER_TYPES,
 }
-"""The layer classes by the names that recipes use."""
+"""The layer classes, and the functions that make layers, by the names that recipes use."""
 
 __all__ = [
     "LAYER_TYPES",
@@ -99,6 +120,7 @@ __all__ = [
     "BlockSoftmaxLayer",
     "CRFLayer",
     "CTCLayer",
+    "ClipGradientLayer",
     "CmvnLayer",
     "CombinerLayer",
     "ConcatLayer",
@@ -116,6 +138,7 @@ __all__ = [
     "GeluLayer",
     "GlobalPoolLayer",
     "GraphLayer",
+    "HSigmoidLayer",
     "IdentityLayer",
     "LSTMGateLayer",
     "LSTMLayer",
@@ -130,16 +153,22 @@ __all__ = [
     "MatrixParam",
     "MaxoutLayer",
     "ModuleLayer",
+    "NCELayer",
     "Param",
     "ParamRepo",
     "ParametricReluLayer",
     "PoolLayer",
+    "PrintLayer",
     "ProjectionLayer",
     "RNNLayer",
     "ReluLayer",
     "RepeatLayer",
     "ResidualLayer",
+    "RowConvLayer",
     "SelectLayer",
+    "SelectiveFCLayer",
+    "SeqConcatLayer",
+    "SeqReshapeLayer",
     "SequencePoolLayer",
     "SequenceSoftmaxLayer",
     "SigmoidLayer",
@@ -147,11 +176,14 @@ __all__ = [
     "Slot",
     "SoftmaxCELayer",
     "SoftmaxLayer",
+    "SparseAffineLayer",
     "SpecAugmentLayer",
     "StackLayer",
+    "SubSeqLayer",
     "TDNNLayer",
     "TanhLayer",
     "Totals",
+    "TransposedAffineLayer",
     "Weight",
     "WindowLayer",
     "chain",

@@ -52,6 +52,7 @@ class Axis:
         self.stream_numbers = torch.arange(streams, device=device)
         self.tracked = False
         self._derived: dict[object, Axis] = {}
+        self.filled_by_layers: dict[object, Axis] = {}  # of the root: the axes that are not in its `family`
 
     @property
     def name(self) -> str:
@@ -60,6 +61,11 @@ class Axis:
     @property
     def root(self) -> Axis:
         return self.parent.root if self.parent else self
+
+    @property
+    def is_regrouped(self) -> bool:
+        """Whether its lengths come from a layer, and so do not follow from the input's and a stride."""
+        return self not in self.root.family()
 
     @property
     def ends(self) -> Tensor:

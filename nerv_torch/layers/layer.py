@@ -54,6 +54,8 @@ class Layer:
 
     id_ports: tuple[int, ...] = ()  # the inputs, counted from 1, that take one int64 id a row
     float32_ports: tuple[int, ...] = ()  # a network input that only these inputs read stays float32 in bf16
+    own_axis_ports: tuple[int, ...] = ()  # the inputs that stay on their own axes, which `output_axis` is given too
+    gives_ids = False  # its outputs are int64 ids
     targets: tuple[int, ...] = ()  # for a loss: the inputs that hold what its first should predict
     whole_chunk = False  # it must see all the steps at once, so it cannot be on a cycle
     look_ahead: float = 0  # the future steps that an output needs; inf if it needs the whole sequence
@@ -214,7 +216,7 @@ class Layer:
         return weight
 
     def _updater_alone(self, rule: SGD, weights: Sequence[Weight]) -> MomentumUpdater:
-        if not isinstance(rule, SGD) or (rule.clip_norm, rule.accumulate, rule.average) != (None, 1, None):
+        if not isinstance(rule, SGD) or rule.l1 or (rule.clip_norm, rule.accumulate, rule.average) != (None, 1, None):
             raise TypeError(f"{self} alone takes a plain nerv_torch.SGD; {rule} needs a Network")
         rule.check()
         if self._updater is None or rule.structure() != self._rule:

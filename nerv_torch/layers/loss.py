@@ -39,6 +39,10 @@ class LossLayer(Layer):
         """What evaluators score after a forward pass: the class scores, and the labels. Both have the input's rows."""
         return input[0], input[1]
 
+    def scorer(self) -> Layer | None:
+        """For a loss that holds the output weights: the layer that makes class scores of its first input."""
+        return None
+
     def tally(self, loss: Tensor, argmax: Tensor | None = None, labels: Tensor | None = None) -> None:
         """Adds the valid rows' losses to the totals, and counts those whose `argmax` is the label."""
         bare.tally(

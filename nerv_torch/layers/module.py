@@ -45,7 +45,7 @@ class ModuleLayer(Layer):
 
     native = True
     keeps_finite = False
-    draws = "torch"
+    draws: str | None = "torch"
 
     def __init__(
         self,
@@ -215,7 +215,7 @@ class ModuleLayer(Layer):
         ids = (column.round() if column.is_floating_point() else column)[..., 0].long()
         if not (classes := self.classes()):
             return ids
-        bare.check_indices(ids.flatten(), classes[1], checked := ids.new_empty(ids.numel()))
+        bare.check_indices(ids.flatten(), *classes.values(), checked := ids.new_empty(ids.numel()))
         self._bad_ids = (checked < 0).any()
         return checked.clamp_(min=0).view(ids.shape)
 

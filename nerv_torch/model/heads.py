@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..layers import BlockSoftmaxLayer, ConcatLayer, DropoutLayer, Layer, LossLayer, MSELayer, SelectLayer, SoftmaxLayer
 from ..layers.trellis import SequenceLossLayer
-from ..network.flat import FlatGraph, Node, Value, flatten, remove_copies
+from ..network.flat import FlatGraph, Node, Value, flatten, prediction, remove_copies
 from ..recipe.schema import Table
 from .graph import build, without_softmax
 from .model import Model
@@ -76,9 +76,8 @@ def main_head(root: Layer) -> Head:
     graph = _flattened(root)
     if not (losses := graph.losses()):
         return Head(graph, graph.outputs[0], None)
-    return Head(
-        graph, losses[0].inputs[1 if _target_is_first(graph, losses[0]) else 0], cast(LossLayer, losses[0].layer)
-    )
+    value = losses[0].inputs[1] if _target_is_first(graph, losses[0]) else prediction(graph, losses[0])
+    return Head(graph, value, cast(LossLayer, losses[0].layer))
 
 
 def prediction_first(description: Table) -> Table:

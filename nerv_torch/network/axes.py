@@ -27,7 +27,8 @@ def assign_axes(graph: FlatGraph, time: Axis, max_tokens: int) -> None:
     """A node's inputs must share one axis, with three exceptions.
 
     A value with one row a sequence is repeated over the frames that it meets. A loss's targets are taken at the frames
-    that a strided layer has kept. A loss's tokens stay on their axis. The nodes of a cycle all have one axis.
+    that a strided layer has kept. A loss's tokens stay on their axis, as a layer's `own_axis_ports` do.
+    The nodes of a cycle all have one axis.
     """
     for value in graph.inputs:
         if value.declared != "tokens":
@@ -58,17 +59,22 @@ def assign_axes(graph: FlatGraph, time: Axis, max_tokens: int) -> None:
         axis = _joined(stage.nodes, time)
         for node in stage.nodes:
             node.axis = axis
+            others = [node.inputs[port - 1].axis for port in (node.layer.own_axis_ports if node.layer else ())]
             for value in node.outputs:
-                value.axis = node.layer.output_axis(axis) if node.layer else axis
+                value.axis = node.layer.output_axis(axis, *others) if node.layer else axis
         for node in stage.nodes:
-            tokens = _token_ports(node)
-            node.inputs = [value if port in tokens else on(axis, value) for port, value in enumerate(node.inputs, 1)]
+            apart = _ports_apart(node)
+            node.inputs = [value if port in apart else on(axis, value) for port, value in enumerate(node.inputs, 1)]
     for node in graph.nodes:
         if node.layer and node.layer.finds_sequences:
             node.axis.track()
+    for value in graph.outputs:
+        if value.axis.is_regrouped:
+            value.axis.track()  # its reader has no other way to find the sequences
 
 
-def _token_ports(node: Node) -> tuple[int, ...]:
+def _ports_apart(node: Node) -> tuple[int, ...]:
+    """The inputs that stay on their own axes."""
     ports = node.layer.token_ports if isinstance(node.layer, LossLayer) else ()
     for port in ports:
         if not isinstance((value := node.inputs[port - 1]).axis, TokenAxis):
@@ -76,7 +82,7 @@ def _token_ports(node: Node) -> tuple[int, ...]:
                 f"{node.name}[{port}] takes transcripts, but {value.name} is on the axis {value.axis.name}; "
                 'declare it as "tokens" in the graph\'s axes'
             )
-    return ports
+    return (*ports, *(node.layer.own_axis_ports if node.layer else ()))
 
 
 def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
@@ -85,7 +91,7 @@ def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
         (node.layer is not None and number in node.layer.targets, f"{node.name}[{number}]", value)
         for node in nodes
         for number, value in enumerate(node.inputs, 1)
-        if value.producer not in nodes and not value.axis.per_sequence and number not in _token_ports(node)
+        if value.producer not in nodes and not value.axis.per_sequence and number not in _ports_apart(node)
     ]
     if not ports:
         has_steps = any(node.shift or not node.inputs for node in nodes)

@@ -54,7 +54,7 @@ def _as_input(value: Value, matrix: Tensor) -> Tensor:
     """The tensor that a caller fills. Tokens have their own, since clearing the padding would lose their ends."""
     if isinstance(value.axis, TokenAxis):
         return value.axis.given
-    return shaped(matrix, value.axis)[..., 0] if value.ids else shaped(matrix, value.axis)
+    return shaped(matrix, value.axis)[..., 0] if value.ids and value.width == 1 else shaped(matrix, value.axis)
 
 
 class Batch:

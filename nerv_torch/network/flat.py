@@ -160,11 +160,22 @@ def remove_copies(graph: FlatGraph) -> None:
 def remove_losses(graph: FlatGraph) -> None:
     """Keeps only what is needed to output each loss's first input, then the outputs that depend on no loss."""
     scored = graph.downstream(node.outputs[0] for node in graph.losses())
-    graph.outputs = [v for v in [*(node.inputs[0] for node in graph.losses()), *graph.outputs] if v not in scored]
+    predictions = [prediction(graph, node) for node in graph.losses() if node.inputs[0] not in scored]
+    graph.outputs = [*predictions, *(value for value in graph.outputs if value not in scored)]
     needed = graph.upstream(graph.outputs)
     graph.nodes = [node for node in graph.nodes if node in needed]
     readers = graph.readers()
     graph.inputs = [value for value in graph.inputs if readers[value] or value in graph.outputs]
+
+
+def prediction(graph: FlatGraph, loss: Node) -> Value:
+    """The loss's first input, or what its `scorer` makes of that in a node of the same name."""
+    assert isinstance(loss.layer, LossLayer)
+    if (scorer := loss.layer.scorer()) is None:
+        return loss.inputs[0]
+    graph.nodes.append(node := Node(loss.name, scorer, loss.inputs[:1]))
+    node.outputs = [Value(f"{loss.name}[1]", scorer.dim_out[0], node)]
+    return node.outputs[0]
 
 
 def mark_ids(graph: FlatGraph) -> None:
@@ -180,8 +191,15 @@ def mark_ids(graph: FlatGraph) -> None:
         family = graph.downstream([input], shifts_only=True)
         for value in family:
             value.ids = not family.isdisjoint(read_as_ids)
+    given = [value for node in graph.nodes if node.layer and node.layer.gives_ids for value in node.outputs]
+    for value in graph.downstream(given, shifts_only=True):
+        value.ids = True
     for port, value, takes_ids in ports:
+        if value in given and not takes_ids:
+            raise ValueError(f"{port} takes real numbers, but {value.name} gives ids")
         if takes_ids and not value.ids:
-            raise ValueError(f"{port} takes ids, which must come from a network input, not from {value.name}")
+            raise ValueError(
+                f"{port} takes ids, which must come from a network input or a maxid, not from {value.name}"
+            )
         if value.ids and not takes_ids:
             raise ValueError(f"{port} takes real numbers, but another layer reads {value.name} as ids; use two inputs")

@@ -8,6 +8,7 @@ from functools import partial
 from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer
 from ..layers.affine_kernels import has_update_kernel, updates_last
 from ..layers.norm import NormChain
+from ..layers.row_sparse import RowSparseLayer
 from ..ops import bare
 from ..ops.activation import activation_code
 from ..optim.updaters import MomentumUpdater
@@ -174,6 +175,23 @@ class UpdatingEmbedding(LayerOperation):
         yield Step(self.name, "update", partial(wiring.updater.apply_rows, self.updates[0], *rows), aside=True)
 
 
+class UpdatingRows(LayerOperation):
+    """The same for a layer whose rows each select several rows of a table."""
+
+    layer: RowSparseLayer
+    note = UpdatingEmbedding.note
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from Operation.backward(self, t)
+        wiring = self.wiring
+        buffers = (self.at(t, each) for each in (wiring.totals, wiring.input_grads, wiring.inputs))
+        yield Step(self.name, "backward", partial(self.layer.pass_gradient, *buffers), t)
+
+    def after_backward(self) -> Iterator[Step]:
+        run = partial(self.layer.learn, self.wiring.totals, self.wiring.inputs, self.wiring.updater)
+        yield Step(self.name, "update", run, aside=True, independent=True)
+
+
 def choose(wiring: Wiring, one_pass_loss: bool) -> LayerOperation:
     """The operation for a layer's node."""
     node = wiring.node
@@ -187,6 +205,8 @@ def choose(wiring: Wiring, one_pass_loss: bool) -> LayerOperation:
         return Norm(wiring, node.chain)
     if layer_of(node, "embedding") and wiring.updater:
         return UpdatingEmbedding(wiring)
+    if layer_of(node, "row_sparse") and wiring.updater:
+        return UpdatingRows(wiring)
     one_pass = one_pass_loss and wiring.output_grads and wiring.unit_grad
     if layer_of(node, "softmax_ce") and one_pass and wiring.input_grads[1] is None:
         return OnePassLoss(wiring)

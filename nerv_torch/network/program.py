@@ -104,7 +104,7 @@ class Program:
     def _allocate(self, value: Value, readers: list[Node]) -> Tensor:
         context, rows = self.context, value.axis.rows
         if value.ids:
-            return torch.zeros(rows, 1, dtype=torch.int64, device=context.device)
+            return torch.zeros(rows, value.width, dtype=torch.int64, device=context.device)
         ports = [(node.layer, i) for node in readers for i, read in enumerate(node.inputs, 1) if read is value]
         if not value.producer and ports and all(layer and port in layer.float32_ports for layer, port in ports):
             return context.zeros(rows, value.width, context.master_dtype)

@@ -50,7 +50,7 @@ class Builder(Generic[T]):
     """
 
     base: type[Any]
-    types: Mapping[str, type[T]]
+    types: Mapping[str, Callable[..., T]]
 
     def __call__(self, table: Mapping[str, Any], key: str) -> T:
         """The object that `table` describes. `key` is the table's place in the recipe, for errors."""

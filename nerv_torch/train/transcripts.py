@@ -33,19 +33,19 @@ def transcript_check(graph: GraphLayer, inputs: Sequence[str]) -> Callable[[Slot
     assign_axes(flat, Axis(2, 1, torch.device("cpu")), 1)
     slots = dict(zip(flat.inputs, inputs, strict=True))
     losses = [
-        (slots[node.inputs[1]], node.layer.blank, node.axis.stride)
+        (slots[node.inputs[1]], node.layer.blank, node.axis)
         for node in flat.nodes
         if isinstance(node.layer, CTCLayer) and node.inputs[1] in slots
     ]
 
     def check(utterance: Slots) -> str | None:
         frames = frame_count(utterance)
-        for slot, blank, stride in losses:
-            tokens = utterance[slot]
+        for slot, blank, axis in losses:
+            tokens, stride = utterance[slot], axis.stride
             if blank in tokens:
                 return f"token {np.argmax(tokens == blank)} of {slot!r} is {blank}, which is the blank"
             needed, rows = len(tokens) + np.count_nonzero(tokens[1:] == tokens[:-1]), -(-frames // stride)
-            if needed > rows:
+            if needed > rows and not axis.is_regrouped:
                 has = f"{frames} frames" + f", which give {rows} at a stride of {stride}" * (stride > 1)
                 return f"its transcript is too long: {len(tokens)} tokens need {needed} steps, but it has {has}"
         return None
