@@ -47,8 +47,9 @@ def _dims(slots: Slots) -> dict[str, int]:
 
 def _fault(slot: str, values: Array, classes: int | None, unit: str) -> str | None:
     if values.dtype.kind != "f":
-        if values.min(initial=0) < 0 or (classes is not None and values.max(initial=0) >= classes):
-            at = tuple(np.argwhere((values < 0) | (values >= (classes or np.inf)))[0])
+        least = -1 if values.ndim == 2 else 0  # sets of ids are filled up with -1
+        if values.min(initial=0) < least or (classes is not None and values.max(initial=0) >= classes):
+            at = tuple(np.argwhere((values < least) | (values >= (classes or np.inf)))[0])
             bounds = "negative" if classes is None else f"outside 0 to {classes - 1}"
             return f"label {values[at]} at {unit} {at[0]} of {slot!r} is {bounds}"
     elif not (finite := np.isfinite(values)).all():
@@ -115,7 +116,7 @@ def survey(
             if slots[slot].dtype.kind == "f":
                 total += weight * slots[slot].sum(0, np.float64)
             else:
-                np.add.at(total, slots[slot].ravel().astype(np.intp), weight)
+                np.add.at(total, slots[slot][slots[slot] >= 0].astype(np.intp), weight)
         dims.update(_dims(slots))
         lengths[index] = frame_count(slots), reader.token_count(slots)
 

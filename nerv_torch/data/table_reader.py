@@ -36,6 +36,8 @@ class TableReader(Reader):
     `cmvn` is a table of the first slot's statistics, by speaker or by utterance, or a file of global statistics with
     no key; without it they are computed.
     A posterior becomes class ids, or soft labels if `classes` gives its slot a width.
+    If `sparse` gives its slot the most ids that a frame may have, it stays sparse: the slot holds the ids, filled up
+    with -1, and the slot `<slot>_values` holds their weights.
     `per_utterance` has further slots, whose tables hold one vector or class id for each utterance, or else for its
     speaker, as Kaldi's i-vectors do.
     """
@@ -49,6 +51,7 @@ class TableReader(Reader):
         utt2spk: PathLike | None = None,
         cmvn: PathLike | None = None,
         classes: Mapping[str, int] | None = None,
+        sparse: Mapping[str, int] | None = None,
         states: PathLike | None = None,
         frame_period: int = 100_000,
         commands: Commands = "specifier",
@@ -64,7 +67,11 @@ class TableReader(Reader):
         }
         self._first_slot = next(iter(slots))
         self._first = self._tables[self._first_slot]
-        self.classes = dict(classes or {})
+        self.classes, self.sparse = dict(classes or {}), dict(sparse or {})
+        if unknown := [slot for slot in self.sparse if slot not in slots]:
+            raise ValueError(f"the sparse slot {unknown[0]!r} is not one of {list(slots)}")
+        self.sets: list[str] = []  # the sparse slots whose values nothing reads, and which must therefore be 1
+        self._values_of = {f"{slot}_values": slot for slot in self.sparse}
         self._statistics = None
         if cmvn is not None:
             self._statistics = Table(cmvn, base=base, commands=commands, dtype=np.float64, keyless=True)
@@ -110,7 +117,7 @@ class TableReader(Reader):
         )
 
     def features(self, index: int, slot: str) -> Array:
-        key, table = self.keys[index], self._tables[slot]
+        key, table = self.keys[index], self._tables[self._values_of.get(slot, slot)]
         name, hint = self._match(key, table), ""
         if name is None and slot in self.per_utterance:
             name = self.speaker(index) if self.speaker(index) in table else None
@@ -121,6 +128,15 @@ class TableReader(Reader):
         return one_row(key, slot, values) if slot in self.per_utterance else values
 
     def _as_array(self, key: str, slot: str, value: Value) -> Array:
+        if (source := self._values_of.get(slot, slot)) in self.sparse:
+            if not isinstance(value, Posterior):
+                raise UtteranceError(key, f"{source!r} is sparse, so it must hold a posterior, as in [ 3 0.5 17 1 ]")
+            if source in self.sets and (value.weights != 1).any():
+                raise UtteranceError(key, f"{source!r} has values other than 1, but no layer reads {source}_values")
+            try:
+                return value.padded(self.sparse[source])[source != slot]
+            except ValueError as error:
+                raise UtteranceError(key, f"in the sparse slot {source!r}, {error}") from None
         if not isinstance(value, Posterior):
             return value
         if slot in self.classes:
@@ -135,7 +151,7 @@ class TableReader(Reader):
     def load(self, index: int) -> Slots:
         if self.speakers is not None and self.keys[index] not in self.speakers:
             raise UtteranceError(self.keys[index], "it is missing from utt2spk")
-        return {slot: self.features(index, slot) for slot in self._tables}
+        return {slot: self.features(index, slot) for slot in (*self._tables, *self._values_of)}
 
     def cmvn(self, index: int, slot: str) -> Array:
         if self._statistics is None or slot != self._first_slot:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..io.posterior import Posterior
 from ..io.source import Array
 
 
@@ -33,6 +35,18 @@ def checked_samples(samples: Any) -> Array:
     return values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values / np.float32(32768)
 
 
+def sparse_inputs(features: Posterior, others: Sequence[Any], ports: Sequence[Tensor]) -> tuple[Array, Sequence[Any]]:
+    """The ids for the first of the `ports`, and `others` after the values, if those are the one input that is left."""
+    if ports[0].is_floating_point():
+        raise ValueError("the network takes a matrix of frames x width, not a posterior")
+    ids, values = features.padded(ports[0].shape[1])
+    if len(ports) == 2 + len(others):
+        return ids, [values, *others]
+    if (features.weights != 1).any():
+        raise ValueError("the network takes sets of ids, but the input has values other than 1")
+    return ids, others
+
+
 def as_row(values: Any, port: Tensor) -> Tensor:
     """An utterance's one vector or id, as the row for an input on the sequence axis."""
     values = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
@@ -43,7 +57,7 @@ def as_row(values: Any, port: Tensor) -> Tensor:
 
 def as_input(values: Array, port: Tensor) -> Tensor:
     """As rows for one of a network's inputs."""
-    width = port.shape[-1] if port.is_floating_point() else 1
+    width = port.shape[-1]
     if len(values) and values.size != len(values) * width:
         raise ValueError(f"the network takes a width of {width}, but the input gives {values.size // len(values)}")
     if not port.is_floating_point() and values.size and values.dtype.kind == "f":

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..data import UtteranceError
 from ..devices import pick_device
+from ..io.posterior import Posterior
 from ..io.source import Array
 from ..layers.features import audio_rows
 from ..model import graph as graphs
@@ -21,7 +22,7 @@ from ..model.heads import Output, Readout
 from ..model.model import Model
 from ..network import Network
 from ..network.stream import needs_advance, run_chunks
-from .inputs import as_input, as_row, checked_frames, checked_samples
+from .inputs import as_input, as_row, checked_frames, checked_samples, sparse_inputs
 from .packing import pack, round_up, run_packed
 from .streaming import Streamer
 from .threads import Turns, adapt_to_fork
@@ -73,7 +74,7 @@ class Predictor:
     def __call__(self, features: Any, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Array:
         """`features` are as stored, before the model's transforms; `cmvn` holds the speaker's statistics.
 
-        A recogniser takes a vector of samples at its own rate, from -1 to 1.
+        A recogniser takes a vector of samples at its own rate, from -1 to 1. A sparse input may be a `Posterior`.
         `others` are the graph's further inputs, if it has any besides the labels. An i-vector is `[width]`.
         """
         return self._run([self._prepare(features, cmvn, others)])[0]
@@ -132,6 +133,8 @@ class Predictor:
         """The network's inputs for one utterance, with the last frame repeated to cover the target delay."""
         adapt_to_fork()
         ports = self._ports
+        if isinstance(features, Posterior):
+            features, others = sparse_inputs(features, others, ports)
         if 1 + len(others) != len(ports):
             raise ValueError(f"the model takes {len(ports)} input(s), not {1 + len(others)}")
         inputs = [as_input(self._transform(features, cmvn), ports[0])]

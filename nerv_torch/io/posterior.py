@@ -51,6 +51,18 @@ class Posterior:
         """Whether every frame is one class with weight 1, so that `ids` says it all."""
         return bool((np.diff(self.offsets) == 1).all() and (self.weights == 1).all())
 
+    def padded(self, width: int) -> tuple[Array, Array]:
+        """The ids and the weights as `frames x width` matrices, filled up with -1 and with 0."""
+        counts = np.diff(self.offsets)
+        if counts.max(initial=0) > width:
+            raise ValueError(f"frame {counts.argmax()} has {counts.max()} ids, and there is room for {width}")
+        if self.ids.min(initial=0) < 0:
+            raise ValueError(f"the id {self.ids.min()} is negative")
+        used = np.arange(width) < counts[:, None]
+        ids, weights = np.full(used.shape, -1, np.int32), np.zeros(used.shape, np.float32)
+        ids[used], weights[used] = self.ids, self.weights
+        return ids, weights
+
     def dense(self, classes: int) -> Array:
         """A `frames x classes` matrix. The weights of a repeated class add up."""
         if (outside := self.ids[(self.ids < 0) | (self.ids >= classes)]).size:

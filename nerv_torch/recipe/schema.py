@@ -38,6 +38,7 @@ class Corpus(Section, kw_only=True):
     labels: str | None = None
     slots: dict[str, str] = {}
     per_utterance: dict[str, str] = {}
+    sparse: dict[str, Count] = {}
     utt2spk: str | None = None
     cmvn: str | None = None
     states: str | None = None
@@ -106,6 +107,7 @@ class Training(Section, kw_only=True):
     clip_norm: Positive | None = None
     accumulate: Count | None = None
     average: Annotated[float, Meta(ge=0, le=1)] | None = None
+    l1: NonNegative | None = None
     rates: dict[str, NonNegative] = {}
     batch_size: Count | None = None
     batch_frames: Count | None = None

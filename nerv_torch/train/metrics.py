@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ..layers import CTCLayer, LossLayer
+from ..layers.gserver import LambdaLayer
 from ..model.model import Model
 from ..recipe.builder import Builder, RecipeError
 from ..recipe.schema import Recipe
-from .evaluators import EVALUATOR_TYPES, ChunkF1, Evaluator
+from .evaluators import EVALUATOR_TYPES, NDCG, ChunkF1, Evaluator
 from .evaluators.sequences import ErrorRate, marks_chunks
 from .rules import as_table
 
@@ -14,10 +15,12 @@ EVALUATORS = Builder(Evaluator, EVALUATOR_TYPES)
 
 
 def make_evaluators(recipe: Recipe, model: Model | None = None, loss: LossLayer | None = None) -> list[Evaluator]:
-    """The recipe's, after CTC's error rate or a tagger's chunk F1. `loss` is the model's first."""
+    """The recipe's, after CTC's error rate, LambdaRank's NDCG or a tagger's chunk F1. `loss` is the model's first."""
     evaluators: list[Evaluator] = []
     if isinstance(loss, CTCLayer):
         evaluators.append(ErrorRate(loss.blank, model.tokens.decode if model and model.tokens else None))
+    elif isinstance(loss, LambdaLayer):
+        evaluators.append(NDCG(loss.k))
     elif model and model.tags and marks_chunks(model.tags) and recipe.train.chunk_size != 1:
         evaluators.append(ChunkF1(names=model.tags))
     for index, entry in enumerate(recipe.train.evaluators):

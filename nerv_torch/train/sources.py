@@ -86,6 +86,7 @@ class Sources:
             TableReader(
                 corpus.tables,
                 per_utterance=corpus.per_utterance,
+                sparse=corpus.sparse,
                 base=self._base,
                 utt2spk=corpus.utt2spk,
                 cmvn=corpus.cmvn,

@@ -116,6 +116,7 @@ def prepare(
     classes = {slot: layer.classes()[port] for slot, layer, port in labelled}
     for table in sources.tables:
         table.classes |= {slot: classes[slot] for slot, layer, port in labelled if port not in layer.id_ports}
+        table.sets = [slot for slot in table.sparse if f"{slot}_values" not in inputs]
 
     content = {"the vocabulary": hashlib.sha1(ascii(model.vocabulary).encode()).hexdigest()}
     content |= {"the tags": hashlib.sha1(ascii(model.tags).encode()).hexdigest()} if model.tags else {}
@@ -235,7 +236,7 @@ def _check_widths(found: Survey, graph: GraphLayer, inputs: Sequence[str], trans
             raise RecipeError(f"model.inputs: the data has the slots {list(found.dims)}, and no {slot!r}")
         width = found.dims[slot] and (transforms if slot == inputs[0] else Pipeline()).output_dim(found.dims[slot])
         for layer, number in graphs.consumers(graph, port):
-            if width != (0 if number in layer.id_ports else wanted):
-                takes = "ids" if number in layer.id_ports else f"rows of width {wanted}"
+            if width != wanted and not (number in layer.id_ports and (width, wanted) == (0, 1)):
+                takes = "ids" if number in layer.id_ports and wanted == 1 else f"rows of width {wanted}"
                 holds = f"rows of width {width}" if width else "ids"
                 raise DataError(f"{layer} takes {takes} at its input {number}, but {slot!r} gives {holds}")
