@@ -36,6 +36,8 @@ BY_ROW = {
     **{name: [layer("sigmoid"), layer("activation", activation=name)] for name in ACTIVATIONS},
     **{name: [layer(name)] for name in ["gelu", "silu", "softmax", "identity", "dropout", "layer_norm", "length_norm"]},
     **{name: [layer(name)] for name in ["bias", "window", "parametric_relu", "torch.nn.Mish"]},
+    "trans_fc": [layer("clip_gradient", threshold=1.0), layer("trans_fc", dim_out=5)],
+    "formulas": [layer("prelu"), layer("maxid"), layer("embedding", vocab_size=WIDTH, dim_out=3)],
     "projection": [layer("projection", dim_out=5), layer("lstm_gate", dim_out=3)],
     "select": [layer("select", columns=[3, 3, 0]), layer("block_softmax", blocks=[1, 2])],
     "batch_norm": [layer("batch_norm", channels=3), layer("maxout", groups=2, channels=4)],
@@ -53,6 +55,7 @@ STREAMING = {
         layer("stack", length=1, start=2),
     ],
     "residual": [layer("stack", length=2), {"repeat": 2, **layer("residual", layers=[layer("tdnn", dim_out=24)])}],
+    "row_conv": [layer("gru", dim_out=3), layer("row_conv", length=3)],
     "padding table": [layer("context_projection", start=-2, length=5, trainable_padding=True)],
     "padding ahead": [layer("context_projection", start=1, length=2, trainable_padding=True)],
     "lstm": [layer("tdnn", dim_out=5, stride=2), layer("lstm", dim_out=6, num_layers=2, dropout=0.1)],
@@ -207,6 +210,8 @@ def test_a_layer_with_no_onnx_form_is_named(monkeypatch):
     monkeypatch.setitem(L.LAYER_TYPES, "own", Own)
     with pytest.raises(ValueError, match="Own 'own0' cannot be written as ONNX"):
         to_onnx(make([layer("own")]))
+    with pytest.raises(ValueError, match="SeqReshapeLayer 'seqreshape0' cannot be written as ONNX"):
+        to_onnx(make([layer("seqreshape", dim_out=6), layer("global_pool")]))
     backwards = wired(
         [layer("affine", id="mix", dim_in=[WIDTH, 5], dim_out=5)],
         *(["<input>[1]", "mix[1]"], ["mix[1]", "mix[2]", -1], ["mix[1]", "top[1]"]),

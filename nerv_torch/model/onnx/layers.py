@@ -46,6 +46,10 @@ def across_rows(g: Builder, layer: L.Layer, weights: Weights, x: Signal) -> Sign
         case L.StackLayer():
             offsets = [layer.start + tap * layer.dilation for tap in range(layer.length)]
             return g.window(x, offsets, layer.stride, weights.get("padding", "zeros"))
+        case L.RowConvLayer():
+            window = g.window(x, range(layer.length))
+            taps = g.Reshape(window, [0, 0, layer.length, x.width])
+            y, clock = g.ReduceSum(g.Mul(taps, weights["filter"]), [2], keepdims=0), window.clock
         case L.FbankLayer():
             return fbank(g, layer, x)
         case L.CmvnLayer():
@@ -76,6 +80,9 @@ def by_row(g: Builder, layer: L.Layer, weights: Weights, inputs: Sequence[str]) 
                 for port, (x, factor) in enumerate(zip(inputs, factors, strict=True), 1)
             ]
             return activation(g, layer.activation, functools.reduce(g.Add, terms + [rows.get("bp")] * layer.biased))
+        case L.TransposedAffineLayer():
+            y = g.MatMul(x, weights["ltp"].T)
+            return g.Add(y, rows["bp"]) if layer.biased else y
         case L.ActivationLayer():
             return activation(g, layer.activation, x)
         case L.SoftmaxLayer():
@@ -84,7 +91,7 @@ def by_row(g: Builder, layer: L.Layer, weights: Weights, inputs: Sequence[str]) 
             ends = np.cumsum(layer.blocks)
             blocks = (g.Slice(x, [end - size], [end], [2]) for end, size in zip(ends, layer.blocks, strict=True))
             return g.Concat(*map(g.Softmax, blocks), axis=2)
-        case L.DropoutLayer() | L.SpecAugmentLayer():
+        case L.DropoutLayer() | L.SpecAugmentLayer() | L.ClipGradientLayer() | L.PrintLayer():
             return x
         case L.CombinerLayer():
             terms = [x if by == 1 else g.Mul(x, float(by)) for x, by in zip(inputs, layer.lambdas, strict=True)]

@@ -31,7 +31,7 @@ class _Unpadded(torch.nn.Module):
         else:
             result = self.caller(inputs, mask, mask.sum(1))
         results = result if isinstance(result, list | tuple) else [result]
-        return [y.reshape(batch, 1 if self.reads == "pool" else rows, y.shape[-1]) for y in results]
+        return [y.float().reshape(batch, 1 if self.reads == "pool" else rows, y.shape[-1]) for y in results]
 
 
 def module(g: Builder, layer: ModuleLayer, params: ParamRepo, inputs: Sequence[str]) -> list[str]:
