@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import mmap
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,12 +18,14 @@ from ..io.source import Array
 from ..ops import bare
 from .audio_reader import AUDIO, TOKENS, recordings_of
 from .buffer import ArrayName, Plan
+from .feed import ahead_of
 from .pipeline import Pipeline
 from .reader import DataError, Reader, Slots, UtteranceError
 from .seq_buffer import SeqBuffer
 
 _TAPS = 32  # of a resampling filter, as in csrc/features/resample.cpp
-_LIVE_POOLS = 3  # one is in use, the next is ready, and a third is being decoded
+_AHEAD = 2  # pools whose decoding has begun, after the one that is awaited
+_CPU_POOL = 8192  # frames. Only a GPU gains from large pools, which are one transfer each
 
 
 def _filters(taken: Array, hop: int) -> Array:
@@ -81,7 +83,9 @@ class AudioBuffer(SeqBuffer):
         if (most := reader.token_lengths.max()) > self.max_tokens:
             key = reader.keys[int(reader.token_lengths.argmax())]
             raise UtteranceError(key, f"expected up to {self.max_tokens} tokens, not {most}")
-        self._hop = self._readers[0].hop
+        self._hop, self._workers = self._readers[0].hop, max(1, *(origin.workers for origin in self._readers))
+        if self.device.type == "cpu":
+            self.buffer_size = min(self.buffer_size, _CPU_POOL)
         # From here on, number `v * len(reader) + i` is utterance i at speed v. Speed 0 is the recording's own.
         self._taken = np.rint(np.array([1, *speeds]) * self._hop).astype(np.int64)
         lengths = -(-reader.lengths * self._hop // self._taken[:, None])
@@ -117,35 +121,28 @@ class AudioBuffer(SeqBuffer):
                 change = f"it had {before} frames when it was first read, and now has {now}"
                 raise UtteranceError(self.reader.keys[utterance], decoded.error or change)
 
+    def _begin(self, plan: Plan, threads: ThreadPoolExecutor, recent: deque[_SharedSamples]) -> _DecodingPlan:
+        """Starts the decoding of a pool. Fresh pages are slow, so it reuses those of a pool that is done with."""
+        utterances = plan.utterances[:-1] % len(self.reader)  # the last piece is padding
+        rooms = self.reader.lengths[utterances] * self._hop + self._taken.max() + 2 * _TAPS
+        origins = np.append(0, rooms).cumsum() + _TAPS
+        memory = recent[0] if len(recent) == recent.maxlen else None
+        if memory is None or len(memory.samples) < origins[-1]:
+            memory = _SharedSamples(origins[-1] * 5 // 4)
+        recent.append(memory)
+        jobs, owners = [], self._owners[utterances]
+        for owner in np.unique(owners):
+            pieces = np.flatnonzero(owners == owner)
+            for part in np.array_split(pieces, min(self._workers, len(pieces))):
+                jobs.append(threads.submit(self._decode, utterances[part], origins[part], rooms[part], memory))
+        return _DecodingPlan(**vars(plan), samples=memory.samples[: origins[-1]], origins=origins, jobs=jobs)
+
     def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
-        """Each plan is given out once the decoding of the one after it has begun."""
-        workers = max(1, *(reader.workers for reader in self._readers))
-        threads = ThreadPoolExecutor(workers, "nerv-torch-decoder")
-        memory: dict[int, _SharedSamples] = {}  # used in turn, since fresh pages are slow
-        gap, waiting = int(self._taken.max()) + 2 * _TAPS, None
+        threads = ThreadPoolExecutor(self._workers, "nerv-torch-decoder")
+        memory = deque[_SharedSamples](maxlen=_AHEAD + 2)  # `feed` holds the pool in use and the next
         try:
-            for turn, plan in zip(itertools.cycle(range(_LIVE_POOLS)), super()._plans(epoch, start)):
-                utterances = plan.utterances[:-1] % len(self.reader)  # the last piece is padding
-                rooms = self.reader.lengths[utterances] * self._hop + gap
-                origins = np.append(0, rooms).cumsum() + _TAPS
-                if turn not in memory or len(memory[turn].samples) < origins[-1]:
-                    memory[turn] = _SharedSamples(origins[-1] * 5 // 4)
-                owners = self._owners[utterances]
-                shares = (
-                    part for owner in set(owners) for part in np.array_split(np.flatnonzero(owners == owner), workers)
-                )
-                jobs = [
-                    threads.submit(self._decode, utterances[own], origins[own], rooms[own], memory[turn])
-                    for own in shares
-                    if len(own)
-                ]
-                if waiting:
-                    yield waiting
-                waiting = _DecodingPlan(
-                    **vars(plan), samples=memory[turn].samples[: origins[-1]], origins=origins, jobs=jobs
-                )
-            if waiting:
-                yield waiting
+            begun = (self._begin(plan, threads, memory) for plan in super()._plans(epoch, start))
+            yield from ahead_of(begun, _AHEAD)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 

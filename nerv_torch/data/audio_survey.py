@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ import numpy as np
 from ..io.audio_workers import Decoded
 from ..io.source import Array
 from .audio_reader import AUDIO, TOKENS, AudioReader, recordings_of
+from .feed import ahead_of
 from .reader import Reader, Slots, UtteranceError
 from .survey import Survey, usable_part
 
@@ -29,10 +29,8 @@ def _decoded(readers: list[AudioReader], owners: Array, indices: Array) -> Itera
             threads.submit(readers[owners[first]].decode, indices[first:last, None].tolist())
             for first, last in itertools.pairwise(edges)
         )
-        ahead = deque(itertools.islice(jobs, 4 * count))
-        while ahead:
-            yield from ahead.popleft().result()
-            ahead.extend(itertools.islice(jobs, 1))
+        for job in ahead_of(jobs, 4 * count):
+            yield from job.result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Generator, Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -22,6 +23,15 @@ Key = TypeVar("Key", bound=Hashable)
 Note = TypeVar("Note")
 
 _ALIGNMENT = 256
+
+
+def ahead_of(items: Iterator[Note], count: int) -> Iterator[Note]:
+    """The items, each once `count` later ones have been made. Making one may start its work in the background."""
+    made = deque(itertools.islice(items, count))
+    for item in items:
+        made.append(item)
+        yield made.popleft()
+    yield from made
 
 
 @functools.cache

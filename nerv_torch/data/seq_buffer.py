@@ -103,6 +103,8 @@ class SeqBuffer(Buffer):
             raise ValueError("chunk_size is needed, unless utterances are kept whole")
         self.chunk_size = longest if chunk_size is None else chunk_size
         self.target_delay, self.whole, self.fill = target_delay, whole, fill
+        self._batches: dict[int, int] = {}  # by epoch. A trainer asks often, and dealing a large corpus takes a while
+        self._latest_schedule: tuple[int, tuple[Array, Array, Array, Array]] | None = None
         check_positive(chunk_size=self.chunk_size)
         most = most_sequences(reader, self.chunk_size, target_delay, whole)
         self.max_sequences = most if max_sequences is None else max_sequences
@@ -115,6 +117,11 @@ class SeqBuffer(Buffer):
 
     def _schedule(self, epoch: int) -> tuple[Array, Array, Array, Array]:
         """Each of the epoch's utterances, its stream among all ranks', its first step and its end."""
+        if (latest := self._latest_schedule) is None or latest[0] != epoch:
+            self._latest_schedule = latest = epoch, self._deal(epoch)
+        return latest[1]
+
+    def _deal(self, epoch: int) -> tuple[Array, Array, Array, Array]:
         order = self._order(epoch)
         steps, count = self._lengths[order] + self.target_delay, self.batch_size * self.world_size
         if self.whole:
@@ -127,7 +134,9 @@ class SeqBuffer(Buffer):
         return -(-int(ends.max(initial=0)) // self.chunk_size)
 
     def batches(self, epoch: int = 0) -> int:
-        return self._chunks(self._schedule(epoch)[3])
+        if epoch not in self._batches:
+            self._batches[epoch] = self._chunks(self._schedule(epoch)[3])
+        return self._batches[epoch]
 
     def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
         order, streams, begins, ends = self._schedule(epoch)
