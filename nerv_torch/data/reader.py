@@ -194,7 +194,8 @@ class Reader(abc.ABC):
         members = self._members if by_speaker else {str(index): [index] for index in range(len(self))}
         speakers = sorted(members)
         if len(speakers) < 2:
-            raise DataError(f"holding speakers out needs two or more, not {len(speakers)}; give validation data")
+            kind = "speakers" if by_speaker else "utterances"
+            raise DataError(f"holding {kind} out needs two or more, not {len(speakers)}; give validation data")
         count = min(max(1, round(fraction * len(speakers))), len(speakers) - 1)
         held = np.zeros(len(self), bool)
         for choice in np.random.default_rng(seed).permutation(len(speakers))[:count]:

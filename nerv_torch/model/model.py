@@ -23,6 +23,7 @@ from .graph import build, leaves
 
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
 _PARAM_CLASSES = {cls.type: cls for cls in (MatrixParam, LinearTransParam, BiasParam)}
+_TEXT_SETTINGS = {"tags": list[str], "word_column": int, "sample_rate": SampleRate, "utterance_seconds": Positive}
 
 
 @dataclass
@@ -51,6 +52,16 @@ class Model:
             layer.param_ids = ids[path]
         return root
 
+    def text_settings(self) -> Table:
+        """What a tagger or a recogniser has besides, as data that JSON can hold. Other models have none."""
+        settings = {name: getattr(self, name) for name in _TEXT_SETTINGS if getattr(self, name) is not None}
+        return settings | ({"tokens": self.tokens.state()} if self.tokens else {})
+
+    def load_text_settings(self, settings: Table) -> None:
+        for name, kind in _TEXT_SETTINGS.items():
+            setattr(self, name, msgspec.convert(settings[name], kind) if name in settings else None)
+        self.tokens = Tokens.from_state(settings["tokens"]) if "tokens" in settings else None
+
     def save(self, path: PathLike) -> None:
         if Path(path).is_file() and Path(path).name == CHECKPOINT_FILE:
             raise FileExistsError(f"{path} is a run's checkpoint; choose another name for the model")
@@ -64,11 +75,8 @@ class Model:
             "transforms": transforms,
             "target_delay": self.target_delay,
             "vocabulary": self.vocabulary,
+            **self.text_settings(),
         }
-        header |= {"tags": self.tags, "word_column": self.word_column} if self.tags else {}
-        if self.tokens:
-            header |= {"tokens": self.tokens.state(), "sample_rate": self.sample_rate}
-            header |= {"utterance_seconds": self.utterance_seconds}
         tensors = storage.prefixed("params", {id: param.trans for id, param in self.params.items()})
         tensors |= storage.prefixed("transforms", {name: torch.tensor(array) for name, array in arrays.items()})
         if self.class_counts is not None:
@@ -96,12 +104,8 @@ class Model:
                 tensors["class_counts"].numpy() if "class_counts" in tensors else None,
                 msgspec.convert(header["target_delay"], Delay),
                 header["vocabulary"],
-                msgspec.convert(header.get("tags"), list[str] | None),
-                msgspec.convert(header.get("word_column"), int | None),
-                Tokens.from_state(header["tokens"]) if "tokens" in header else None,
-                msgspec.convert(header.get("sample_rate"), SampleRate | None),
-                msgspec.convert(header.get("utterance_seconds"), Positive | None),
             )
+            model.load_text_settings(header)
             model.build()
         except UnknownType as error:
             raise FormatError(f"{path}: {error}") from None

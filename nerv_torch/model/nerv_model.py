@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tomli_w
 
@@ -42,6 +43,8 @@ def write(model: Model, path: PathLike) -> Path:
         arrays["class_counts"] = model.class_counts
     if model.vocabulary is not None:
         arrays["vocabulary"] = np.frombuffer("\n".join(model.vocabulary).encode(), np.uint8)
+    if settings := model.text_settings():
+        arrays["text_settings"] = np.frombuffer(msgspec.json.encode(settings), np.uint8)
     extras = (MatrixParam(_PREFIX + name, np.array(values, np.float64)) for name, values in arrays.items())
     params = ParamRepo([*model.params.values(), *extras])
     params.foreign = model.params.foreign
@@ -103,7 +106,7 @@ def to_model(chunks: ParamRepo, recipe: Recipe, partial: bool = False) -> Model:
         )
     counts, text = extras.get("class_counts"), extras.get("vocabulary")
     words = None if text is None else text.astype(np.uint8).tobytes().decode().split("\n")
-    return Model(
+    model = Model(
         {} if partial else _wire(recipe, params, {"vocabulary": len(words)} if words else {}),
         params,
         transforms,
@@ -111,3 +114,6 @@ def to_model(chunks: ParamRepo, recipe: Recipe, partial: bool = False) -> Model:
         recipe.model.target_delay or 0,
         words,
     )
+    if "text_settings" in extras:
+        model.load_text_settings(msgspec.json.decode(extras["text_settings"].astype(np.uint8).tobytes(), type=Table))
+    return model

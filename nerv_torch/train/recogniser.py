@@ -6,8 +6,10 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from ..io.audio import audio_blocks
 from ..io.corpus import Utterance, find_splits, read_corpus
@@ -15,7 +17,7 @@ from ..io.streams import PathLike
 from ..recipe.schema import Recipe, Table, overridden
 from .recordings import spread
 
-_SAMPLED = 100  # recordings, from which the corpus's length is estimated
+_SAMPLED_SECONDS = 3600
 _EPOCHS = 30  # at most. A small corpus is used several times in each, since an epoch ends with a checkpoint
 _FEWEST_STEPS = 1500
 
@@ -24,37 +26,40 @@ class Size(NamedTuple):
     """What the recipe depends on."""
 
     hours: float
-    longest: float  # the seconds of a long utterance
-    characters_a_second: float  # in a fast one
+    longest: float  # the seconds that nine utterances in ten do not pass
+    is_fast: bool  # whether it has too many characters a second for a stride of 3
+
+
+def _timed(utterances: Sequence[Utterance]) -> Iterator[tuple[float, int]]:
+    """The seconds of each, and the steps that CTC needs for its characters. The first pass names the unreadable."""
+    for utterance in utterances:
+        with contextlib.suppress(ValueError, OSError):
+            blocks, text = audio_blocks(utterance.audio, 8000, utterance.start, utterance.end), utterance.text or ""
+            if samples := sum(map(len, blocks)):
+                yield samples / 8000, len(text) + sum(a == b for a, b in itertools.pairwise(text))
 
 
 def measure(utterances: Sequence[Utterance]) -> Size:
-    """An estimate, from some of the recordings. Those that cannot be read are left for the first pass to name."""
-    seconds, rates = [], []
-    for utterance in spread(utterances, _SAMPLED):
-        with contextlib.suppress(ValueError, OSError):
-            blocks = audio_blocks(utterance.audio, 8000, utterance.start, utterance.end)
-            if length := sum(map(len, blocks)) / 8000:
-                text = utterance.text or ""
-                seconds.append(length)
-                rates.append((len(text) + sum(a == b for a, b in itertools.pairwise(text))) / length)
-    seconds, rates = sorted(seconds or [1.0]), sorted(rates or [0.0])
-    hours = len(utterances) * sum(seconds) / len(seconds) / 3600
-    return Size(hours, seconds[len(seconds) * 9 // 10], rates[len(rates) * 9 // 10])
+    """From about `_SAMPLED_SECONDS` of audio, taken from all over the corpus."""
+    first = [seconds for seconds, _ in _timed(spread(utterances, 20))] or [1.0]
+    count = max(20, int(_SAMPLED_SECONDS / np.mean(first)))
+    seconds, steps = np.array([*_timed(spread(utterances, count))] or [(1.0, 0)]).T
+    # A stride of 3 gives 33 steps a second. Nothing must pass that but what no stride can hold, and most need blanks.
+    rates = steps / seconds
+    is_fast = np.quantile(rates, 0.9) > 21 or ((rates > 32) & (rates <= 50)).any()
+    return Size(float(len(utterances) * seconds.mean() / 3600), float(np.quantile(seconds, 0.9)), bool(is_fast))
 
 
 def _layers(size: Size, streaming: bool) -> list[Table]:
     tier = sum(size.hours >= hours for hours in (4, 30))
     width, cells, depth, dropout = [(256, 128, 2, 0.2), (384, 256, 3, 0.15), (512, 384, 4, 0.1)][tier]
-    # CTC needs a step for each character. A stride of 3 gives 33 a second, which leaves too few blanks in fast speech.
-    stride = 3 if size.characters_a_second < 21 else 2
     after: list[Table] = [{"type": "relu"}, {"type": "layer_norm"}, {"type": "dropout", "rate": dropout}]
     lstm = {"type": "lstm", "dim_out": cells * (1 + streaming), "bidirectional": not streaming, "peepholes": False}
     return [
         {"type": "fbank", "dim_out": 40 if tier == 0 else 80},
         {"type": "cmvn", "causal": streaming},
         {"type": "spec_augment"},
-        {"type": "tdnn", "dim_out": width, "kernel": 5, "stride": stride},
+        {"type": "tdnn", "dim_out": width, "kernel": 5, "stride": 2 if size.is_fast else 3},
         *after[:2],
         {"repeat": 3, "type": "residual", "layers": [{"type": "tdnn", "dim_out": width, "kernel": 3}, *after]},
         lstm | {"num_layers": depth, "dropout": dropout},
@@ -83,11 +88,8 @@ def sized_recipe(size: Size, *, streaming: bool = False, tuning: bool = False) -
         },
         "model": {} if tuning else {"layers": _layers(size, streaming)},
         "train": {
-            "optimizer": {
-                "type": "AdamW",
-                "lr": (0.003 if size.hours < 4 else 0.0015) / (1 + tuning),
-                "weight_decay": 0.1,
-            },
+            "optimizer": {"type": "AdamW", "weight_decay": 0.1},
+            "lrate": (0.003 if size.hours < 4 else 0.0015) / (2 if tuning else 1),
             "clip_norm": 1.0,
             "chunk_size": "whole",
             "batch_frames": int(round(batch, -2)),

@@ -14,18 +14,19 @@ from ..io.streams import PathLike, resolve
 from ..model.model import Model
 from ..model.tuning import replace_classes
 from ..recipe.builder import RecipeError, keyed
-from ..recipe.schema import Corpus, Data, listed
+from ..recipe.schema import Corpus, Recipe, listed
 from .recordings import choose_sample_rate, choose_tokens
 
 
 class Sources:
-    """The corpora of `data`, whose relative paths start at `base`. They give `model` the names that it lacks.
+    """A recipe's corpora, whose relative paths start at `base`. They give `model` the names that it lacks.
 
     The first text gives the vocabulary. A tagger's comes from its training files, and its tags from all of them, as
     a recogniser's tokens do. A trained model that lacks some of those gets a new output layer.
     """
 
-    def __init__(self, data: Data, base: PathLike, model: Model, say: Callable[[str], object]) -> None:
+    def __init__(self, recipe: Recipe, base: PathLike, model: Model, say: Callable[[str], object]) -> None:
+        data, keeps_graph = recipe.data, not recipe.model.layers
         self._data, self._base, self._model, self._say = data, base, model, say
         self.tables: list[TableReader] = []
         if tagged := [corpus for corpus in listed(data.train) if corpus.conll is not None]:
@@ -44,6 +45,10 @@ class Sources:
             if corpus.audio
         }
         if utterances := [utterance for corpus in self._recordings.values() for utterance in corpus]:
+            if keeps_graph and not model.tokens:
+                raise RecipeError(
+                    "model.init: it was not trained on recordings; to take its weights, list model.layers"
+                )
             if model.sample_rate and data.sample_rate not in (None, model.sample_rate):
                 raise RecipeError(f"data.sample_rate: model.init hears {model.sample_rate} Hz; leave this key out")
             model.sample_rate = model.sample_rate or data.sample_rate or choose_sample_rate(utterances)

@@ -72,7 +72,7 @@ def prepare(
     model = _starting_model(recipe, base)
     if resumed is None:
         recipe.check_effects(model.transforms.needs_speaker, display.warn)
-    sources = Sources(recipe.data, base, model, display.say)
+    sources = Sources(recipe, base, model, display.say)
     train = sources.open(recipe.data.train) if train is None else train
     valid = sources.open(recipe.data.valid) if valid is None else valid
     if train is None:

@@ -270,6 +270,11 @@ class Trainer:
             self._display.warn("every epoch made the model worse, so it is the one that training started from")
             self._publish(model=True)
         accuracy = "" if schedule.best.accuracy is None else f", valid accuracy {schedule.best.accuracy:.2f}%"
+        if (
+            schedule.best_epoch
+            and (rate := self.history[schedule.best_epoch - 1].get("valid_word_error_rate")) is not None
+        ):
+            accuracy = f", greedy word error rate {rate:.2f}%"
         which = f"{'best' if self._recipe.schedule.halves else 'last'}: epoch {schedule.best_epoch}"
         self._display.say(f"{which}, valid loss {schedule.best.loss:.4f}{accuracy}, in {self._folder.model}")
         return self._model()

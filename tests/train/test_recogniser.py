@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import nerv_torch as nt
 from nerv_torch.cli import main
 from nerv_torch.data.tokens import Characters
+from nerv_torch.model import load_model, save_model
 from nerv_torch.train import Model, Recipe, RunError, Trainer, default_recipe
 from nerv_torch.train.recogniser import Size, sized_recipe
 from nerv_torch.train.synthetic_audio import WORDS, write_recordings
@@ -62,6 +63,13 @@ def test_a_run_shows_its_errors_and_keeps_its_tokens(recordings, trained):
     model = Model.load(folder)
     assert model.tokens == Characters.fit(path.read_text() for path in recordings.glob("*/*.txt"))
     assert model.sample_rate == 16000
+
+
+def test_a_nerv_file_keeps_the_tokens_too(trained, tmp_path):
+    model = Model.load(trained[0])
+    save_model(model, tmp_path / "copy.nerv")
+    copy = load_model(tmp_path / "copy.nerv")
+    assert (copy.tokens, copy.sample_rate, copy.utterance_seconds) == (model.tokens, 16000, model.utterance_seconds)
 
 
 def test_the_recipe_that_it_wrote_trains_the_same_model(recordings, trained, tmp_path):
@@ -145,7 +153,7 @@ def test_tuning_keeps_the_weights_of_the_tokens_that_stay(recordings, trained, t
     data = shutil.copytree(recordings, tmp_path / "data")
     for path in data.glob("*/*.txt"):
         path.write_text(path.read_text().replace("e", "э"), encoding="utf-8")
-    train(data, tmp_path / "run", "--init", trained[0], settings=[*SHORT, "train.optimizer.lr=0", *tokens])
+    train(data, tmp_path / "run", "--init", trained[0], settings=[*SHORT, "train.lrate=0", *tokens])
     old, new = Model.load(trained[0]), Model.load(tmp_path / "run")
     assert new.tokens.decode(new.tokens.encode("onэ")) == "onэ"
     before, after = weights(trained[0]), weights(tmp_path / "run")
@@ -168,7 +176,7 @@ def test_a_manifest_of_telephone_speech_by_one_speaker(recordings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "size", [Size(0.01, 1, 5), Size(1 / 3, 1, 6), Size(10, 8, 15), Size(100, 16, 19), Size(1e4, 30, 25)]
+    "size", [Size(*size, False) for size in [(0.01, 1), (1 / 3, 1), (10, 8), (100, 16), (1e4, 30)]]
 )
 def test_every_corpus_gets_enough_steps_and_passes(size):
     table = sized_recipe(size)
@@ -177,3 +185,11 @@ def test_every_corpus_gets_enough_steps_and_passes(size):
     assert passes * size.hours * 360_000 / batch >= 1400
     assert batch >= 400 * size.longest
     assert table["schedule"]["max_iter"] <= 100
+
+
+def test_one_hurried_word_lowers_the_stride(recordings, tmp_path):
+    data = shutil.copytree(recordings / "train", tmp_path / "data")
+    assert default_recipe(data).model.layers[3]["stride"] == 3
+    soundfile.write(data / "hurried.wav", np.random.default_rng(0).uniform(-0.1, 0.1, 2400), 16000)
+    (data / "hurried.txt").write_text("three")
+    train(data, tmp_path / "run")
