@@ -31,6 +31,7 @@ LARGE_LAYERS = """[
     {type = "tdnn", dim_out = 512, kernel = 5, stride = 3}, {type = "relu"}, {type = "layer_norm"},
     {type = "lstm", dim_out = 512, bidirectional = true, num_layers = 5, dropout = 0.1, peepholes = false},
     {type = "affine", dim_out = "tokens"}, {type = "ctc"}]"""
+LARGE = [f"model.layers={LARGE_LAYERS}", "train.batch_frames=48000", "train.optimizer.lr=0.001"]
 PEER_BATCHES = 60  # PyTorch is timed on about this many batches of an epoch, drawn at random
 AUTOCASTS = {"bf16": {"bf16": torch.bfloat16, "fp16": torch.float16}, "tf32": {"tf32": None}, "fp32": {"fp32": None}}
 
@@ -95,8 +96,7 @@ def run(bench: Bench) -> None:
         return print("the epochs from audio are left out, because NERV_TEST_DATA does not hold an4")
     bench.table("An epoch from audio files, in seconds")
     cases = [(f"AN4, {precision}", None, [f"precision={precision}"]) for precision in ("tf32", "bf16")]
-    large = [f"model.layers={LARGE_LAYERS}", "train.batch_frames=48000", "train.optimizer.lr=0.001"]
-    cases += [(f"100 hours, 5 x 512 BLSTM, {p}", 100.0, [*large, f"precision={p}"]) for p in ("bf16", "tf32")]
+    cases += [(f"100 hours, 5 x 512 BLSTM, {p}", 100.0, [*LARGE, f"precision={p}"]) for p in ("bf16", "tf32")]
     for name, hours, settings in cases if bench.cuda else [("a tenth of AN4, fp32", None, ["precision=fp32"])]:
         if bench.wants(name):
             with bench.surviving(name):
