@@ -215,7 +215,7 @@ class Recipe(Section, kw_only=True):
                 for column in "word_column", "tag_column":
                     idle[f"{key}.{column}"] = getattr(corpus, column) and not corpus.conll and "it is for a CoNLL file"
                 has_text |= text or corpus.conll is not None
-        has_audio = any(corpus.audio for corpus in listed(data.train))
+        has_audio = not data.train or any(corpus.audio for corpus in listed(data.train))  # a reader may be given
         has_size = has_text or (has_audio and (data.tokens == "subwords" or (model.init and not data.tokens)))
         idle["data.vocabulary_size"] = data.vocabulary_size and not has_size and "it is for a text, or for subwords"
         for key in "tokens", "lexicon", "sample_rate", "speeds":

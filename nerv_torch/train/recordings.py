@@ -1,4 +1,4 @@
-"""What a recogniser takes from its corpora before it is trained: its tokens and its sample rate."""
+"""What a recogniser takes from its corpora before it is trained: its tokens, sample rate and validation data."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import TypeVar
 
+from ..data import Reader
 from ..data.tokens import Characters, Phones, Subwords, Tokens, normalize_text
 from ..io.audio import audio_rate
 from ..io.corpus import Utterance
@@ -52,3 +53,12 @@ def choose_sample_rate(utterances: Sequence[Utterance]) -> int:
         with contextlib.suppress(ValueError, OSError):  # the first pass names it
             rates.append(audio_rate(utterance.audio))
     return _TELEPHONE if rates and max(rates) <= _TELEPHONE else _WIDEBAND
+
+
+def hold_out_recordings(reader: Reader, fraction: float) -> tuple[Reader, Reader]:
+    """Whole speakers if they come to about that share, as they do not where a few have said most. Else utterances."""
+    if len(set(map(reader.speaker, range(len(reader))))) > 1:
+        train, valid = reader.hold_out(fraction)
+        if fraction / 3 <= len(valid) / len(reader) <= 2 * fraction:
+            return train, valid
+    return reader.hold_out(fraction, by_speaker=False)

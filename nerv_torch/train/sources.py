@@ -9,7 +9,7 @@ from ..data.audio_reader import AudioReader
 from ..data.tagged import tagger_vocabulary
 from ..data.tokens import Tokens
 from ..io.conll import Sentence, is_conllu, read_conll
-from ..io.corpus import read_corpus
+from ..io.corpus import Utterance, read_corpus
 from ..io.streams import PathLike, resolve
 from ..model.model import Model
 from ..model.tuning import replace_classes
@@ -26,46 +26,58 @@ class Sources:
     """
 
     def __init__(self, recipe: Recipe, base: PathLike, model: Model, say: Callable[[str], object]) -> None:
-        data, keeps_graph = recipe.data, not recipe.model.layers
-        self._data, self._base, self._model, self._say = data, base, model, say
+        self._recipe, self._data, self._base, self._model, self._say = recipe, recipe.data, base, model, say
+        self._recordings: dict[str, Sequence[Utterance]] = {}
         self.tables: list[TableReader] = []
-        if tagged := [corpus for corpus in listed(data.train) if corpus.conll is not None]:
-            sentences = [sentence for corpus in tagged for sentence in self._sentences(corpus)]
-            model.vocabulary = model.vocabulary or tagger_vocabulary(sentences, data.vocabulary_size)
-            sentences += [sentence for corpus in listed(data.valid) for sentence in self._sentences(corpus)]
-            tags = {tag for sentence in sentences for tag in sentence.tags}
-            if not tags <= set(model.tags or ()):
-                self._rename(model.tags, sorted(tags), "tags")
-                model.tags = sorted(tags)
-            column = tagged[0].word_column
-            model.word_column = None if column == int(is_conllu(tagged[0].conll or "")) else column
-        self._recordings = {
-            corpus.audio: read_corpus(corpus.audio, base=base, commands=data.allow_scp_commands)
-            for corpus in (*listed(data.train), *listed(data.valid))
-            if corpus.audio
-        }
-        if utterances := [utterance for corpus in self._recordings.values() for utterance in corpus]:
-            if keeps_graph and not model.tokens:
-                raise RecipeError(
-                    "model.init: it was not trained on recordings; to take its weights, list model.layers"
-                )
-            if model.sample_rate and data.sample_rate not in (None, model.sample_rate):
-                raise RecipeError(f"data.sample_rate: model.init hears {model.sample_rate} Hz; leave this key out")
-            model.sample_rate = model.sample_rate or data.sample_rate or choose_sample_rate(utterances)
-            tokens = choose_tokens(data, base, utterances, model.tokens)
-            self._rename(_names(model.tokens) if model.tokens else None, _names(tokens), "tokens")
-            model.tokens = tokens
 
-    def _rename(self, old: Sequence[str] | None, new: Sequence[str], kind: str) -> None:
+    def open(self, train: Reader | None, valid: Reader | None) -> tuple[Reader | None, Reader | None]:
+        """The training and the validation data: the readers that are given, or else the recipe's corpora, if any."""
+        data = self._data
+        training, validation = listed(data.train if train is None else []), listed(data.valid if valid is None else [])
+        for path in (corpus.audio for corpus in (*training, *validation) if corpus.audio):
+            self._recordings[path] = read_corpus(path, base=self._base, commands=data.allow_scp_commands)
+        origin = train.origin(0)[0] if train else None
+        if isinstance(origin, AudioReader):
+            self._use_tokens(origin.tokens, origin.sample_rate)
+        elif utterances := [utterance for corpus in self._recordings.values() for utterance in corpus]:
+            rate = data.sample_rate or self._model.sample_rate or choose_sample_rate(utterances)
+            self._use_tokens(choose_tokens(data, self._base, utterances, self._model.tokens), rate)
+        elif isinstance(origin, ConllReader):
+            self._model.vocabulary = origin.vocabulary
+            self._use_tags(origin.tags)
+        elif any(corpus.conll for corpus in training):
+            self._name_tagger(training, validation)
+        return self._mixed(training) if training else train, self._mixed(validation) if validation else valid
+
+    def _name_tagger(self, training: Sequence[Corpus], validation: Sequence[Corpus]) -> None:
+        model, first = self._model, next(corpus for corpus in training if corpus.conll)
+        sentences = [sentence for corpus in training for sentence in self._sentences(corpus)]
+        model.vocabulary = model.vocabulary or tagger_vocabulary(sentences, self._data.vocabulary_size)
+        sentences += [sentence for corpus in validation for sentence in self._sentences(corpus)]
+        if not (tags := {tag for sentence in sentences for tag in sentence.tags}) <= set(model.tags or ()):
+            self._use_tags(sorted(tags))
+        model.word_column = None if first.word_column == int(is_conllu(first.conll or "")) else first.word_column
+
+    def _use_tags(self, tags: list[str]) -> None:
+        self._replace(self._model.tags, tags, "tags")
+        self._model.tags = tags
+
+    def _use_tokens(self, tokens: Tokens, sample_rate: int) -> None:
+        model = self._model
+        if not (model.tokens or self._recipe.model.layers):
+            raise RecipeError("model.init: it was not trained on recordings; to take its weights, list model.layers")
+        if model.sample_rate not in (None, sample_rate):
+            raise RecipeError(f"data.sample_rate: model.init hears {model.sample_rate} Hz, not {sample_rate}")
+        self._replace(_names(model.tokens) if model.tokens else None, _names(tokens), "tokens")
+        model.tokens, model.sample_rate = tokens, sample_rate
+
+    def _replace(self, old: Sequence[str] | None, new: Sequence[str], kind: str) -> None:
         if old and old != new:
             with keyed("model.init"):
                 replace_classes(self._model, old, new)
             self._say(f"model.init has other {kind}: {len(set(old) & set(new))} of these {len(new)} keep their weights")
 
-    def open(self, corpora: Corpus | list[Corpus]) -> Reader | None:
-        """All of them as one reader, or None if there are none."""
-        if not (corpora := listed(corpora)):
-            return None
+    def _mixed(self, corpora: Sequence[Corpus]) -> Reader:
         return MixedReader([self._open(corpus) for corpus in corpora], [corpus.weight for corpus in corpora])
 
     def _sentences(self, corpus: Corpus) -> list[Sentence]:

@@ -33,6 +33,7 @@ from ..recipe.builder import RecipeError, keyed
 from ..recipe.schema import Recipe, Table
 from .display import Display
 from .fingerprint import DigestReader
+from .recordings import hold_out_recordings
 from .sources import Sources
 from .transcripts import token_inputs, transcript_check
 
@@ -73,8 +74,7 @@ def prepare(
     if resumed is None:
         recipe.check_effects(model.transforms.needs_speaker, display.warn)
     sources = Sources(recipe, base, model, display.say)
-    train = sources.open(recipe.data.train) if train is None else train
-    valid = sources.open(recipe.data.valid) if valid is None else valid
+    train, valid = sources.open(train, valid)
     if train is None:
         raise RecipeError("data.train: a value is required")
     usual = ["words", "tags" if model.tags else "next"] if model.vocabulary else ["feats", "labels"]
@@ -145,10 +145,9 @@ def prepare(
         display.say(f"{name} data: {len(found.reader):,} utterances, {amount}")
         return found
 
-    if valid is None:
-        # A recogniser cannot spare one of a few speakers. What is held out is the same for every seed.
-        fraction, speakers = recipe.data.valid_fraction, len(set(map(train.speaker, range(len(train)))))
-        train, valid = train.hold_out(fraction, by_speaker=not model.tokens or speakers * fraction >= 1)
+    if valid is None:  # what is held out is the same for every seed
+        fraction = recipe.data.valid_fraction
+        train, valid = hold_out_recordings(train, fraction) if model.tokens else train.hold_out(fraction)
     seen, held = _check_both(check, train, valid)
     if model.tokens:
         model.utterance_seconds = float(np.quantile(seen.reader.lengths, 0.95)) / FRAME_RATE

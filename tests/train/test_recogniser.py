@@ -14,9 +14,11 @@ from torch.testing import assert_close
 import nerv_torch as nt
 from nerv_torch.cli import main
 from nerv_torch.data.tokens import Characters
+from nerv_torch.io.corpus import read_corpus
 from nerv_torch.model import load_model, save_model
 from nerv_torch.train import Model, Recipe, RunError, Trainer, default_recipe
 from nerv_torch.train.recogniser import Size, sized_recipe
+from nerv_torch.train.recordings import hold_out_recordings
 from nerv_torch.train.synthetic_audio import WORDS, write_recordings
 from nerv_torch.train.worker import Worker
 
@@ -193,3 +195,19 @@ def test_one_hurried_word_lowers_the_stride(recordings, tmp_path):
     soundfile.write(data / "hurried.wav", np.random.default_rng(0).uniform(-0.1, 0.1, 2400), 16000)
     (data / "hurried.txt").write_text("three")
     train(data, tmp_path / "run")
+
+
+def test_a_reader_brings_its_tokens(recordings, tmp_path):
+    corpus = read_corpus(recordings / "train")
+    reader = nt.data.AudioReader(corpus, Characters("abcdefghijklmnopqrstuvwxyz"), 8000)
+    model = Trainer(default_recipe(recordings, SMALL), tmp_path, data=recordings, train=reader.subset(range(9))).run()
+    assert (model.tokens, model.sample_rate) == (reader.tokens, 8000)
+
+
+@pytest.mark.parametrize(("counts", "by_speaker"), [([5] * 20, True), ([100], False), ([50, 50], False)])
+def test_speakers_are_held_out_only_if_they_can_be_spared(counts, by_speaker):
+    speakers = np.arange(len(counts)).repeat(counts).astype(str).tolist()
+    reader = nt.data.DatasetReader([np.zeros((1, 1))] * 100, speakers=speakers)
+    parts = hold_out_recordings(reader, 0.1)
+    assert list(map(len, parts)) == [90, 10]
+    assert set.isdisjoint(*(set(map(part.speaker, range(len(part)))) for part in parts)) == by_speaker
