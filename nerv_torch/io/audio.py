@@ -15,7 +15,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import soundfile
@@ -28,7 +28,7 @@ _OVERSHOOT = 0.5  # the seconds by which a segment may pass the end of its recor
 _WHOLE = 300.0  # the seconds of one read, where the caller wants all
 _RATES = range(1_000, 768_001)
 _PLACEHOLDER = 10**9  # a data size of 0, or of this many bytes or more, was written before the length was known
-_MAX_HEADER = 1 << 24
+_MAX_HEADER = _MAX_BLOCK = 1 << 24  # bytes; samples of all the channels
 _SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 _CUT_SHORT = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)  # libsndfile's log
 _IN_ARCHIVE = re.compile(r"(.+):([0-9]{1,18})")
@@ -49,6 +49,10 @@ AudioSource = PathLike | Command
 
 
 class _File(soundfile.SoundFile):
+    @property
+    def knows_length(self) -> bool:
+        return self.frames < sys.maxsize and not isinstance(self.name, _Overstated)
+
     def seekable(self) -> bool:
         """Or else soundfile seeks after every read, which is slow in FLAC and audible in MP3."""
         return False
@@ -68,7 +72,7 @@ class _File(soundfile.SoundFile):
 class _RawSamples:
     """`size` bytes of a stream that has no header left. It has the methods of `_File`."""
 
-    frames = sys.maxsize
+    frames, knows_length = sys.maxsize, False
 
     def __init__(self, stream: IO[bytes], samplerate: int, channels: int, subtype: str, size: int) -> None:
         self.samplerate, self.channels, self.subtype = samplerate, channels, subtype
@@ -85,6 +89,42 @@ class _RawSamples:
         while done < count and (taken := len(self.take(min(count - done, 1 << 20)))):
             done += taken
         return done
+
+
+class _Overstated(io.FileIO):
+    """A file that claims to be far longer than it is.
+
+    If an MP3 states no length, libsndfile stops at one that it estimates from the file's size and the first frame's bit
+    rate. Where the rate varies, that would drop audio.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._size = os.path.getsize(path)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        extra = 40 * self._size if whence == os.SEEK_END else 0  # the highest bit rate over the lowest
+        return super().seek(offset + extra, whence)
+
+    def readinto(self, buffer: Any) -> int | None:
+        if self.tell() < 40 * self._size:
+            return super().readinto(buffer)
+        buffer[:] = bytes(len(buffer))  # where the decoder looks for a final tag
+        return len(buffer)
+
+
+def _states_no_length(mp3: str) -> bool:
+    with open(mp3, "rb") as file:
+        tag = file.read(10)
+        file.seek(10 + sum(byte << 7 * (3 - at) for at, byte in enumerate(tag[6:])) if tag[:3] == b"ID3" else 0)
+        return not re.search(b"Xing|Info", file.read(64))
+
+
+def _open_seekable(path: str, stack: contextlib.ExitStack) -> _File:
+    file = stack.enter_context(_File(os.fsencode(path)))
+    if file.format == "MP3" and _states_no_length(path):
+        return stack.enter_context(_File(stack.enter_context(_Overstated(path))))
+    return file
 
 
 def _wav_header(stream: IO[bytes]) -> tuple[bytes, int | None]:
@@ -109,11 +149,11 @@ def _open_stream(stream: IO[bytes], raw_rate: int | None, stack: contextlib.Exit
         with _File(io.BytesIO(header)) as described:
             if described.subtype in _SAMPLE_BYTES:
                 return _RawSamples(stream, described.samplerate, described.channels, described.subtype, size)
-    saved = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    saved = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
     saved.write(header)
     shutil.copyfileobj(stream, saved)
-    saved.seek(0)
-    return stack.enter_context(_File(saved))
+    saved.flush()
+    return _open_seekable(saved.name, stack)
 
 
 def _open_file(path: str, raw_rate: int | None, stack: contextlib.ExitStack) -> _File | _RawSamples:
@@ -121,7 +161,7 @@ def _open_file(path: str, raw_rate: int | None, stack: contextlib.ExitStack) -> 
     offset = 0
     if os.path.isfile(path):
         if raw_rate is None and not path.lower().endswith(".raw"):  # for which soundfile would want the layout
-            file = stack.enter_context(_File(os.fsencode(path)))
+            file = _open_seekable(path, stack)
             if file.format != "FLAC" and (sizes := _CUT_SHORT.search(file.extra_info)):
                 stated, found = map(int, sizes.groups())
                 if 1.01 * found < stated < _PLACEHOLDER:  # a converter that writes to a pipe estimates the size
@@ -157,7 +197,7 @@ def _opened(source: AudioSource, raw_rate: int | None = None) -> Iterator[_File 
             yield sound
         except soundfile.LibsndfileError as error:
             reason = error.error_string.removeprefix("Error : ").rstrip(".")
-            if error.code == 1:
+            if error.code in (1, 7):  # the second is what the MP3 decoder gives, and speaks of a missing file
                 reason = "it is not WAV, FLAC, MP3, Ogg or another format that libsndfile reads"
             raise FormatError(f"{_name(source)} cannot be read as audio: {reason}") from None
 
@@ -201,10 +241,12 @@ def audio_blocks(
         resampler = None if rate == sample_rate else soxr.ResampleStream(rate, sample_rate, 1, "float32")
         done = False
         while not done:
-            count = min(math.ceil(seconds * rate), max(last - at, 0))
+            count = min(math.ceil(seconds * rate), _MAX_BLOCK // sound.channels, max(last - at, 0))
             block = sound.take(count)
             at += len(block)
             done = len(block) < count or at >= last
+            if len(block) < count and sound.knows_length and 1.01 * at < sound.frames:
+                raise FormatError(f"{name} is cut short: it has {at / rate:.2f} of its {sound.frames / rate:.2f} s")
             if sound.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(block).all():
                 raise FormatError(f"{name} has samples that are not finite")
             if block.ndim == 2:

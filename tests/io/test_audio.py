@@ -148,12 +148,13 @@ def test_a_wav_in_a_kaldi_archive(tmp_path):
         (b"", "cannot be read as audio"),
         (b"\0\0\0 ftypM4A " + bytes(100), "not WAV, FLAC, MP3"),
         (encoded(tone(16000))[:20000], "cut short"),
+        (encoded(tone(16000, 3), format="MP3")[:4000], "cut short"),
         (encoded(tone(16000))[:30], "cannot be read as audio"),
         (encoded(tone(16000), format="FLAC")[:5000], "cannot be read as audio"),
         (encoded(np.array([0, np.nan]), subtype="FLOAT"), "not finite"),
         (encoded(tone(16000), rate=1), "1 Hz"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_named(tmp_path, data, message):
     (tmp_path / "bad.wav").write_bytes(data)
@@ -165,3 +166,23 @@ def test_a_missing_file_and_an_empty_one(tmp_path, source):
     with pytest.raises(FileNotFoundError, match=r"none\.wav"):
         read_audio(tmp_path / "none.wav", 16000)
     assert read_audio(source(encoded(np.empty(0), 8000)), 16000).shape == (0,)
+
+
+@pytest.mark.parametrize("tag", [b"", b"ID3\x03\0\0\0\0\x10\0" + bytes(2048)], ids=["bare", "tagged"])
+def test_an_mp3_that_states_no_length_is_read_to_its_end(source, tag):
+    file, loud = io.BytesIO(), np.random.default_rng(0).normal(0, 0.3, 16000)
+    soundfile.write(
+        file,
+        np.r_[loud, np.zeros(80000), tone(16000)],
+        16000,
+        format="MP3",
+        bitrate_mode="VARIABLE",
+        compression_level=0.3,
+    )
+    data = file.getvalue()
+    data = tag + data[data.index(data[:2], 100) :] + (tag and b"TAG" + bytes(125))  # the first frame held the length
+    whole = read_audio(source(data), 16000)
+    assert 7 <= len(whole) / 16000 < 7.2
+    np.testing.assert_allclose(read_audio(source(data), 16000, 6.25, 6.5), whole[100000:104000], atol=1e-4)
+    with pytest.raises(FormatError, match="has no segment from 9 s"):
+        read_audio(source(data), 16000, 9.0)
