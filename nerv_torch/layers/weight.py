@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops import bare
+from ..ops.selected import sort_ids
 from .context import Context
 from .padding import padded_shape
 from .params import BiasParam, MatrixParam, Param
@@ -142,14 +143,6 @@ class Weight:
         """Adds row `i` of `err` to row `ids[i]`."""
         if self.frozen:
             return
-        bare.update_rows(err, ids, mask, self.grad, self._adding_rule, None)
-        if self.sparse:
-            bare.update_rows(err.new_ones(len(ids), 1), ids, mask, self.row_uses, self._adding_rule, None)
-
-    @cached_property
-    def _adding_rule(self) -> Tensor:
-        """A step of -1 with no decay makes the row update a scatter-add that gives the same bits on every run.
-
-        It has no flag, so a gradient that is not finite stays so.
-        """
-        return torch.tensor([-1, 0, 1, math.inf], dtype=torch.float64, device=self.trans.device)
+        order = sort_ids(ids if mask is None else torch.where(mask, ids, -1))
+        # With factors of 1, what the kernel adds to a row's bias is its number of uses.
+        bare.update_selected(None, err, *order, self.grad, self.row_uses if self.sparse else None, None, False, None)
