@@ -23,8 +23,10 @@ from ..io.data_folder import find_tables
 from ..io.kaldi import Commands
 from ..io.source import Array
 from ..io.streams import create_file, protect_inputs
+from ..layers import SparseAffineLayer
 from ..layers.trellis import SequenceLossLayer
 from ..model import load_model, storage
+from ..model.graph import consumers
 from ..model.heads import OUTPUTS, Output, main_head
 from ..model.kaldi_folder import PREPARED_FEATURES
 from ..train.display import Display
@@ -153,7 +155,8 @@ def _write_outputs(
         reader = TableReader(slots, per_utterance=vectors, commands=commands, **speakers)
         utterances, total = _joined(reader, needs_speaker), len(reader)
     else:
-        utterances, total = read_features(source, commands=commands), None
+        is_sparse = any(isinstance(layer, SparseAffineLayer) for layer, _ in consumers(predictor.model.build(), 1))
+        utterances, total = read_features(source, commands=commands, kind="posterior" if is_sparse else "auto"), None
 
     count = frames = 0
     with writer, Display().bar("forward", total) as advance:

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from ..io import htk, kaldi, mlf
 from ..io.kaldi import Commands, Fetcher, Location
-from ..io.kaldi_objects import Value, could_be_posterior
+from ..io.kaldi_objects import Kind, Value, could_be_posterior
 from ..io.posterior import Posterior
 from ..io.source import NO_ROWS, EntryError, FormatError, Source
 from ..io.streams import PathLike, resolve
@@ -25,7 +25,8 @@ class Table(Mapping[str, Value]):
     """`specifier` is a Kaldi rspecifier, `htk:SCRIPT`, or `mlf:FILE` with a list of `states`.
 
     A plain archive is indexed. A pipe, a gzipped archive or an MLF is read once, now, into a temporary file.
-    Text is read as `dtype`. With `keyless`, the file may instead be one object with no key, which `find` gives for
+    Text is read as `dtype`, and `kind` settles what could be a vector or a posterior.
+    With `keyless`, the file may instead be one object with no key, which `find` gives for
     every name. An unusable entry of a sound file raises `EntryError`, only when it is read.
     """
 
@@ -39,11 +40,12 @@ class Table(Mapping[str, Value]):
         frame_period: int = 100_000,
         dtype: npt.DTypeLike = np.float32,
         keyless: bool = False,
+        kind: Kind = "auto",
     ) -> None:
         self.form, name = kaldi.parse_specifier(specifier, ("ark", "scp", "htk", "mlf"))
         self.name = str(specifier)
         self._entries: dict[str, Location | htk.ScriptEntry | Ticket | EntryError] = {}
-        self._fetcher = Fetcher(base, dtype=dtype)
+        self._fetcher = Fetcher(base, kind, dtype=dtype)
         if self.form == "mlf" and states is None:
             raise ValueError(f"{specifier} needs a state list, to turn names into classes")
         classes = mlf.read_state_list(resolve(states, base)) if self.form == "mlf" and states is not None else {}
@@ -58,11 +60,11 @@ class Table(Mapping[str, Value]):
                 source.start = b""
                 self._entries[_GLOBAL] = self._keep(kaldi.read_keyless(source, dtype))
             elif source.size is None or (path := source.path) is None:
-                objects = kaldi.scan_archive(source, dtype=dtype)
+                objects = kaldi.scan_archive(source, kind, dtype=dtype)
                 self._index(source, ((key, self._keep(value)) for key, _, value in objects))
             else:
-                self._fetcher = Fetcher(None, dtype=dtype)  # the source's path already starts at `base`
-                objects = kaldi.scan_archive(source, rows=NO_ROWS)
+                self._fetcher = Fetcher(None, kind, dtype=dtype)  # the source's path already starts at `base`
+                objects = kaldi.scan_archive(source, kind, rows=NO_ROWS)
                 self._index(source, ((key, Location(path, offset)) for key, offset, _ in objects))
 
     def _index(self, source: Source, entries: Iterable[tuple[str, Any]]) -> None:

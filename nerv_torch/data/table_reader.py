@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -61,8 +61,9 @@ class TableReader(Reader):
         self.per_utterance = tuple(per_utterance or ())
         if twice := [slot for slot in self.per_utterance if slot in slots]:
             raise ValueError(f"the slot {twice[0]!r} is given both for each frame and in per_utterance")
+        options: Any = {"base": base, "commands": commands, "states": states, "frame_period": frame_period}
         self._tables = {
-            slot: Table(specifier, base=base, commands=commands, states=states, frame_period=frame_period)
+            slot: Table(specifier, kind="posterior" if slot in (sparse or ()) else "auto", **options)
             for slot, specifier in {**slots, **(per_utterance or {})}.items()
         }
         self._first_slot = next(iter(slots))

@@ -7,16 +7,17 @@ from typing import Any
 
 from . import htk
 from .kaldi import Commands, open_table, parse_specifier, read_kaldi
+from .kaldi_objects import Kind
 from .streams import PathLike
 
 
 def read_features(
-    specifier: str, *, base: PathLike | None = None, commands: Commands = "specifier"
+    specifier: str, *, base: PathLike | None = None, commands: Commands = "specifier", kind: Kind = "auto"
 ) -> Iterator[tuple[str, Any]]:
     """Yields each key and matrix of a Kaldi rspecifier, or of `htk:SCRIPT`."""
     form, name = parse_specifier(specifier, ("ark", "scp", "htk"))
     if form != "htk":
-        yield from read_kaldi(specifier, base=base, commands=commands)
+        yield from read_kaldi(specifier, base=base, commands=commands, kind=kind)
         return
     with open_table(specifier, form, name, base, commands) as source:
         entries = htk.read_script(source, base)
