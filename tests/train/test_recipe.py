@@ -91,7 +91,7 @@ def test_bad_toml_shows_what_cannot_be_seen(tmp_path):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_the_examples_describe_graphs(path):
     recipe = Recipe.load(path)
-    stored = {"an4": 13, "swb": 39, "lm": 1, "conll": 1}[path.parent.name]
+    stored = {"an4": 13, "swb": 39, "lm": 1, "conll": 1, "paddle": 1}[path.parent.name]
     stored = 160 if recipe.model.layers[0].get("type") == "fbank" else stored
     width = Pipeline.from_recipe(recipe.data.transforms or []).output_dim(stored)
     names = {"vocabulary": 50, "tags": 9, "tokens": 30}
