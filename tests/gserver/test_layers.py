@@ -3,6 +3,7 @@
 import itertools
 import math
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -279,6 +280,12 @@ def test_lambda_pulls_each_pair_apart_by_its_change_in_dcg(device):
         wanted[a, 0] -= pull
         wanted[b, 0] += pull
     assert_close(net.back_propagate()[0].cpu(), wanted)
+
+
+def test_the_list_of_names_has_every_type_of_the_table():
+    page = (Path(__file__).parents[2] / "docs/names.md").read_text().partition("## gserver")[2]
+    ours = "".join(line.split("|")[2] for line in page.splitlines() if line.startswith("|"))
+    assert [name for name in L.gserver.GSERVER_TYPES if f"`{name}`" not in ours] == []
 
 
 def test_row_conv_streams(device):
