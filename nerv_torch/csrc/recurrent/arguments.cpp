@@ -13,6 +13,22 @@ bool is_int64_vector(const Tensor& tensor) {
 
 }  // namespace
 
+Schedule checked_schedule(int64_t steps, int64_t batch, int64_t rows, bool reverse, const Tensor& lengths,
+                          const Tensor& reset, const Tensor& starts) {
+  NERV_CHECK(!starts || (is_int64_vector(starts) && starts.numel() > 0 && lengths && !reset),
+             "a packed batch needs int64 starts and lengths, and takes no reset");
+  NERV_CHECK(std::max(rows + batch, steps) < INT_MAX / 2, "steps * batch must be below 2^30, got ", steps, " steps of ",
+             batch, " streams");
+  NERV_CHECK(!lengths || (is_int64_vector(lengths) && lengths.numel() == batch), "lengths must be a contiguous int64[",
+             batch, "], got ", lengths);
+  NERV_CHECK(!reset || (reset.has_shape({steps, batch}) && reset.dtype() == Dtype::kBool && reset.is_contiguous()),
+             "reset must be a contiguous bool[", steps, ", ", batch, "], got ", reset);
+  return {static_cast<int>(steps), static_cast<int>(batch),
+          static_cast<int>(rows),  reverse,
+          lengths.data<int64_t>(), static_cast<const uint8_t*>(reset.address()),
+          starts.data<int64_t>()};
+}
+
 Arguments::Arguments(const Tensor& x, const TensorList& weights, const Tensor& lengths, const Tensor& reset,
                      const Tensor& starts, const std::vector<int64_t>& settings, double cell_clip, int64_t run)
     : x(x), weights(weights), cell_clip(cell_clip), directions(weights.size() / Weights::kCount), run(run) {
@@ -36,19 +52,11 @@ Arguments::Arguments(const Tensor& x, const TensorList& weights, const Tensor& l
              x);
   NERV_CHECK(first.w_hh.dim() == 2 && first.w_hh.numel() > 0 && first.w_hh.size(0) % gates == 0, "w_hh must be [",
              gates, " * hidden, outputs], got ", first.w_hh);
-  NERV_CHECK(!starts || (is_int64_vector(starts) && starts.numel() > 0 && lengths && !reset),
-             "a packed batch needs int64 starts and lengths, and takes no reset");
   const int64_t steps = starts ? starts.numel() - 1 : x.size(0), batch = starts ? lengths.numel() : x.size(1);
   const int64_t rows = starts ? x.size(0) : steps * batch, width = x.size(x.dim() - 1), all = first.w_hh.size(0);
-  NERV_CHECK(std::max({rows + batch, steps, width, all, first.w_hh.size(1)}) < INT_MAX / 2,
-             "steps * batch and all widths must be below 2^30, got x ", x, " and w_hh ", first.w_hh);
-  NERV_CHECK(!lengths || (is_int64_vector(lengths) && lengths.numel() == batch), "lengths must be a contiguous int64[",
-             batch, "], got ", lengths);
-  NERV_CHECK(!reset || (reset.has_shape({steps, batch}) && reset.dtype() == Dtype::kBool && reset.is_contiguous()),
-             "reset must be a contiguous bool[", steps, ", ", batch, "], got ", reset);
-  schedule = {static_cast<int>(steps), static_cast<int>(batch), static_cast<int>(rows),
-              settings[5] != 0,        lengths.data<int64_t>(), static_cast<const uint8_t*>(reset.address()),
-              starts.data<int64_t>()};
+  NERV_CHECK(std::max({width, all, first.w_hh.size(1)}) < INT_MAX / 2, "all widths must be below 2^30, got x ", x,
+             " and w_hh ", first.w_hh);
+  schedule = checked_schedule(steps, batch, rows, settings[5], lengths, reset, starts);
   inputs = width, hidden = all / gates, outputs = first.w_proj ? first.w_hh.size(1) : hidden;
 
   expect_sequence("x", x, first.w_ih ? width : all);

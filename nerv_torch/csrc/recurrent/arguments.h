@@ -25,6 +25,9 @@ struct States {
   const Tensor &h, &c;
 };
 
+Schedule checked_schedule(int64_t steps, int64_t batch, int64_t rows, bool reverse, const Tensor& lengths,
+                          const Tensor& reset, const Tensor& starts);
+
 struct Arguments {
   // `settings` is packed by ops/recurrent_pass.py. With `starts`, the batch is packed and x is a matrix; `starts` must
   // then agree with `lengths` and with x's rows, which ops/recurrent_packing.py sees to. `run` is explained at `state`.

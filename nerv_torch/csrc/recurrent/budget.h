@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "arch/traits.h"
-#include "recurrent/cells.h"
+#include "recurrent/stage.h"
 
 namespace nerv::recurrent {
 
@@ -45,20 +45,20 @@ struct Budget {
   constexpr int slots(int run) const { return std::max(run * tiles - resident, 0); }
 };
 
-// For stage S of a step of `stages`. Of an MMA warp's registers, in sets of eight, three go on addresses and counters,
+// For a stage of a step of `stages`. Of an MMA warp's registers, in sets of eight, three go on addresses and counters,
 // and about nine on the work. In tf32 the weights need all the room that they can get, except in a wide stage on
-// Hopper, which gains more from having its long vector in flight.
-template <class S, class First>
-constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, bool compact, int stages) {
-  const int blocks = S::kWide && gpu.has_clusters ? 2 : 1, parts = S::kAccumulators * blocks,
-            tiles = parts * units / 16;
-  const bool tight = element_bytes == 4 && units == 16, deep = tight && First::kWide && gpu.has_wgmma;
-  const int longest = deep && S::kWide ? 16 : tiles > 4 ? 4 : 8;
+// Hopper, which gains more from having its long vector in flight. Other GPUs' warps have fewer registers, and spill
+// unless they get shorter rounds and one more set for addresses.
+constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, bool compact, int stages,
+                            const StageTraits& first, const StageTraits& stage, bool is_first) {
+  const int blocks = stage.wide && gpu.has_clusters ? 2 : 1, parts = stage.accumulators * blocks;
+  const int tiles = parts * units / 16;
+  const bool tight = element_bytes == 4 && units == 16, deep = tight && first.wide && gpu.has_wgmma;
+  const int longest = deep && stage.wide ? 16 : tiles > (gpu.has_wgmma ? 4 : 1) ? 4 : 8;
   const int work = deep ? 12 + compact : stages == 2 ? 10 - compact : tight ? 8 : 9;
-  const int overhead = 3 + (!gpu.has_wgmma && First::kAccumulators > 2);  // the least at which no loop spills
-  const int sets = mma_registers(gpu, units) / 8 - overhead - work,
-            weights = compact ? 2 * (sets - 1) : sets;  // one for scales
-  const int later = std::min(2, weights / 2), own = std::is_same_v<S, First> ? weights - later * (stages - 1) : later;
+  const int sets = mma_registers(gpu, units) / 8 - (gpu.has_wgmma ? 3 : 4) - work;
+  const int weights = compact ? 2 * (sets - 1) : sets;  // one set is for the scales
+  const int later = std::min(2, weights / 2), own = is_first ? weights - later * (stages - 1) : later;
   return {blocks, parts, tiles, longest, work, std::min(own, (1 + compact) * longest * tiles), compact};
 }
 

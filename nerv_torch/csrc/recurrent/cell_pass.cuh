@@ -24,6 +24,33 @@ NERV_HD int streams_at_once(const Program<T>& program, const Wiring<T>& io, int 
   return clamp(threads / (io.width() / kPassUnits<T>), 1, program.schedule.batch);
 }
 
+// The accumulators of kPassUnits units from `u` on.
+template <class S, class T>
+class Accumulators {
+  using Values = Pack<Acc<T>, kPassUnits<T>>;
+
+ public:
+  __device__ __forceinline__ Accumulators(const Program<T>& program, const Wiring<T>& io, GemmResults<Acc<T>> gemm,
+                                          int b, int u, bool fed) {
+    const Acc<T>* part = gemm.data + b * io.weight.rows + u;
+#pragma unroll(S::kAccumulators > 1 ? 2 : 8)
+    for (int split = fed ? 0 : gemm.splits; split < gemm.splits; ++split) {
+      NERV_UNROLL
+      for (int g = 0; g < S::kAccumulators; ++g) {
+        const Values terms = reinterpret_cast<const Values&>(part[g * io.width()]);
+        NERV_UNROLL
+        for (int j = 0; j < kPassUnits<T>; ++j) of_[g].at[j] += terms.at[j];
+      }
+      part += program.schedule.batch * io.weight.rows;
+    }
+  }
+
+  __device__ Acc<T> operator()(int g, int j) const { return of_[g].at[j]; }
+
+ private:
+  Values of_[kMaxAccumulators] = {};
+};
+
 // `thread` is one of `threads`.
 template <class S, bool kQuick, class T>
 __device__ __forceinline__ void run_cell_pass(const Program<T>& program, const Wiring<T>& io, int i,
@@ -33,7 +60,6 @@ __device__ __forceinline__ void run_cell_pass(const Program<T>& program, const W
   const Rows own = program.rows(i), published = program.published_rows(i, S::kEmits);
   const int fed = program.operand_rows(i, S::kReceives).count;
   const int across = io.width() / N, at_once = streams_at_once(program, io, threads);
-  const int64_t split_stride = program.schedule.batch * io.weight.rows;
 
   for (int task = thread; task < across * min(at_once, own.count); task += threads) {
     const int u = task % across * N, first = task / across;
@@ -43,18 +69,8 @@ __device__ __forceinline__ void run_cell_pass(const Program<T>& program, const W
       const auto reads = units.read(own.first + b);
       const Flags flags = program.schedule.flags(program.time(i), b);
       auto state = units.load_state(b);
-      typename Group::Values totals[S::kAccumulators] = {};
-      const Acc<T>* part = gemm.data + b * io.weight.rows + u;
-#pragma unroll(S::kAccumulators > 1 ? 2 : 8)
-      for (int split = b < fed ? 0 : gemm.splits; split < gemm.splits; ++split, part += split_stride) {
-        NERV_UNROLL
-        for (int g = 0; g < S::kAccumulators; ++g) {
-          const auto terms = Group::vector_at(part[g * io.width()]);
-          NERV_UNROLL
-          for (int j = 0; j < N; ++j) totals[g].at[j] += terms.at[j];
-        }
-      }
-      units.write(units.run(flags, reads, [&](int g, int j) { return totals[g].at[j]; }, state), b, published, own);
+      const Accumulators<S, T> accumulators(program, io, gemm, b, u, b < fed);
+      units.write(units.run(flags, reads, accumulators, state, io.totals.at(b, 0)), b, published, own);
       units.store_state(b, state);
     }
     units.store_sums(first);

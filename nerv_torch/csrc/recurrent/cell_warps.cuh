@@ -6,6 +6,7 @@
 
 #include "recurrent/exchange.cuh"
 #include "recurrent/partials.cuh"
+#include "recurrent/unit_totals.cuh"
 
 namespace nerv::recurrent {
 
@@ -33,14 +34,13 @@ struct StepRows {
 
 // One stage's reads and step bits, on their way to a cell thread.
 template <class T, int kUnits, class S>
-class Feed : CellPlace<kUnits> {
-  using CellPlace<kUnits>::slot, CellPlace<kUnits>::unit;
-
+class Feed : public CellPlace<kUnits> {
  public:
+  using CellPlace<kUnits>::slot, CellPlace<kUnits>::unit;
   static constexpr int kTileBytes = kTileRows * kFlagSteps;
 
   __device__ __forceinline__ Feed(const Program<T>& program, const Wiring<T>& io, const Share& share, char* memory)
-      : io(io), share(share), program_(program), bits_(reinterpret_cast<uint8_t*>(memory) + slot * kFlagSteps) {
+      : io(io), share(share), program(program), bits_(reinterpret_cast<uint8_t*>(memory) + slot * kFlagSteps) {
     // Each of a stream's threads prefetches from another plane. The words that a stage will publish are among them,
     // because a poll is cheap only in L2.
     const Plane<T> plane = unit < S::kReads ? io.reads[unit] : io.writes[min(unit - S::kReads, S::kPublished - 1)];
@@ -68,7 +68,7 @@ class Feed : CellPlace<kUnits> {
       int fetched[kFlagSteps / kUnits];
       NERV_UNROLL
       for (int j = 0; j < kFlagSteps / kUnits; ++j)
-        fetched[j] = step_bits<S>(program_, min(first + j * kUnits + unit, program_.schedule.steps - 1), b);
+        fetched[j] = step_bits<S>(program, min(first + j * kUnits + unit, program.schedule.steps - 1), b);
       NERV_UNROLL
       for (int j = 0; j < kFlagSteps / kUnits; ++j) to[j * kUnits] = share.has(tile, slot) ? fetched[j] : 0;
       to += kTileBytes;
@@ -82,99 +82,115 @@ class Feed : CellPlace<kUnits> {
 
   const Wiring<T>& io;
   const Share& share;
+  const Program<T>& program;
   const int live_bit = share.unit + unit < io.units.real ? kLive : 0;  // a padded unit is never live
   T reads[kMaxReads];
 
- private:
-  __device__ int bounded(int row) const { return min(row, program_.schedule.rows - 1); }
+  __device__ int bounded(int row) const { return min(row, program.schedule.rows - 1); }
 
-  const Program<T>& program_;
+ private:
   uint8_t* const bits_;
   Plane<T> distant_;
 };
 
-template <class T, int kUnits>
-class CellThread : CellPlace<kUnits> {
-  using CellPlace<kUnits>::index, CellPlace<kUnits>::slot, CellPlace<kUnits>::unit;
+// One stage in a cell thread.
+template <class T, int kUnits, class S>
+class CellStage : public Feed<T, kUnits, S> {
+  using Base = Feed<T, kUnits, S>;
+  using Base::index, Base::slot, Base::unit, Base::io, Base::share, Base::program;
   static constexpr int kCellThreads = cell_threads(kUnits);
 
  public:
-  // The stage that carries the output h may have another share than the one that carries the cell and the sums.
-  // `memory` has a float2 for each cell thread and tile.
-  __device__ __forceinline__ CellThread(const Program<T>& program, const Share& of_h, const Share& of_c,
-                                        Signals& signals, char* memory)
-      : program_(program),
-        of_h_(of_h),
-        of_c_(of_c),
-        consumer_(signals),
-        states_(reinterpret_cast<float2*>(memory) + index) {
-    unit_.fixed = program.constants_of(of_c.unit + unit);
-    each_state([](float& here, float& in_memory) { here = in_memory; });
+  // `states` is [tiles, states, cell threads] floats, which the stages share.
+  __device__ __forceinline__ CellStage(const Program<T>& program, const Wiring<T>& io, const Share& share, char* states,
+                                       char* bits)
+      : Base(program, io, share, bits), states_(reinterpret_cast<float*>(states) + index) {
+    unit_.fixed = program.template constants_of<S>(share.unit + unit);
+    each_own_state([](float& here, float& in_memory) { here = in_memory; });
   }
 
-  template <class S>
-  __device__ __forceinline__ void step(Feed<T, kUnits, S>& feed, const Options<float>& options, uint32_t iteration,
-                                       StepRows rows) {
-    const Share& share = feed.share;
+  __device__ __forceinline__ void step(Consumer<kUnits>& consumer, const Options<float>& slow_options,
+                                       uint32_t iteration, StepRows rows) {
     const int end = share.end_with(rows.streams), u = share.unit + unit;
     const int published = S::kEmits ? rows.emitted : rows.now;
     int tiles_before = 0;
     share.each_tile(end, [&](int tile) {
       const bool more = tile + share.rows < end;
       const int stream = share.stream(tile, slot);
-      float2& state = states_[tiles_before * kCellThreads];
-      const int bits = feed.bits(iteration, tiles_before++);
-      unit_.flags = {(bits & feed.live_bit) != 0, (bits & kCut) != 0};
-      unit_.h = state.x, unit_.c = state.y;
+      float* const state = states_ + tiles_before * S::kStates * kCellThreads;
+      const int bits = this->bits(iteration, tiles_before++);
+      unit_.flags = {(bits & this->live_bit) != 0, (bits & kCut) != 0};
       NERV_UNROLL
-      for (int k = 0; k < S::kReads; ++k) compute_now(unit_.in[k] = unit_.when_live(feed.reads[k]));
-      feed.request((more ? rows.now : rows.next) + share.stream(more ? tile + share.rows : share.first, slot));
-      feed.prefetch(rows.far + stream);
+      for (int k = 0; k < S::kStates; ++k) unit_.state[k] = state[k * kCellThreads];
+      NERV_UNROLL
+      for (int k = 0; k < S::kReads; ++k) compute_now(unit_.in[k] = unit_.when_live(this->reads[k]));
+      this->request((more ? rows.now : rows.next) + share.stream(more ? tile + share.rows : share.first, slot));
+      this->prefetch(rows.far + stream);
+      const UnitTotals<kUnits, S> totals(io.totals, io.width(), u);
+      totals.prefetch(this->bounded(rows.far + stream));
 
-      consumer_.template consume<S>(unit_.accumulator);
-      S::run(nerv::bit_cast<Options<float, true>>(options), unit_);
+      const auto options = nerv::bit_cast<Options<float, true>>(slow_options);
+      if constexpr (S::kSums > 0 && S::kRounds == 0) rehearse(options, rows.now < 0);
+
+      consumer.template consume<S>(unit_.accumulator);
+      each_constant<S::kRounds>([&](auto round) {
+        Unit<float> copy = unit_;
+        S::run(options, copy);
+        totals.add_up(round, rows.now + stream, bits & kHasRow, copy.term, unit_.total);
+      });
+      S::run(options, unit_);
       NERV_UNROLL
       for (int k = 0; k < S::kPublished; ++k)
-        publish(feed.io.writes[k].at32(published + stream, u), unit_.out[k], bits & kPublishes);
-      consumer_.release();
+        publish(io.writes[k].at32(published + stream, u), unit_.out[k], bits & kPublishes);
+      consumer.release();
 
-      state = {unit_.h, unit_.c};
+      NERV_UNROLL
+      for (int k = 0; k < S::kStates; ++k) state[k * kCellThreads] = unit_.state[k];
       NERV_UNROLL
       for (int k = S::kPublished; k < S::kWrites; ++k) {
-        const Plane<T>& plane = feed.io.writes[k];
+        const Plane<T>& plane = io.writes[k];
         store_if(bits & kHasRow && plane.stride != 0, plane.at32(rows.now + stream, u), T(unit_.out[k]));
       }
     });
   }
 
   // A thread's sums are over all its tiles.
-  template <int kSums>
   __device__ __forceinline__ void finish() {
-    each_state([](float& here, float& in_memory) { in_memory = here; });
-    if (!of_c_.has(of_c_.first, slot)) return;
+    each_own_state([](float& here, float& in_memory) { in_memory = here; });
+    if (!share.has(share.first, slot)) return;
     NERV_UNROLL
-    for (int k = 0; k < kSums; ++k) program_.sum(k, of_c_.copy * of_c_.rows + slot, of_c_.unit + unit) = unit_.sum[k];
-  }
-
- private:
-  template <class Body>
-  __device__ __forceinline__ void each_state(Body body) {
-    NERV_UNROLL
-    for (int which = 0; which < kStates; ++which) {
-      const Share& share = which ? of_c_ : of_h_;
-      float2* state = states_;
-      share.each_tile(share.end, [&](int tile) {
-        if (share.has(tile, slot))
-          body(which ? state->y : state->x, program_.state(which, tile + slot, share.unit + unit));
-        state += kCellThreads;
-      });
+    for (int k = 0; k < S::kSums; ++k) {
+      if (S::kOwnSums >> k & 1) program.sum(k, share.copy * share.rows + slot, share.unit + unit) = unit_.sum[k];
     }
   }
 
-  const Program<T>& program_;
-  const Share &of_h_, &of_c_;
-  Consumer<kUnits> consumer_;
-  float2* const states_;
+ private:
+  // Much of a backward stage, such as the activations' slopes, does not depend on the GEMM, but ptxas would still put
+  // it after the wait. A run on made-up accumulators, whose result is `never` stored, makes it compute that part first.
+  template <class O>
+  __device__ __forceinline__ void rehearse(const O& options, bool never) const {
+    Unit<float> copy = unit_;
+    for (float& accumulator : copy.accumulator) accumulator = 1;
+    S::run(options, copy);
+    float result = 0;
+    NERV_UNROLL
+    for (int k = 0; k < S::kPublished; ++k) result += copy.out[k];
+    store_if(never, program.states, result);
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void each_own_state(Body body) {
+    float* state = states_;
+    share.each_tile(share.end, [&](int tile) {
+      NERV_UNROLL
+      for (int k = 0; k < S::kStates; ++k, state += kCellThreads) {
+        if (S::kOwnStates >> k & 1 && share.has(tile, slot))
+          body(*state, program.state(k, tile + slot, share.unit + unit));
+      }
+    });
+  }
+
+  float* const states_;
   Unit<float> unit_ = {};
 };
 

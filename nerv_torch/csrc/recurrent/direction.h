@@ -2,7 +2,7 @@
 // is wired into a Program for a time loop. cells.h lists what each stage reads and writes.
 //
 // A pass is `start_forward` or `start_backward`, then `prepare`, the workspace's `before` transfers, `prime`, the time
-// loop, and `finish_forward` or the three kinds of gradient. layer.h calls them, for one direction or for two at a
+// loop, and `finish_forward` or the four kinds of gradient. layer.h calls them, for one direction or for two at a
 // time.
 #pragma once
 
@@ -36,6 +36,18 @@ class Direction {
   }
 
   const Program<T>& program() const { return program_; }
+
+  Kernels<T> kernels() const {
+    const Cell cell = in_.cell;
+    const bool backward = program_.backward;
+    Kernels<T> all = with_stages(cell, backward, [](auto stages) { return stepped_kernels<T>(stages); });
+    if constexpr (kOnTensorCores<T>) {
+      all.persistent16 = stock_persistent_kernel<T>(cell, backward, 16);
+      all.persistent32 = stock_persistent_kernel<T>(cell, backward, 32);
+      if constexpr (sizeof(T) == 4) all.compact = stock_persistent_kernel<T, true>(cell, backward, 16);
+    }
+    return all;
+  }
 
   void start_forward(const States& initial, const Tensor& y) {
     start_program(false);
@@ -71,26 +83,27 @@ class Direction {
     published_[0] = next, published_[1] = middle_;
 
     const Grid h0 = in_.state(initial.h, index_);
-    space_.before.add(Grid::of(initial_block(states_)), h0, initial_rule());
+    space_.before.add(Grid::of(program_.initial_block(states_)), h0, initial_rule());
     space_.before.add(state(0), h0, initial_rule());
     space_.before.add(state(1), in_.state(initial.c, index_), initial_rule());
-    if (weights_.w_ih) w_ih_ = input_weight();
+    load_input_weight();
     for (int g = 0; !weights_.w_ih && g < in_.gates; ++g) space_.before.add(sequence(x(g)), ready_made(in_.x, g));
   }
 
-  void start_backward(const Tensor& dy_in, const States& d_final, bool needs_dx) {
+  void start_backward(const Tensor& dy_in, const States& d_final) {
     start_program(true);
-    const Plane<T> previous = entering(states_), dy = plane(space_.ordered_input(in_.output(dy_in, index_), outputs_));
+    dy_ = space_.ordered_input(in_.output(dy_in, index_), outputs_);
+    const Plane<T> previous = entering(states_), dy = plane(dy_);
     const View<T> w_hh = w_hh_ = state_weight();
 
-    // The gradients of the gates' recurrent terms, then of their input terms. They differ only in the usual GRU.
+    // The gradients of the gates' recurrent terms, which are those of their input terms too, but for the usual GRU's
+    // candidate.
     d_history_ = temporary(rows_ + batch_, in_.gates * hidden_);
     const Plane<T> d_state = entering(d_history_), later = leaving(d_history_);
-    d_input_ = in_.cell == Cell::kGru ? temporary(rows_, in_.gates * hidden_) : d_state;
+    if (in_.cell == Cell::kGru) d_candidate_ = temporary(rows_, hidden_);
     if (weights_.w_proj) d_output_ = temporary(rows_ + batch_, outputs_);
     const auto s = [&](int g) { return gate(gates_, g); };
     const auto ds = [&](int g) { return gate(d_state, g); };
-    const auto dx = [&](int g) { return gate(d_input_, g); };
     const Width hidden{in_.hidden};
     const View<T> back = w_hh.transposed();
     switch (in_.cell) {
@@ -108,11 +121,7 @@ class Direction {
                                                                {ds(0), ds(1), ds(2), ds(3)}});
         break;
       case Cell::kGru:
-        wire({hidden,
-              back,
-              later,
-              {dy, s(0), s(1), s(2), extra_, previous},
-              {ds(0), ds(1), ds(2), dx(0), dx(1), dx(2)}});
+        wire({hidden, back, later, {dy, s(0), s(1), s(2), extra_, previous}, {ds(0), ds(1), ds(2), d_candidate_}});
         break;
       case Cell::kGruResetBefore:
         wire({hidden, gate_rows(w_hh, 0, 2).transposed(), later, {dy, s(1), s(2), previous}, {ds(1), ds(2)}},
@@ -121,25 +130,17 @@ class Direction {
     }
     published_[0] = d_state, published_[1] = d_output_;
 
-    space_.before.fill(final_block(d_history_), Rule::kZeros);
+    space_.before.fill(program_.final_block(d_history_), Rule::kZeros);
     space_.before.add(state(0), in_.state(d_final.h, index_), Rule::kState);
     space_.before.add(state(1), in_.state(d_final.c, index_), Rule::kState);
-    if (needs_dx && weights_.w_ih) w_ih_ = input_weight();
   }
 
-  // What depends on the loop.
-  void prepare(const Choice<T>& loop) {
-    if (program_.backward) {
-      program_.sum_rows = loop.estimate().sum_rows;
-      const View<F> sums = space_.template allocate<F>(int64_t{kMaxSums} * program_.sum_rows, program_.width);
-      program_.sums = sums.data;
-      space_.before.fill(sums, Rule::kZeros);
-    }
-    space_.before.fill(block_at(published_[1], rows_), Rule::kZeros);  // the spare rows
-    if (!loop.polls()) return;
-    for (const Plane<T>& history : published_)
-      space_.before.fill(history.view(rows_, history.stride), Rule::kUnwritten);
+  void load_input_weight() {
+    if (weights_.w_ih)
+      w_ih_ = space_.input(Grid::of(weights_.w_ih, in_.gates), hidden_, Workspace<T>::aligned(in_.inputs));
   }
+
+  void prepare(const Choice<T>& loop) { loop.prepare(program_, space_, published_[0], published_[1]); }
 
   // The forward pass's work between the transfers and the loop.
   void prime(const View<T>& inputs) {
@@ -153,38 +154,22 @@ class Direction {
     space_.after.add(in_.state(final.c, index_), state(1));
   }
 
-  // The second direction adds its part to the first's.
-  void input_gradient(const Tensor& dx, const AnyView& target) {
-    if (weights_.w_ih) multiply(all_gates(d_input_), w_ih_, target, index_);
-    for (int g = 0; !weights_.w_ih && g < in_.gates; ++g)
-      space_.after.add(ready_made(dx, g), sequence(gate(d_input_, g)));
-    space_.release(w_ih_);
-  }
-
   // The first stage's GEMM, once more, for the step before the first.
   void state_gradient(const States& d_initial) {
     if (d_initial.h) {
       if (packed_) copy_first_rows(program_.schedule, d_history_.data, d_history_.stride * sizeof(T), Toward::kSpare);
       const Wiring<T>& first = program_.stages[0];
-      multiply(initial_block(d_history_).block(0, 0, batch_, first.k()), first.weight.transposed(),
+      multiply(program_.initial_block(d_history_).block(0, 0, batch_, first.k()), first.weight.transposed(),
                View<F>{program_.states, batch_, outputs_, program_.width}, 1);
     }
-    space_.release(w_hh_);
+    space_.release(w_hh_), space_.release(dy_);
     space_.after.add(in_.state(d_initial.h, index_), state(0), initial_rule());
     space_.after.add(in_.state(d_initial.c, index_), state(1), initial_rule());
   }
 
-  void weight_gradients(const View<T>& inputs, const Weights& d) {
-    const auto gradient = [&](const Tensor& of, int slabs, int cols, auto compute) {
-      if (!of) return;
-      const Grid to = Grid::of(of, slabs);
-      const AnyView target = space_.output(to, Width{static_cast<int>(to.size[1])}.padded, cols);
-      compute(target);
-      space_.store(to, target);
-    };
+  // Those of all parameters but w_ih.
+  void recurrent_weight_gradients(const Weights& d) {
     const Plane<T> d_state = entering(d_history_);
-    gradient(d.w_ih, in_.gates, inputs.cols, [&](auto to) { multiply(all_gates(d_input_).transposed(), inputs, to); });
-    space_.make_room();
     gradient(d.w_proj, 1, hidden_, [&](auto to) {
       multiply(d_output_.view(rows_, outputs_).transposed(), middle_.view(rows_, hidden_), to);
     });
@@ -196,22 +181,52 @@ class Direction {
       multiply(gate(d_state, 2).view(rows_, hidden_).transposed(), middle_.view(rows_, hidden_),
                to.some_rows(from_state, hidden_));
     });
+    const Grid d_b_hh = Grid::of(d.b_hh, in_.gates);
+    const int shared = in_.cell == Cell::kGru ? 2 : in_.gates;  // the gates whose two biases have one gradient
     space_.after.add(Grid::of(d.b_ih, in_.gates), sums(0, in_.gates), Rule::kSumOfRows);
-    space_.after.add(Grid::of(d.b_hh, in_.gates), sums(in_.cell == Cell::kGru ? 3 : 0, in_.gates), Rule::kSumOfRows);
+    space_.after.add(d_b_hh.part(0, 0, shared), sums(0, shared), Rule::kSumOfRows);
+    if (shared < in_.gates) space_.after.add(d_b_hh.slab(2), sums(3, 1), Rule::kSumOfRows);
     space_.after.add(Grid::of(d.peepholes, 3), sums(kPeepholeSum, 3), Rule::kSumOfRows);
+    space_.make_room();
+    // From here on the history holds the gradients of the input terms.
+    if (d_candidate_.data) space_.before.add(sequence(gate(d_state, 2)), sequence(d_candidate_));
+  }
+
+  // The second direction adds its part to the first's.
+  void input_gradient(const Tensor& dx, const AnyView& target) {
+    if (weights_.w_ih) multiply(all_gates(entering(d_history_)), w_ih_, target, index_);
+    for (int g = 0; !weights_.w_ih && g < in_.gates; ++g)
+      space_.after.add(ready_made(dx, g), sequence(gate(entering(d_history_), g)));
+    space_.release(w_ih_);
+  }
+
+  void input_weight_gradient(const View<T>& inputs, const Tensor& d_w_ih) {
+    gradient(d_w_ih, in_.gates, inputs.cols,
+             [&](auto to) { multiply(all_gates(entering(d_history_)).transposed(), inputs, to); });
   }
 
  private:
   static bool has_middle(Cell cell) { return cell == Cell::kLstmProjected || cell == Cell::kGruResetBefore; }
   static bool has_extra(Cell cell) { return cell != Cell::kRnn && cell != Cell::kGruResetBefore; }
 
+  // `compute(to)` writes the gradient, with padded widths.
+  template <class Compute>
+  void gradient(const Tensor& of, int slabs, int cols, Compute compute) {
+    if (!of) return;
+    const Grid to = Grid::of(of, slabs);
+    const AnyView target = space_.output(to, Width{static_cast<int>(to.size[1])}.padded, cols);
+    compute(target);
+    space_.store(to, target);
+  }
+
   void start_program(bool backward) {
     program_.cell = in_.cell, program_.backward = backward, program_.options = in_.options<F>();
     program_.schedule = in_.schedule, program_.schedule.reverse = reverse_;
     program_.width = std::max(hidden_, outputs_);
 
-    const View<F> memory = space_.template allocate<F>(kConstants + kStates * int64_t{batch_}, program_.width);
-    program_.constants = memory.data, program_.states = memory.row(kConstants);
+    const View<F> memory =
+        space_.template allocate<F>(kStockConstants + kStockStates * int64_t{batch_}, program_.width);
+    program_.constants = memory.data, program_.states = memory.row(kStockConstants);
     const auto constants = [&](int first, int count) {
       return Grid::of(memory.block(first, 0, count, memory.cols), count);
     };
@@ -230,19 +245,10 @@ class Direction {
 
   View<T> state_weight() { return space_.input(Grid::of(weights_.w_hh, in_.gates), hidden_, outputs_); }
   View<T> projection() { return space_.input(Grid::of(weights_.w_proj), outputs_, hidden_); }
-  View<T> input_weight() {
-    return space_.input(Grid::of(weights_.w_ih, in_.gates), hidden_, Workspace<T>::aligned(in_.inputs));
-  }
 
-  // A history has one block of `batch` rows more than the schedule. In a padded batch, step t finds its own rows in
-  // `entering` and its successor's in `leaving`, and the first step's come from the initial block. In a packed one
-  // nothing is shifted, and the block is spare rows at the end.
-  Plane<T> entering(Plane<T> history) const { return history.from(!packed_ && reverse_ ? batch_ : 0, 0); }
-  Plane<T> leaving(Plane<T> history) const { return history.from(!packed_ && !reverse_ ? batch_ : 0, 0); }
-  View<T> initial_block(Plane<T> history) const { return block_at(history, packed_ || reverse_ ? rows_ : 0); }
-  View<T> final_block(Plane<T> history) const { return block_at(history, packed_ || !reverse_ ? rows_ : 0); }
-  View<T> block_at(Plane<T> history, int row) const { return history.from(row, 0).view(batch_, history.stride); }
-  Rule initial_rule() const { return reverse_ ? Rule::kState : Rule::kInitialState; }
+  Plane<T> entering(Plane<T> history) const { return program_.entering(history); }
+  Plane<T> leaving(Plane<T> history) const { return program_.leaving(history); }
+  Rule initial_rule() const { return initial_state_rule(program_.schedule); }
 
   static Plane<T> plane(const View<T>& m) { return {m.data, static_cast<int>(m.row_stride)}; }
   Plane<T> temporary(int rows, int cols) { return plane(space_.allocate(rows, cols)); }
@@ -256,13 +262,8 @@ class Direction {
   }
   // Gate g of an x that is the input GEMM's result already.
   Grid ready_made(const Tensor& x, int g) const { return Grid::of(x).columns(g * in_.hidden, in_.hidden); }
-  Grid state(int which) const {
-    return Grid::of(View<F>{&program_.state(which, 0, 0), batch_, program_.width, program_.width});
-  }
-  Grid sums(int first, int count) const {
-    const int64_t rows = int64_t{count} * program_.sum_rows;
-    return Grid::of(View<F>{&program_.sum(first, 0, 0), rows, program_.width, program_.width}, count);
-  }
+  Grid state(int which) const { return state_grid(program_, which); }
+  Grid sums(int first, int count) const { return sums_grid(program_, first, count); }
 
   const Arguments& in_;
   const int index_;
@@ -276,9 +277,9 @@ class Direction {
   Plane<T> states_;  // the history of the recurrent input
   Plane<T> middle_;  // what the first of two stages publishes
   Plane<T> extra_;   // an LSTM's previous cell, or the recurrent term of a GRU's candidate
-  Plane<T> d_history_, d_input_, d_output_;
+  Plane<T> d_history_, d_candidate_, d_output_;
   Plane<T> published_[2];  // all that the pass's stages publish
-  View<T> y_, w_ih_, w_hh_;
+  View<T> y_, dy_, w_ih_, w_hh_;
   Program<T> program_ = {};
 };
 

@@ -12,6 +12,7 @@
 namespace nerv::recurrent {
 
 constexpr uint32_t kUnwritten = 0xffffffff;
+constexpr int kMostPolls = 1 << 25;  // A wait of many seconds can only be a bug, and aborts.
 
 // The whole warp calls this, with neighbouring lanes at neighbouring addresses.
 template <class T>

@@ -29,23 +29,40 @@ class Layer {
     // The padding's gradient is zero, but zero times a NaN in x is not.
     const Rule masked = in_.schedule.lengths && !in_.schedule.packed() ? Rule::kLiveSteps : Rule::kCopy;
     const bool needs_inputs = Weights::of(gradients, 0).w_ih || Weights::of(gradients, in_.directions - 1).w_ih;
-    const View<T> inputs = needs_inputs ? load_inputs(masked) : View<T>{};
     const Grid dx_grid = Grid::of(dx);
     const bool multiplies_dx = dx && has_input_gemm();
-    const AnyView dx_target =
-        multiplies_dx ? space_.output(dx_grid, dx_grid.size[1], Workspace<T>::aligned(in_.inputs)) : View<T>{};
-    run([&](Direction<T>& direction) { direction.start_backward(dy, d_final, multiplies_dx); }, [](Direction<T>&) {},
+    View<T> inputs;
+    AnyView dx_target = View<T>{};
+    const auto load_shared = [&] {  // what the directions share
+      if (needs_inputs) inputs = load_inputs(masked);
+      if (multiplies_dx) dx_target = space_.output(dx_grid, dx_grid.size[1], Workspace<T>::aligned(in_.inputs));
+    };
+    // A large pass makes the copies for its input's GEMMs late, in memory that the recurrent ones have freed.
+    const bool late = direction_bytes() > kLargeBytes, shares_late = late && in_.directions == 1;
+    if (!shares_late) load_shared();
+    run(
+        [&](Direction<T>& direction) {
+          direction.start_backward(dy, d_final);
+          if (multiplies_dx && !late) direction.load_input_weight();
+        },
+        [](Direction<T>&) {},
         [&](Direction<T>& direction, int index) {
           direction.state_gradient(d_initial);
+          direction.recurrent_weight_gradients(Weights::of(gradients, index));
+          if (multiplies_dx && late) direction.load_input_weight();
+          if (shares_late) load_shared();
+          space_.before.run();
           if (dx) direction.input_gradient(dx, dx_target);
           if (multiplies_dx && index + 1 == in_.directions) space_.store(dx_grid, dx_target);
-          direction.weight_gradients(inputs, Weights::of(gradients, index));
+          direction.input_weight_gradient(inputs, Weights::of(gradients, index).w_ih);
         });
   }
 
  private:
-  // Up to this size, launches matter more than memory.
-  static constexpr int64_t kSmallBytes = 1 << 20;
+  // Up to the first size, launches matter more than memory. Above the second, one more launch does not.
+  static constexpr int64_t kSmallBytes = 1 << 20, kLargeBytes = kOnGpu ? 16 << 20 : kSmallBytes;
+
+  int64_t direction_bytes() const { return (Direction<T>::saved_size(in_) + in_.weights[1].numel()) * sizeof(T); }
 
   // Two directions go through the pass together if one launch runs both loops, or if they are small: they then share
   // their transfers' launches too. Otherwise the second reuses the first's memory.
@@ -60,10 +77,11 @@ class Layer {
         start(directions[slot].emplace(in_, first + slot, space_, static_cast<bool>(saved_), saved));
       };
       add(0);
-      const Choice<T> loop(directions[0]->program(), in_.directions - first, in_.path, in_.tf32);
+      const Choice<T> loop(directions[0]->program(), directions[0]->kernels(), in_.directions - first, in_.path,
+                           in_.tf32);
       NERV_CHECK(loop, "the time loop that was asked for cannot run x ", in_.x, " with w_hh ", in_.weights[1]);
       const int at_once = loop.estimate().directions;
-      count = (size + in_.weights[1].numel()) * sizeof(T) <= kSmallBytes ? in_.directions : at_once;
+      count = direction_bytes() <= kSmallBytes ? in_.directions : at_once;
       if (count == 2) add(1);
 
       for (int i = 0; i < count; ++i) directions[i]->prepare(loop);

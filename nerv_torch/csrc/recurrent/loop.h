@@ -19,6 +19,9 @@ struct Estimate {
   int sum_rows;         // for Program::sum_rows
 };
 
+template <class T>
+struct Kernels;
+
 // persistent.cuh: the weights stay on the chip, spread over many SMs.
 //
 // Each group of blocks serves its own streams. A stage needs `width / units` blocks, or whole pairs, to hold its
@@ -38,14 +41,24 @@ struct Placement : Estimate {
 };
 
 template <class T>
-std::optional<Placement> plan_persistent(const Program<T>& program, int directions, Path path);
+using PersistentKernel = void (*)(Programs<T>, Placement);
 
-// Every word that a stage will publish must have been set by Rule::kUnwritten. kCompact is for Path::kCompact, in
-// which tf32 weights take half the space: see fragment.cuh.
+// kCompact is for Path::kCompact, in which tf32 weights take half the space: see fragment.cuh.
 template <class T, bool kCompact = false>
-void run_persistent(const Programs<T>& programs, const Placement& placement);
+PersistentKernel<T> stock_persistent_kernel(Cell cell, bool backward, int units);
 
-// narrow.cu: one block holds all the weights.
+template <class T>
+std::optional<Placement> plan_persistent(const Program<T>& program, const Kernels<T>& kernels, int directions,
+                                         Path path);
+
+// Every word that a stage will publish must have been set by Rule::kUnwritten.
+template <class T>
+void run_persistent(PersistentKernel<T> kernel, const Programs<T>& programs, const Placement& placement);
+
+// For a stage's `totals`: how many floats each block publishes in a round.
+constexpr int published_terms(int terms) { return round_up(terms, 4); }
+
+// narrow.cu: one block holds all the weights. It and the streamed loop run only the stock cells.
 template <class T>
 std::optional<Estimate> plan_narrow(const Program<T>& program, int directions);
 

@@ -10,11 +10,11 @@ namespace nerv::recurrent {
 template <class T, int kUnits, bool kCompact, class S, class First, class... Later>
 class MmaStage {
   struct Config {
-    static constexpr Budget kBudget =
-        budget_for<S, First>(kCompiled, sizeof(T), kUnits, kCompact, 1 + sizeof...(Later));
+    static constexpr Budget kBudget = budget_for(kCompiled, sizeof(T), kUnits, kCompact, 1 + sizeof...(Later),
+                                                 kTraitsOf<First>, kTraitsOf<S>, std::is_same_v<S, First>);
     // A pair's runs are even, and so is the last one unless K is an odd number of chunks. Without the test for odd
     // runs, a pair needs fewer registers.
-    static constexpr bool kOddRuns = kBudget.blocks == 1 || (sizeof(T) == 2 && S::kPublished == 3);
+    static constexpr bool kOddRuns = kBudget.blocks == 1 || (sizeof(T) == 2 && S::kOddK);
   };
   using Gemm = ResidentGemm<T, Config>;
 
@@ -26,17 +26,25 @@ class MmaStage {
             io.weight, [&](int tile) { return first_row(tile); }, kPaired<S> ? blockIdx.x % 2 : 0, !share.empty(),
             weights) {}
 
+  // Calls `body` with this warp's chunks in a round, as a constant. That is 0 if it has no share of K.
+  template <class Body>
+  __device__ __forceinline__ void with_round(Body body) const {
+    gemm_.idle() ? body(std::integral_constant<int, 0>{}) : gemm_.with_round(body);
+  }
+
   // A tile's GEMM overlaps the cells of the tile before. In lockstep the first has none to overlap: its vector cannot
   // be complete before this block has published, and earlier polls would only crowd L2.
-  __device__ __forceinline__ void step(const Cursor<T>& cursor, const Placement& at, Producer<kUnits>& producer) const {
+  template <int kChunks>
+  __device__ __forceinline__ void step(std::integral_constant<int, kChunks>, const Cursor<T>& cursor,
+                                       const Placement& at, Producer<kUnits>& producer) const {
     Rows rows = cursor.padded_rows();
     int end = share_.end;
     if (cursor.packed())
       rows = cursor.program.operand_rows(cursor.i, S::kReceives), end = share_.end_with(cursor.packed_rows().count);
-    if (gemm_.idle())
-      return share_.each_tile(end, [&](int) { producer.template produce<S>(typename Gemm::Accumulators{}); });
-    gemm_.with_round([&](auto chunks) {
-      Poller<T, chunks()> poller(io_.operand.data);
+    if constexpr (kChunks == 0) {
+      share_.each_tile(end, [&](int) { producer.template produce<S>(typename Gemm::Accumulators{}); });
+    } else {
+      Poller<T, kChunks> poller(io_.operand.data);
       const auto place_of = [&](int tile) {
         return poller.place([&](int slot) {
           const int b = share_.stream(tile, slot), first = b < rows.count ? rows.first : cursor.total_rows();
@@ -55,7 +63,7 @@ class MmaStage {
         producer.template produce<S>(gemm_.multiply(poller, here, next, tile + share_.rows < end));
       });
       poller.finish();
-    });
+    }
   }
 
  private:
@@ -69,5 +77,24 @@ class MmaStage {
   const Share share_;
   Gemm gemm_;
 };
+
+// With one stage, the choice of round lies outside the time loop. Inside it, the compiler keeps the invariants of every
+// kind of round in registers, and spills. With two stages that would take a copy of the loop for each pair of rounds.
+template <class T, int kUnits, class First, class... Later>
+__device__ __forceinline__ void run_mma_warp(const Programs<T>& programs, const Placement& at,
+                                             Producer<kUnits> producer, const First& first, const Later&... later) {
+  if constexpr (sizeof...(Later) == 0) {
+    first.with_round([&](auto round) {
+      for (Cursor<T> cursor(programs); cursor.running(); cursor.advance()) first.step(round, cursor, at, producer);
+    });
+  } else {
+    for (Cursor<T> cursor(programs); cursor.running(); cursor.advance()) {
+      const auto step = [&](const auto& stage) {
+        stage.with_round([&](auto round) { stage.step(round, cursor, at, producer); });
+      };
+      step(first), (step(later), ...);
+    }
+  }
+}
 
 }  // namespace nerv::recurrent

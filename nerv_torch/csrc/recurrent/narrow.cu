@@ -40,7 +40,7 @@ struct alignas(128) StepBuffer {
 template <class S, class T, int kUnits>
 struct Shared {
   static constexpr int kGates = std::max(S::kAccumulators, S::kPublished), kChunks = kUnits / kChunk<T>;
-  static constexpr int kInRegisters = std::min(kGates * kChunks, S::kSums == kMaxSums ? 15 : 16);
+  static constexpr int kInRegisters = std::min(kGates * kChunks, S::kSums == kStockSums ? 15 : 16);
   static constexpr int kInShared = kGates * kChunks - kInRegisters;
   static constexpr int kRing = kInShared > 1 ? 2 : 4;  // steps whose reads are here or on their way
 
@@ -190,7 +190,7 @@ __device__ __forceinline__ void time_loop(const Program<T>& program, const Optio
   NERV_UNROLL
   for (int s = 0; s < 2; ++s) {
     states[s] = units.load_state(min(stream + s, schedule.batch - 1));
-    if constexpr (S::kEmits) write(shared.writes[1], s, 0, states[s].h);
+    if constexpr (S::kEmits) write(shared.writes[1], s, 0, states[s].of[0]);
   }
 
   const StepEntry* step = shared.table + 1;

@@ -8,7 +8,6 @@
 
 #include <utility>
 
-#include "loops/launch.cuh"
 #include "recurrent/cell_warps.cuh"
 #include "recurrent/mma_warps.cuh"
 
@@ -26,26 +25,22 @@ __device__ __forceinline__ void time_loop(const Programs<T>& programs, const Pla
   if (warp_index() < kMmaWarps) {
     grow_registers<mma_registers(kCompiled, kUnits)>();
     const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
-    Producer<kUnits> producer(signals);
-    [&](auto&&... stage) {
-      for (Cursor<T> cursor(programs); cursor.running(); cursor.advance()) (stage.step(cursor, at, producer), ...);
-    }(MmaStage<T, kUnits, kCompact, S, S...>(program.stages[kIndex], shares[kIndex],
-                                             shared + at.stages[kIndex].weights_at)...);
+    run_mma_warp(programs, at, Producer<kUnits>(signals),
+                 MmaStage<T, kUnits, kCompact, S, S...>(program.stages[kIndex], shares[kIndex],
+                                                        shared + at.stages[kIndex].weights_at)...);
   } else {
     shrink_registers<cell_registers(kUnits)>();
     const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
-    // A forward step ends with h and a backward one, which has sums, starts with it.
-    constexpr int kSums = std::max({S::kSums...}), kLast = sizeof...(S) - 1;
-    CellThread<T, kUnits> cell(program, shares[kSums ? 0 : kLast], shares[kSums ? kLast : 0], signals,
-                               shared + at.states_at);
-    [&](auto&&... feed) {
+    Consumer<kUnits> consumer(signals);
+    [&](auto&&... stage) {
       for (Cursor<T> cursor(programs); cursor.running(); cursor.advance()) {
-        if (cursor.i % kFlagSteps == 0) (feed.fetch_bits(cursor.i), ...);
+        if (cursor.i % kFlagSteps == 0) (stage.fetch_bits(cursor.i), ...);
         const StepRows rows(cursor);
-        (cell.step(feed, programs.of[0].options, cursor.i, rows), ...);
+        (stage.step(consumer, programs.of[0].options, cursor.i, rows), ...);
       }
-    }(Feed<T, kUnits, S>(program, program.stages[kIndex], shares[kIndex], shared + at.stages[kIndex].flags_at)...);
-    cell.template finish<kSums>();
+      (stage.finish(), ...);
+    }(CellStage<T, kUnits, S>(program, program.stages[kIndex], shares[kIndex], shared + at.states_at,
+                              shared + at.stages[kIndex].flags_at)...);
   }
 }
 
@@ -57,19 +52,19 @@ __global__ void __launch_bounds__(kMmaThreads + cell_threads(kUnits), 1)
     time_loop<kUnits, kCompact>(programs, placement, Stages<S...>{}, std::index_sequence_for<S...>{});
 }
 
-template <class T, bool kCompact, class... S>
-void launch(const Programs<T>& programs, const Placement& at, Stages<S...>) {
-  loops::Launch grid(dim3(at.blocks, at.groups, programs.count), kMmaThreads + cell_threads(at.units), at.shared_bytes);
-  if (at.paired) grid.in_clusters(2);
-  auto kernel = persistent_kernel<T, 16, kCompact, S...>;
-  if constexpr (!kCompact) kernel = at.units == 32 ? persistent_kernel<T, 32, false, S...> : kernel;
-  grid.cooperative().run(kernel, programs, at);
+template <class T, int kUnits, bool kCompact, class... S>
+PersistentKernel<T> persistent_kernel_of(Stages<S...>) {
+  return persistent_kernel<T, kUnits, kCompact, S...>;
 }
 
 template <class T, bool kCompact>
-void run_persistent(const Programs<T>& programs, const Placement& placement) {
-  with_stages(programs.of[0].cell, programs.of[0].backward,
-              [&](auto stages) { launch<T, kCompact>(programs, placement, stages); });
+PersistentKernel<T> stock_persistent_kernel(Cell cell, bool backward, int units) {
+  return with_stages(cell, backward, [&](auto stages) {
+    if constexpr (!kCompact) {
+      if (units == 32) return persistent_kernel_of<T, 32, false>(stages);
+    }
+    return persistent_kernel_of<T, 16, kCompact>(stages);
+  });
 }
 
 }  // namespace nerv::recurrent

@@ -2,5 +2,5 @@
 #include "recurrent/persistent.cuh"
 
 namespace nerv::recurrent {
-template void run_persistent(const Programs<BFloat16>&, const Placement&);
+template PersistentKernel<BFloat16> stock_persistent_kernel<BFloat16>(Cell, bool, int);
 }  // namespace nerv::recurrent

@@ -2,5 +2,5 @@
 #include "recurrent/persistent.cuh"
 
 namespace nerv::recurrent {
-template void run_persistent(const Programs<Half>&, const Placement&);
+template PersistentKernel<Half> stock_persistent_kernel<Half>(Cell, bool, int);
 }  // namespace nerv::recurrent

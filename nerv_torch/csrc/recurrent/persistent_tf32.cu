@@ -2,5 +2,5 @@
 #include "recurrent/persistent.cuh"
 
 namespace nerv::recurrent {
-template void run_persistent(const Programs<float>&, const Placement&);
+template PersistentKernel<float> stock_persistent_kernel<float>(Cell, bool, int);
 }  // namespace nerv::recurrent

@@ -45,7 +45,7 @@ class Poller {
     }
   }
 
-  // Asks again until nothing is missing. A wait of many seconds can only be a bug, and aborts.
+  // Asks again until nothing is missing.
   __device__ __forceinline__ void wait(Place place) {
     for (int tries = 0; __builtin_expect(__any_sync(kAllLanes, is_missing<kChunks>(words_)), false); ++tries) {
       uint32_t missing = 0;
@@ -53,7 +53,7 @@ class Poller {
       for (int j = 0; j < kChunks; ++j) missing |= is_missing<1>(words_ + j) << j;
       NERV_UNROLL
       for (int j = 0; j < kChunks; ++j) load_relaxed_if(missing >> j & 1, address(place, j), words_[j]);
-      if (tries == 1 << 25) __trap();
+      if (tries == kMostPolls) __trap();
     }
   }
 

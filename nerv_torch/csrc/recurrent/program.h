@@ -38,6 +38,7 @@ struct Wiring {
   Width units;
   View<const T> weight;
   Plane<T> operand, reads[kMaxReads], writes[kMaxWrites];
+  Plane<Acc<T>> totals;  // scratch memory for sums over units, in the layout that the loop chooses
 
   NERV_HD int width() const { return units.padded; }
   NERV_HD int k() const { return static_cast<int>(weight.cols); }
@@ -54,15 +55,16 @@ struct Program {
   Wiring<T> stages[2];
   int width;           // of the wider stage
   int sum_rows;        // the loop chooses it: threads that run at the same time add to different rows
-  const F* constants;  // [kConstants, width]
-  F* states;           // [kStates, batch, width]: h and c, or their gradients, in and out
-  F* sums;             // [kMaxSums, sum_rows, width], starting at zero
+  const F* constants;  // [constants, width]
+  F* states;           // [states, batch, width]: such as h and c, or their gradients, in and out
+  F* sums;             // [sums, sum_rows, width], starting at zero
 
   NERV_HD int stage_count() const { return stages[1].width() ? 2 : 1; }
   NERV_HD F& state(int which, int b, int u) const { return states[(int64_t{which} * schedule.batch + b) * width + u]; }
   NERV_HD F& sum(int k, int row, int u) const { return sums[(int64_t{k} * sum_rows + row) * width + u]; }
+  template <class S>
   NERV_HD Constants<F> constants_of(int u) const {
-    return Constants<F>::from([&](int k) { return constants[k * width + u]; });
+    return Constants<F>::template from<S::kConstants>([&](int k) { return constants[k * width + u]; });
   }
 
   // The time step that iteration i runs, and its rows.
@@ -75,7 +77,24 @@ struct Program {
   NERV_HD Rows operand_rows(int i, bool receives) const { return receives ? shared_rows(i, i - 1) : rows(i); }
   NERV_HD Rows published_rows(int i, bool emits) const { return emits ? shared_rows(i, i + 1) : rows(i); }
 
+  // The history of what crosses between steps has one block of `batch` rows more than the schedule. In a padded batch,
+  // step t finds its own rows in `entering` and its successor's in `leaving`, and the first step's come from the
+  // initial block. In a packed one nothing is shifted, and the block is spare rows at the end.
+  Plane<T> entering(Plane<T> history) const { return shifted(history, schedule.reverse); }
+  Plane<T> leaving(Plane<T> history) const { return shifted(history, !schedule.reverse); }
+  View<T> initial_block(Plane<T> history) const { return block(history, schedule.packed() || schedule.reverse); }
+  View<T> final_block(Plane<T> history) const { return block(history, schedule.packed() || !schedule.reverse); }
+  View<T> spare_block(Plane<T> history) const { return block(history, true); }
+
  private:
+  Plane<T> shifted(Plane<T> history, bool yes) const {
+    return history.from(yes && !schedule.packed() ? schedule.batch : 0, 0);
+  }
+
+  View<T> block(Plane<T> history, bool last) const {
+    return history.from(last ? schedule.rows : 0, 0).view(schedule.batch, history.stride);
+  }
+
   NERV_HD Rows shared_rows(int i, int other) const {
     const Rows own = rows(i);
     if (!schedule.packed()) return own;

@@ -137,14 +137,14 @@ __global__ void __launch_bounds__(kThreads) single_step_kernel(const __grid_cons
     multiply<S::kAccumulators>(step.w_hh, step.h, steps, unit.accumulator);
     if (b >= steps.batch || u >= steps.units) return;
 
-    unit.fixed = Constants<float>::from([&](int k) {
+    unit.fixed = Constants<float>::from<0>([&](int k) {
       if (k >= kPeephole) return step.peepholes.get(k - kPeephole, u);
       return k % 4 < S::kAccumulators ? (k < kStateBias ? step.b_ih : step.b_hh).get(k % 4, u) : 0;
     });
-    if constexpr (std::is_same_v<S, GruForward>) unit.h = step.h.get(b, u);
-    unit.c = step.c.get(b, u);
+    if constexpr (std::is_same_v<S, GruForward>) unit.h() = step.h.get(b, u);
+    unit.c() = step.c.get(b, u);
     S::run(steps.options, unit);
-    step.y.set(b, u, unit.out[1]), step.h_n.set(b, u, unit.h), step.c_n.set(b, u, unit.c);
+    step.y.set(b, u, unit.out[1]), step.h_n.set(b, u, unit.h()), step.c_n.set(b, u, unit.c());
   }
 }
 

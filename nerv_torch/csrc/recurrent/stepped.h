@@ -2,8 +2,6 @@
 // path. On the GPU it serves strict float32 and float64, GPUs before Ampere, and batches so large that GEMMs are all.
 #pragma once
 
-#include <tuple>
-
 #ifdef __CUDACC__
 #include "recurrent/stepped_cuda.cuh"
 #else
@@ -12,12 +10,16 @@
 
 namespace nerv::recurrent {
 
-template <class T, class... S>
-void run_stepped(const Program<T>& program, Stages<S...>, const Tensor& neighbour, bool tf32) {
-  const Wiring<T>* io = program.stages;
-  const std::tuple<Stepper<S, T>...> steppers{Stepper<S, T>(program, *io++, neighbour, tf32)...};
+template <class T>
+void run_stepped(const Program<T>& program, const Kernels<T>& kernels, const Tensor& neighbour, bool tf32) {
+#ifdef __CUDACC__
+  if (kernels.elementwise) return run_elementwise(program, kernels);
+#endif
+  std::optional<Stepper<T>> steppers[2];
+  for (int s = 0; s < program.stage_count(); ++s)
+    steppers[s].emplace(program, program.stages[s], kernels.stages[s], neighbour, tf32);
   for (int i = 0; i < program.schedule.steps; ++i) {
-    std::apply([&](const auto&... stepper) { (stepper.step(i), ...); }, steppers);
+    for (int s = 0; s < program.stage_count(); ++s) steppers[s]->step(i);
   }
 }
 

@@ -17,25 +17,30 @@ class UnitGroup {
     Pack<T, N> of[kMaxReads];
   };
   struct State {
-    Values h, c;
+    Values of[S::kStates];
   };
   struct Writes {
-    Values of[S::kWrites];
+    Values of[kMaxWrites];
+    F terms[kMaxTotals];  // added up over the group
   };
 
   __device__ __forceinline__ UnitGroup(const Program<T>& program, const Wiring<T>& io, const Options<F>& options,
                                        int first_unit)
       : program_(program), io_(io), options_(options), real_(io.units.real - first_unit), unit_(first_unit) {
     NERV_UNROLL
-    for (int j = 0; j < N; ++j) fixed_[j] = program.constants_of(first_unit + j);
+    for (int j = 0; j < N; ++j) fixed_[j] = program.template constants_of<S>(first_unit + j);
   }
 
   __device__ __forceinline__ State load_state(int b) const {
-    return {vector_at(program_.state(0, b, unit_)), vector_at(program_.state(1, b, unit_))};
+    State state;
+    NERV_UNROLL
+    for (int k = 0; k < S::kStates; ++k) state.of[k] = vector_at(program_.state(k, b, unit_));
+    return state;
   }
 
   __device__ __forceinline__ void store_state(int b, const State& state) const {
-    vector_at(program_.state(0, b, unit_)) = state.h, vector_at(program_.state(1, b, unit_)) = state.c;
+    NERV_UNROLL
+    for (int k = 0; k < S::kStates; ++k) vector_at(program_.state(k, b, unit_)) = state.of[k];
   }
 
   __device__ __forceinline__ Reads read(int row) const {
@@ -47,13 +52,17 @@ class UnitGroup {
 
   // `accumulator(g, j)` is for unit j of the group.
   template <class Accumulator>
-  __device__ __forceinline__ Writes run(Flags flags, const Reads& reads, Accumulator accumulator, State& state) {
-    Writes writes;
+  __device__ __forceinline__ Writes run(Flags flags, const Reads& reads, Accumulator accumulator, State& state,
+                                        const F* totals = nullptr) {
+    Writes writes = {};
     NERV_UNROLL
     for (int j = 0; j < N; ++j) {
       Unit<F> unit;
       unit.flags = {flags.live && j < real_, flags.cut}, unit.fixed = fixed_[j];
-      unit.h = state.h.at[j], unit.c = state.c.at[j];
+      NERV_UNROLL
+      for (int k = 0; k < S::kStates; ++k) unit.state[k] = state.of[k].at[j];
+      NERV_UNROLL
+      for (int k = 0; k < S::kRounds * S::kTerms; ++k) unit.total[k] = totals[k];
       NERV_UNROLL
       for (int g = 0; g < S::kAccumulators; ++g) unit.accumulator[g] = accumulator(g, j);
       NERV_UNROLL
@@ -63,7 +72,10 @@ class UnitGroup {
 
       S::run(nerv::bit_cast<Options<F, kQuick>>(options_), unit);
 
-      state.h.at[j] = unit.h, state.c.at[j] = unit.c;
+      NERV_UNROLL
+      for (int k = 0; k < S::kStates; ++k) state.of[k].at[j] = unit.state[k];
+      NERV_UNROLL
+      for (int k = 0; k < S::kRounds * S::kTerms; ++k) writes.terms[k] += unit.term[k];
       NERV_UNROLL
       for (int k = 0; k < S::kSums; ++k) sums[k].at[j] = unit.sum[k];
       NERV_UNROLL
@@ -72,11 +84,11 @@ class UnitGroup {
     return writes;
   }
 
-  // To the rows that stream b has: write 0 among the `published`, and the others among its `own`.
+  // To the rows that stream b has: the leading writes among the `published`, and the others among its `own`.
   __device__ __forceinline__ void write(const Writes& writes, int b, Rows published, Rows own) const {
     NERV_UNROLL
     for (int k = 0; k < S::kWrites; ++k) {
-      const Rows to = k == 0 ? published : own;
+      const Rows to = k < S::kPublished ? published : own;
       store_if(b < to.count && io_.writes[k].stride != 0, io_.writes[k].at(to.first + b, unit_),
                narrowed(writes.of[k]));
     }
@@ -84,12 +96,16 @@ class UnitGroup {
 
   __device__ __forceinline__ void load_sums(int row) {
     NERV_UNROLL
-    for (int k = 0; k < S::kSums; ++k) sums[k] = vector_at(program_.sum(k, row, unit_));
+    for (int k = 0; k < S::kSums; ++k) {
+      if (S::kOwnSums >> k & 1) sums[k] = vector_at(program_.sum(k, row, unit_));
+    }
   }
 
   __device__ __forceinline__ void store_sums(int row) const {
     NERV_UNROLL
-    for (int k = 0; k < S::kSums; ++k) vector_at(program_.sum(k, row, unit_)) = sums[k];
+    for (int k = 0; k < S::kSums; ++k) {
+      if (S::kOwnSums >> k & 1) vector_at(program_.sum(k, row, unit_)) = sums[k];
+    }
   }
 
   template <class U>

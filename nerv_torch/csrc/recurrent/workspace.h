@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gemm/gemm.h"
+#include "recurrent/program.h"
 #include "recurrent/transfer.h"
 
 namespace nerv::recurrent {
@@ -15,6 +16,23 @@ constexpr bool kOnGpu = true;
 #else
 constexpr bool kOnGpu = false;
 #endif
+
+template <class T>
+Grid state_grid(const Program<T>& program, int which) {
+  return Grid::of(View<Acc<T>>{&program.state(which, 0, 0), program.schedule.batch, program.width, program.width});
+}
+
+// A slab for each of `count` sums.
+template <class T>
+Grid sums_grid(const Program<T>& program, int first, int count) {
+  const int64_t rows = int64_t{count} * program.sum_rows;
+  return Grid::of(View<Acc<T>>{&program.sum(first, 0, 0), rows, program.width, program.width}, count);
+}
+
+// For the initial state and its gradient. A reset at step 0 discards only that of the forward direction.
+inline Rule initial_state_rule(const Schedule& schedule) {
+  return schedule.reverse ? Rule::kState : Rule::kInitialState;
+}
 
 template <class T>
 class Workspace {
