@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from .targets import Target, cpu_target, cuda_target, first_use_target
@@ -30,7 +31,7 @@ def load(device_type: str) -> None:
     with _loading:
         if device_type not in libraries:
             needed = cuda_target() if device_type == "cuda" else cpu_target()
-            library = ctypes.CDLL(str(find(needed) or _build(first_use_target(needed))))
+            library = ctypes.CDLL(str(find(needed) or _build_kernels(first_use_target(needed))))
             library.nerv_take_fault.restype = ctypes.c_char_p
             libraries[device_type] = library
 
@@ -41,30 +42,42 @@ def find(needed: Target) -> Path | None:
     return needed.find(PREBUILT) or first_use_target(needed).find(cache_folder(), through_ptx=False)
 
 
-def _build(target: Target) -> Path:
-    """Builds under a lock that the operating system frees, in a fresh folder, so a killed build leaves no trap."""
+def _build_kernels(target: Target) -> Path:
+    return build(target, target.name, f"the {target.kind} kernels", target.stage)
+
+
+def build(target: Target, name: str, what: str, stage: Callable[[Path], list[Path]]) -> Path:
+    """The library `name` in the cache, which is built unless it is there.
+
+    `stage(folder)` puts the headers and sources into a folder, and lists the sources. `what` is for messages.
+    The build has a lock that the operating system frees, and a fresh folder, so a killed one leaves no trap.
+    """
+    cache = cache_folder()
+    library = cache / f"{name}.so"
+    if library.exists():
+        return library
+
     from filelock import FileLock
     from torch.utils import cpp_extension
 
     from . import toolchain
 
-    cache, name = cache_folder(), target.name
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{name}.lock"):
-        if built_meanwhile := target.find(cache, through_ptx=False):
-            return built_meanwhile
+        if library.exists():
+            return library
         for abandoned in cache.glob(f"{name}.build-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         with (
             tempfile.TemporaryDirectory(prefix=f"{name}.build-", dir=cache, ignore_cleanup_errors=True) as scratch,
             toolchain.activated(target.is_cuda, Path(scratch), target.architectures) as link_flags,
         ):
-            print(f"nerv_torch: building the {target.kind} kernels, once, in {cache}", file=sys.stderr, flush=True)
+            print(f"nerv_torch: building {what}, once, in {cache}", file=sys.stderr, flush=True)
             sources = Path(scratch, "csrc")
             try:
                 built = cpp_extension.load(
-                    f"nerv_{target.kind}",
-                    [str(path) for path in target.stage(sources)],
+                    name,
+                    [str(path) for path in stage(sources)],
                     extra_cflags=[] if target.is_cuda else target.flags,
                     extra_cuda_cflags=target.flags if target.is_cuda else [],
                     extra_ldflags=link_flags,
@@ -74,8 +87,8 @@ def _build(target: Target) -> Path:
                 )
             except (RuntimeError, subprocess.CalledProcessError) as error:
                 raise toolchain.BuildError(
-                    f"{error}\nThe {target.kind} kernels did not build with the compiler {toolchain.host_compiler()}. "
+                    f"{error}\n{what.capitalize()} did not build with the compiler {toolchain.host_compiler()}. "
                     "CXX chooses another, and MAX_JOBS=1 takes less memory."
                 ) from error
             # The loader knows a file by its inode, so the caller gets this same library under its new name.
-            return Path(str(built)).replace(cache / f"{name}.so")
+            return Path(str(built)).replace(library)

@@ -22,6 +22,10 @@ class BuildError(RuntimeError):
     """The kernels could not be built."""
 
 
+class NoCompiler(BuildError):
+    """The machine lacks the C++ compiler, or nvcc."""
+
+
 def host_compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "c++").split()[0])
 
@@ -63,7 +67,7 @@ def activated(cuda: bool, scratch: Path, architectures: Iterable[int] = ()) -> I
     from torch.utils import cpp_extension
 
     if host_compiler() is None:
-        raise BuildError(
+        raise NoCompiler(
             "nerv_torch needs a C++ compiler to build its kernels, and found none. Install one "
             "(Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; macOS: xcode-select --install) or set CXX."
         )
@@ -75,7 +79,7 @@ def activated(cuda: bool, scratch: Path, architectures: Iterable[int] = ()) -> I
             return
         home = cuda_home()
         if home is None:
-            raise BuildError(
+            raise NoCompiler(
                 f"nerv_torch has no CUDA build, and found no nvcc for torch's CUDA {torch.version.cuda} to make one. "
                 'Install nerv_torch with its cuda extra (pip install ".[cuda]") or set CUDA_HOME to a matching toolkit.'
             )

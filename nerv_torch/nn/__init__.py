@@ -2,6 +2,7 @@
 
 from .channels import Activation, BatchNorm, CrossMapNorm, Maxout
 from .recurrent import GRU, LSTM, RNN
+from .scan import Scan
 from .sequence import ContextProjection, SequencePool, SequenceSoftmax
 from .swap import swap_recurrent
 from .trellis import CRF, CTCLoss
@@ -17,6 +18,7 @@ __all__ = [
     "ContextProjection",
     "CrossMapNorm",
     "Maxout",
+    "Scan",
     "SequencePool",
     "SequenceSoftmax",
     "swap_recurrent",

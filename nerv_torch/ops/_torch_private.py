@@ -76,6 +76,16 @@ free_saved_tensors = find("torch._C:_FunctionBase.maybe_clear_saved_tensors", la
 # Without this, TorchScript may get the weights that a recurrent module had under `functional_call`.
 update_flat_weights = find("torch.nn:RNNBase._update_flat_weights", lambda module: None)
 
+# Without these, `nn.Scan` runs every cell step by step.
+TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", object)
+decompositions = functools.partial(find, "torch._decomp:decomposition_table", {})
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often the tensor has been written into, if that is known."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 # nn/_patches.py looks these up when the first recurrent module is made. Without the first two, torch.compile runs such
 # a module outside its graph. Without the third, torch.jit.script refuses it, and without the fourth prepare_fx does.
 DYNAMO_WRAP_MODULE = "torch._dynamo.variables.builder:VariableBuilder.wrap_module"

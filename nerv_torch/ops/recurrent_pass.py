@@ -121,8 +121,8 @@ def room_to_save(
 ) -> Tensor:
     """For the activations that the backward pass needs. csrc/recurrent/direction.h divides it up."""
     (gates, extra, middle), (gate_rows, outputs) = _SHAPES[settings[0]], w_hh.shape
-    rows, hidden = x.shape[0] * batch if x.dim() == 3 else x.shape[0], _padded(gate_rows // gates)
-    size = rows * (gates + extra) * hidden + (rows + batch) * (middle * hidden + _padded(outputs))
+    rows, hidden = x.shape[0] * batch if x.dim() == 3 else x.shape[0], padded(gate_rows // gates)
+    size = rows * (gates + extra) * hidden + (rows + batch) * (middle * hidden + padded(outputs))
     return empty(x, torch.float32 if x.is_cpu and dtype.itemsize < 4 else dtype, directions * size)
 
 
@@ -131,7 +131,8 @@ def empty(beside: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
     return beside.new_empty(*shape) if beside.dtype is dtype else beside.new_empty(*shape, dtype=dtype)
 
 
-def _padded(width: int) -> int:
+def padded(width: int) -> int:
+    """The units that the time loops run for a layer of that width."""
     return (width + _UNIT_MULTIPLE - 1) // _UNIT_MULTIPLE * _UNIT_MULTIPLE
 
 

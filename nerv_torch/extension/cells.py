@@ -1,0 +1,47 @@
+"""Builds and loads the kernels of a generated cell, each as a small library of its own."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import shutil
+from pathlib import Path
+
+import torch
+
+from .gpu import gpu
+from .loader import build, libraries, load
+from .targets import CSRC, Target, cpu_target, cuda_target, visible_architectures
+
+
+def load_cell(source: str, device: torch.device, element_bytes: int) -> int:
+    """The number by which the op `generated_pass` finds the cell. It depends only on the source and the kernels."""
+    return _load(source, _gpu_target(device) if device.type == "cuda" else cpu_target(), element_bytes)
+
+
+def _gpu_target(device: torch.device) -> Target:
+    """The main library plans the launches, so a cell must have that library's instructions, whatever the card has."""
+    facts, architecture = gpu(device), visible_architectures()[device.index]
+    instructions = None if facts.has_wgmma else 90 if facts.has_clusters else 80 if facts.has_mma else 75
+    return Target(cuda_target().kind, (architecture,), emulated=instructions)
+
+
+@functools.cache
+def _load(source: str, target: Target, element_bytes: int) -> int:
+    digest = hashlib.sha256((target.name + source).encode()).hexdigest()[:15]
+
+    def stage(folder: Path) -> list[Path]:
+        shutil.copytree(CSRC, folder)
+        path = folder / ("cell.cu" if target.is_cuda else "cell.cpp")
+        path.write_text(source)
+        return [path]
+
+    device_type = "cuda" if target.is_cuda else "cpu"
+    load(device_type)
+    kernels = ctypes.CDLL(
+        str(build(target, f"cell_{target.kind}_{digest}", "a cell's kernels", stage))
+    ).nerv_cell_kernels
+    kernels.restype, number = ctypes.c_void_p, int(digest, 16)
+    libraries[device_type].nerv_add_cell(ctypes.c_int64(number), ctypes.c_void_p(kernels()), element_bytes)
+    return number

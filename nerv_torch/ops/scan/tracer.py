@@ -1,0 +1,150 @@
+"""Decides for each call between the compiled loops and the stepped one, and remembers the traces."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._modes import is_ordinary
+from .._torch_private import TorchDispatchMode
+from ..recurrent_traced import cudnn_uses_tf32
+from . import stepped
+from .errors import Unsupported
+from .graph import StepGraph
+from .layout import Layout
+from .loop import CompiledCell, cast
+from .observe import observe
+from .snapshot import Snapshot
+
+State = Tensor | Sequence[Tensor]
+
+_REMEMBERED_TRACES = 256
+
+
+class Call:
+    """A cell with its static inputs, as a function of a step's input and a flat list of states."""
+
+    def __init__(self, cell: Callable[..., Any], state: State | None, static: tuple[Any, ...]) -> None:
+        self.cell, self.static, self.form = cell, static, type(state)
+        self.states = () if state is None else _flattened(state)
+
+    def __call__(self, x: Tensor, *states: Tensor) -> Sequence[Tensor]:
+        new = self.cell(x, self.as_state(states) if states else None, *self.static)
+        if not states:
+            self.form = type(new)
+        new_states = _flattened(new)
+        if states and [state.shape for state in new_states] != [state.shape for state in states]:
+            given, made = ([list(state.shape) for state in side] for side in (states, new_states))
+            raise RuntimeError(f"Scan: the cell was given a state of shapes {given}, and returned one of {made}")
+        return new_states
+
+    def as_state(self, states: Sequence[Tensor]) -> Any:
+        if issubclass(self.form, Tensor):
+            return states[0]
+        return self.form(*states) if hasattr(self.form, "_fields") else self.form(states)  # type: ignore[call-arg]
+
+
+class Trace(NamedTuple):
+    """The compiled cell and the dtypes of the states that it returns, or else why there is none."""
+
+    cell: CompiledCell | None
+    dtypes: Sequence[torch.dtype] = ()
+    refusal: str = ""
+
+
+class _Compiled(Exception):
+    """Leaves the stepped loop after its first step, once that has shown that the cell can be compiled."""
+
+
+class Tracer:
+    """For one cell. `last` is the trace of the last call, and `names` is for `Snapshot`."""
+
+    def __init__(self) -> None:
+        self.last: Trace | None = None
+        self._traces: dict[Any, Trace] = {}
+        self.names: set[str] = set()
+
+    def run(self, call: Call, x: Tensor, layout: Layout, path: str = "fastest") -> tuple[Tensor, Sequence[Tensor]]:
+        """y and the final states. x and y have the layout's rows."""
+        if layout.rows == 0 and call.states:
+            return call.states[0].new_empty(0, *call.states[0].shape[1:]), call.states
+        snapshot = Snapshot(call.cell, call.static, self.names)
+        if refusal := _refusal(call, x, snapshot.tensors):
+            self.last = Trace(None, refusal=refusal)
+            return stepped.run(call, x, call.states, layout)
+
+        device = x.device.type
+        tf32 = x.is_cuda and cudnn_uses_tf32()
+        modes = tf32, torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        shapes = [(state.shape, state.dtype) for state in call.states]
+        key = snapshot.key, x.shape[1:], x.dtype, x.device, *modes, *shapes
+        if key not in self._traces:
+            try:
+                return stepped.run(functools.partial(self._step_and_trace, key, call, tf32), x, call.states, layout)
+            except _Compiled:
+                pass
+        self.last = trace = self._traces[key]
+        if trace.cell and layout.reset is not None and not trace.cell.allows_reset:
+            self.last = trace = Trace(
+                None, refusal="after a reset, its first GEMM may multiply something other than zeros"
+            )
+        if trace.cell is None:
+            return stepped.run(call, x, call.states, layout)
+        y, final = trace.cell(x, call.states, snapshot.tensors, layout, path)
+        return cast(y, trace.dtypes[0]), list(map(cast, final, trace.dtypes))
+
+    def _step_and_trace(self, key: Any, call: Call, tf32: bool, x: Tensor, *states: Tensor) -> Sequence[Tensor]:
+        if key in self._traces:
+            return call(x, *states)
+        take_snapshot = functools.partial(Snapshot, call.cell, call.static, self.names)
+        new_states, refusal = observe(lambda: call(x, *states), [x, *states], take_snapshot)
+        try:
+            if refusal:
+                raise Unsupported(refusal)
+            snapshot = take_snapshot()
+            graph = StepGraph(call, x, states, snapshot.tensors, snapshot.first_static)
+            self.last = Trace(CompiledCell(graph, snapshot.tensors, tf32), [state.dtype for state in new_states])
+        except Unsupported as error:
+            self.last = Trace(None, refusal=str(error))
+        if len(self._traces) == _REMEMBERED_TRACES:
+            del self._traces[next(iter(self._traces))]
+        self._traces[key] = self.last
+        if self.last.cell:
+            raise _Compiled
+        return new_states
+
+
+# Kept outside the modules, so that copying or saving one takes no trace along.
+_tracers: weakref.WeakKeyDictionary[Any, Tracer] = weakref.WeakKeyDictionary()
+
+
+def tracer_of(owner: Any) -> Tracer:
+    return _tracers.get(owner) or _tracers.setdefault(owner, Tracer())
+
+
+def _refusal(call: Call, x: Tensor, tensors: Sequence[Tensor]) -> str | None:
+    """A reason for the stepped loop that needs no trace."""
+    if not call.states:
+        return "it was given no initial state"
+    if any(state.dim() != 2 or not state.is_floating_point() or state.numel() == 0 for state in call.states):
+        return "a state is not a floating-point matrix [batch, width]"
+    if not (x.is_cuda or x.is_cpu):
+        return f"there are no kernels for {x.device.type}"
+    if TorchDispatchMode is object:
+        return "this release of torch has no dispatch modes to watch it with"
+    if not is_ordinary((x, *call.states, *tensors)):
+        return "the call has a tensor subclass, or runs under torch.func, forward-mode AD or a tracer"
+    return None
+
+
+def _flattened(state: Any) -> tuple[Tensor, ...]:
+    states = tuple(state) if isinstance(state, (tuple, list)) else (state,)
+    if not states or not all(isinstance(tensor, Tensor) for tensor in states):
+        kinds = ", ".join(type(item).__name__ for item in states)
+        raise TypeError(f"Scan: a state must be a tensor or a flat tuple of tensors, got ({kinds})")
+    return states

@@ -1,0 +1,237 @@
+"""What Scan traces, what it refuses to, and that a trace is never stale."""
+
+import copy
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import nerv_torch as nt
+from nerv_torch import extension
+from nerv_torch.extension import cells
+from tests.nn.scan_cells import CELLS
+from tests.nn.test_scan import LAYOUTS, compare
+
+
+class Plain(nn.Module):
+    """`extra(self, x, h)` is added to the activation of an RNN whose output is then scaled."""
+
+    def __init__(self, extra=lambda self, x, h: 0):
+        super().__init__()
+        self.widths, self.extra, self.scale, self.calls, self.seen = [6], extra, 0.7, 0, []
+        self.w, self.u, self.norm = nn.Linear(5, 6), nn.Linear(6, 6), nn.BatchNorm1d(5)
+        self.register_buffer("count", torch.zeros(()))
+        self.double()
+
+    def forward(self, x, state):
+        return (self.scale * torch.tanh(self.w(x) + self.u(state[0]) + self.extra(self, x, state[0])),)
+
+
+def inputs(steps=4, batch=3):
+    return torch.randn(steps, batch, 5).double(), (torch.randn(batch, 6).double(),)
+
+
+def own_loop(cell, x, state, *static):
+    return torch.stack([(state := cell(frame, state, *static))[0] for frame in x])
+
+
+class HalfGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
+def counts_late(self, x, h):
+    self.calls += 1
+    return h * (self.calls > 2)
+
+
+def hooks(self, x, h):
+    doubled = 2 * self.u(h)
+    doubled.register_hook(lambda grad: -grad)
+    return doubled
+
+
+def without_gradient(self, x, h):
+    with torch.no_grad():
+        return h * h
+
+
+REFUSED = {
+    "changes an attribute": [counts_late, lambda self, x, h: self.seen.append(1) or len(self.seen)],
+    "writes into": [lambda self, x, h: self.count.add_(1).clone()],
+    "depend on a tensor's values": [lambda self, x, h: h if x.sum() > 0 else -h],
+    "tolist": [lambda self, x, h: x.tolist()[0][0]],
+    "random numbers": [lambda self, x, h: F.dropout(h)],
+    "can reach `(random|rand|print)`": [
+        lambda self, x, h: random.random(),
+        lambda self, x, h: np.random.rand(),
+        lambda self, x, h: print(end="") or 0,
+    ],
+    "batch_norm": [lambda self, x, h: self.w(self.norm(x))],
+    "no_grad or in an autograd.Function": [lambda self, x, h: HalfGradient.apply(h), without_gradient],
+    "register_hook": [hooks],
+    "mean.dim is not an operation on each stream's row": [lambda self, x, h: h.mean(0)],
+    "cumsum|different units": [lambda self, x, h: h.cumsum(1), lambda self, x, h: h.flip(1)],
+    "three GEMMs": [lambda self, x, h: self.u(self.u(self.u(h).tanh()).tanh())],
+    "also depends on the input": [lambda self, x, h: self.u(h * self.w(x))],
+}
+
+
+@pytest.mark.parametrize(("reason", "extra"), [(reason, each) for reason in REFUSED for each in REFUSED[reason]])
+def test_a_cell_that_cannot_be_compiled_does_just_what_its_own_loop_does(reason, extra):
+    cell, (x, state), results = Plain(extra), inputs(), []
+    scan = nt.nn.Scan(copy.deepcopy(cell))
+    for own, run in (cell, lambda: own_loop(cell, x, state)), (scan.cell, lambda: scan(x, state)[0]):
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        y = torch.stack([run(), run()])
+        results.append([y, torch.autograd.grad(y.sum(), own.u.weight), own.calls, own.seen, own.state_dict()])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    with pytest.raises(AssertionError, match=f"^Stepped.*({reason})"):
+        raise AssertionError(scan.explain())
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.widths, self.w, self.memory = [6, 6], nn.Linear(11, 6), nn.Parameter(torch.randn(9, 6))
+
+    def forward(self, x, state):
+        context = torch.einsum("bsd,bd->bs", self.memory.expand(len(x), 9, 6), state[0]).softmax(1) @ self.memory
+        return torch.tanh(self.w(torch.cat([x, context], 1)) + state[1]), context
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_stepped_loop_in_every_layout(layout, device):
+    compare(Attention(), device, "fp64", layout, compiled=False)
+
+
+SCALE = 1.0
+
+
+def test_changed_python_values_and_tensors_are_seen_and_need_no_new_build(monkeypatch):
+    settings = {"shift": 0.3}
+    cell, (x, state) = Plain(lambda self, x, h: settings["shift"] * SCALE + self.count), inputs()
+    scan, builds = nt.nn.Scan(cell), set()
+    for change in (
+        lambda: None,
+        lambda: setattr(cell, "scale", 0.9),
+        lambda: settings.update(shift=-0.6),
+        lambda: monkeypatch.setitem(globals(), "SCALE", 3.0),
+        lambda: setattr(cell.u, "weight", nn.Parameter(torch.randn(6, 6).double())),
+        lambda: cell.count.add_(0.25),
+    ):
+        change()
+        for x, state in inputs(), inputs(9, 1):
+            torch.testing.assert_close(scan(x, state)[0], own_loop(cell, x, state))
+            assert scan.explain().startswith("Compiled")
+            builds.add(cells._load.cache_info().misses)
+    assert len(builds) == 1
+
+
+def test_a_function_with_a_closure_an_embedding_and_batch_norm_in_evaluation():
+    table, u, norm = nn.Embedding(7, 6).double(), nn.Linear(6, 6).double(), nn.BatchNorm1d(6).double().eval()
+    norm.running_mean.normal_()
+
+    def step(ids, state, scale):
+        return (scale * torch.tanh(norm(table(ids)) + u(state[0])),)
+
+    scan, ids, (_, state) = nt.nn.Scan(step), torch.randint(7, (4, 3)), inputs()
+    results = [scan(ids, state, static=[0.7])[0], own_loop(step, ids, state, 0.7)]
+    torch.testing.assert_close(
+        *[(y, torch.autograd.grad(y.sum(), [table.weight, norm.weight, u.bias])) for y in results]
+    )
+    assert "embedding" in scan.explain()
+
+
+def test_detach_cuts_the_gradient_and_a_static_input_gets_its_own():
+    cell, (x, state) = Plain(), inputs()
+    speaker = torch.randn(3, 5).double().requires_grad_()
+
+    def step(x, state, speaker):
+        return (cell(x, state)[0] * cell.w(speaker) + state[0].detach() / 2,)
+
+    scan = nt.nn.Scan(step)
+    results = [scan(x, state, static=speaker)[0], own_loop(step, x, state, speaker)]
+    torch.testing.assert_close(*[torch.autograd.grad(y.sum(), [speaker, cell.u.weight]) for y in results])
+    assert scan.explain().startswith("Compiled")
+
+
+def test_a_reset_is_stepped_where_the_first_gemm_would_not_get_zeros():
+    cell = Plain(lambda self, x, h: self.u(h.sigmoid()))
+    cell.norm = None
+    compare(cell, "cpu", "fp64", "packed reverse")
+    assert "after a reset" in compare(cell, "cpu", "fp64", "lengths reset", compiled=False).explain()
+
+
+def test_without_a_compiler_it_steps_and_says_so(monkeypatch):
+    def fail(*_):
+        raise extension.NoCompiler("found none")
+
+    monkeypatch.setattr(extension, "load_cell", fail)
+    assert "cannot be built here" in compare(CELLS["gru"](6), "cpu", "fp64", "plain", compiled=False).explain()
+
+
+def test_torch_func_copies_and_modes():
+    scan, (x, _) = nt.nn.Scan(nn.GRUCell(5, 6).double()), inputs()
+    y = scan(x)[0]
+    with torch.inference_mode():
+        torch.testing.assert_close(copy.deepcopy(scan)(x)[0], y)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(scan))(x)[0], y)
+    leaf = x.clone().requires_grad_()
+    torch.testing.assert_close(
+        torch.func.grad(lambda x: scan(x)[0].sum())(x), *torch.autograd.grad(scan(leaf)[0].sum(), leaf)
+    )
+    assert scan(x[:0])[0].shape == (0, 3, 6)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(scan(leaf)[0].sum(), leaf, create_graph=True)
+
+
+@pytest.mark.parametrize(("name", "backend"), [("lstm", "inductor"), ("reset_before_gru", "aot_eager")])
+def test_torch_compile(name, backend, device):
+    torch.compiler.reset()
+    scan = nt.nn.Scan(CELLS[name](38).to(device, torch.float64))
+    compiled, like = torch.compile(scan, backend=backend, fullgraph=True), {"device": device, "dtype": torch.float64}
+    static = [torch.rand(3, 38, **like)] * (name != "lstm")
+    for steps in (4, 6, 9)[: 1 if backend == "inductor" else 3]:
+        x, lengths = torch.randn(steps, 3, 5, **like).requires_grad_(), torch.tensor([steps, 0, 2], device=device)
+        state = tuple(torch.randn(3, width, **like) for width in scan.cell.widths)
+        results = [compiled(x, state, lengths, static=static)]
+        assert scan.explain().startswith("Compiled")
+        results.append(scan(x, state, lengths, static=static))
+        torch.testing.assert_close(
+            *[(y, end, torch.autograd.grad(y.sum(), [x, *scan.parameters()])) for y, end in results]
+        )
+
+
+def test_torch_compile_sees_a_changed_attribute_and_unrolls_what_does_not_fit():
+    torch.compiler.reset()
+    for cell in Plain(), Plain(lambda self, x, h: h.cumsum(1)):
+        compiled, (x, state) = torch.compile(nt.nn.Scan(cell), backend="eager", fullgraph=True), inputs()
+        for cell.scale in 0.7, 0.9, 0.8:
+            torch.testing.assert_close(compiled(x, state)[0], own_loop(cell, x, state))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"lengths": [4, 5, 1]}, RuntimeError, "length 5 is outside"),
+        ({"lengths": [4, 1]}, RuntimeError, "lengths must be 3 integers"),
+        ({"reset": torch.zeros(3, 4, dtype=torch.bool)}, RuntimeError, r"reset must be bool \[4, 3\]"),
+        ({"state": torch.zeros(2, 6).double()}, RuntimeError, "must have 3 rows"),
+        ({"state": {"h": 1}}, TypeError, "a state must be a tensor"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    scan, (x, _) = nt.nn.Scan(nn.GRUCell(5, 6).double()), inputs()
+    scan(x)
+    with pytest.raises(error, match=message):
+        scan(x, **options)
