@@ -165,6 +165,16 @@ def test_detach_cuts_the_gradient_and_a_static_input_gets_its_own():
     assert scan.explain().startswith("Compiled")
 
 
+def test_only_some_gates_of_the_input_leave_the_loop():
+    def gated(self, x, h):
+        a, b = self.both(x).chunk(2, 1)
+        return (a + h).tanh() * b.sigmoid()
+
+    cell = Plain(gated)
+    cell.both, cell.norm = nn.Linear(5, 12), None
+    compare(cell, "cpu", "fp64", "lengths reset")
+
+
 def test_a_reset_is_stepped_where_the_first_gemm_would_not_get_zeros():
     cell = Plain(lambda self, x, h: self.u(h.sigmoid()))
     cell.norm = None

@@ -259,6 +259,7 @@ class StepGraph:
         for node in reversed(nodes):
             if self.varies[node] == Varies.BY_INPUT and inside.issuperset(node.users) and self._is_free(node):
                 inside.add(node)
+        inside -= {node for node in inside if node.target is operator.getitem and node.args[0] not in inside}
         self.loop = [node for node in nodes if node in inside]
         read = [source for node in self.loop for source in node.all_input_nodes] + self.new_states
         outer = [node for node in dict.fromkeys(read) if node not in inside and self.varies[node] < Varies.BY_STATE]
