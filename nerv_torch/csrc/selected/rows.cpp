@@ -40,28 +40,35 @@ NERV_HD int lanes_from(int64_t col, int64_t cols, int most) {
   return static_cast<int>(std::min<int64_t>(cols - col, most));
 }
 
-// Adds `factor(i)` times the N columns at `row(i)` to `sum`, for each i below `count` whose row is not null.
-template <int N, class A, class Row, class Factor>
-NERV_HD void add_rows(Lanes<A, N>& sum, int64_t count, int lane_count, const Row& row, const Factor& factor) {
+template <class T>
+struct Term {
+  const T* row;  // null for no term
+  Acc<T> factor;
+};
+
+// Adds N columns of `term(i)` to `sum` for each i below `count`, and returns the sum of the factors.
+template <int N, class A, class Find>
+NERV_HD A add_terms(Lanes<A, N>& sum, int count, int lane_count, const Find& term) {
+  A factors = 0;
   NERV_ROLLED
-  for (int64_t first = 0; first < count; first += kInFlight) {
-    decltype(row(0)) rows[kInFlight];
-    decltype(read<N>(row(0))) terms[kInFlight];
-    A factors[kInFlight];
+  for (int first = 0; first < count; first += kInFlight) {
+    decltype(term(0)) terms[kInFlight] = {};
+    decltype(read<N>(terms[0].row)) rows[kInFlight];
     NERV_UNROLL
     for (int n = 0; n < kInFlight; ++n) {
-      rows[n] = first + n < count ? row(first + n) : nullptr;
-      factors[n] = rows[n] ? factor(first + n) : 0;
+      if (first + n < count) terms[n] = term(first + n);
     }
     NERV_UNROLL
     for (int n = 0; n < kInFlight; ++n) {
-      if (rows[n]) terms[n] = read<N>(rows[n], lane_count);
+      if (terms[n].row) rows[n] = read<N>(terms[n].row, lane_count);
     }
     NERV_UNROLL
     for (int n = 0; n < kInFlight; ++n) {
-      if (rows[n]) each_lane<N>([&](int k) { sum.at[k] += factors[n] * terms[n][k]; });
+      if (terms[n].row) each_lane<N>([&](int k) { sum.at[k] += terms[n].factor * rows[n][k]; });
+      factors += terms[n].factor;
     }
   }
+  return factors;
 }
 
 template <class T, class W, class A = Acc<T>, int N = kLanes<W>>
@@ -108,7 +115,7 @@ struct SumSelected {
   View<const W> table;
   Selection selection;
   View<const A> factors;
-  int64_t per_row;
+  int per_row;
   View<T> out;
 
   NERV_HD void operator()(int64_t tile, void*) const {
@@ -116,12 +123,11 @@ struct SumSelected {
       const auto at = grid.item(tile, number);
       auto sum = all_lanes<N>(A(0));
       bool bad = false;
-      const auto row = [&](int64_t k) {
+      add_terms(sum, per_row, at.count, [&](int k) {
         const int64_t id = selection(at.row, k);
         bad |= id == kBad;
-        return id < 0 ? nullptr : table.row(id) + at.col;
-      };
-      add_rows(sum, per_row, at.count, row, [&](int64_t k) { return factors ? factors(at.row, k) : 1; });
+        return Term<W>{id < 0 ? nullptr : table.row(id) + at.col, factors ? factors(at.row, k) : 1};
+      });
       write(out.row(at.row) + at.col, bad ? all_lanes<N>(not_a_number<A>()) : sum, at.count);
     });
   }
@@ -134,7 +140,8 @@ struct SortedPairs {
   static constexpr int kSlab = 32;
   const int32_t* ids;
   const int64_t* order;
-  int64_t count, height;
+  int count;
+  int64_t height;
   Divisor per_row;
   View<const A> factors;
   View<const T> x;
@@ -144,49 +151,39 @@ struct SortedPairs {
     Lanes<A, N> row;
     A bias;
   };
-  using Item = typename ItemGrid<N, 1>::Item;
 
-  NERV_HD bool is_good(int64_t id) const { return 0 <= id && id < height; }
+  NERV_HD bool is_good(int id) const { return 0 <= id && id < height; }
 
-  NERV_HD void add(Sum& sum, int64_t begin, int64_t end, const Item& at) const {
-    const auto row = [&](int64_t i) { return x.row(per_row.divide(order[begin + i]).quotient) + at.col; };
-    const auto factor = [&](int64_t i) {
-      const auto [r, k] = per_row.divide(order[begin + i]);
-      const A value = factors ? factors(r, k) : 1;
-      sum.bias += value;
-      return value;
-    };
-    add_rows(sum.row, end - begin, at.count, row, factor);
+  NERV_HD Term<T> pair(int at, int col) const {
+    const auto [r, k] = per_row.divide_small(static_cast<int>(order[at]));
+    return {x.row(r) + col, factors ? factors(r, k) : 1};
   }
 
-  NERV_HD void sum_slab(const Item& at) const {
-    const int64_t begin = at.row * kSlab;
+  NERV_HD void sum_slab(int slab, int col, int lane_count) const {
+    const int begin = slab * kSlab;
     if (!is_good(ids[begin]) || ids[begin] != ids[begin + kSlab - 1]) return;
-    Sum sum{all_lanes<N>(A(0)), 0};
-    add(sum, begin, begin + kSlab, at);
-    write(slab_sums.row(at.row) + at.col, sum.row, at.count);
-    if (at.col == 0) slab_sums(at.row, x.cols) = sum.bias;
+    auto sum = all_lanes<N>(A(0));
+    const A bias = add_terms(sum, kSlab, lane_count, [&](int i) { return pair(begin + i, col); });
+    write(slab_sums.row(slab) + col, sum, lane_count);
+    if (col == 0) slab_sums(slab, x.cols) = bias;
   }
 
-  // The sum for the id whose first pair is `at.row`.
-  NERV_HD Sum sum_from(const Item& at) const {
-    const int64_t begin = at.row;
+  // The sum for the id whose first pair is `begin`: its whole slabs, and the pairs on either side of them.
+  NERV_HD Sum sum_from(int begin, int col, int lane_count) const {
     const auto same = [&, id = ids[begin]](int64_t i) { return ids[i] == id; };
     int64_t reach = 1;
     while (begin + reach < count && same(begin + reach)) reach *= 2;
-    const int64_t end = partition_point(begin + reach / 2 + 1, std::min(begin + reach, count), same);
-    const int64_t first_slab = ceil_div(begin, kSlab), slabs = std::max<int64_t>(end / kSlab - first_slab, 0);
+    const int end = partition_point(begin + reach / 2 + 1, std::min<int64_t>(begin + reach, count), same);
+    const int first_slab = ceil_div(begin, kSlab), slabs = std::max(end / kSlab - first_slab, 0);
 
     Sum sum{all_lanes<N>(A(0)), 0};
-    const int sides = slabs ? 2 : 1;  // the pairs before the slabs, and those after
-    NERV_ROLLED
-    for (int side = 0; side < sides; ++side)
-      add(sum, side ? end / kSlab * kSlab : begin, side || !slabs ? end : first_slab * kSlab, at);
-    const A* const sums = slab_sums.row(first_slab);
-    const auto add_lane = [&](int, int k, A term) { sum.row.at[k] += term; };
-    read_strided<N>(sums + at.col, slab_sums.row_stride, static_cast<int>(slabs), add_lane, at.count);
-    const auto add_bias = [&](int, int, A term) { sum.bias += term; };
-    if (at.col == 0) read_strided<1>(sums + x.cols, slab_sums.row_stride, static_cast<int>(slabs), add_bias);
+    sum.bias = add_terms(sum.row, end - begin - slabs * kSlab, lane_count, [&](int i) {
+      return pair(begin + i + (begin + i < first_slab * kSlab ? 0 : slabs * kSlab), col);
+    });
+    add_terms(sum.row, slabs, lane_count, [&](int i) {
+      sum.bias += slab_sums(first_slab + i, x.cols);
+      return Term<A>{slab_sums.row(first_slab + i) + col, 1};
+    });
     return sum;
   }
 };
@@ -197,7 +194,10 @@ struct SumSlabs {
   SortedPairs<T, W> pairs;
 
   NERV_HD void operator()(int64_t tile, void*) const {
-    block_for(grid.items(tile), [&](int number) { pairs.sum_slab(grid.item(tile, number)); });
+    block_for(grid.items(tile), [&](int number) {
+      const auto at = grid.item(tile, number);
+      pairs.sum_slab(at.row, at.col, at.count);
+    });
   }
 };
 
@@ -211,15 +211,15 @@ struct UpdateSelected {
   Cells bias;
 
   NERV_HD void operator()(int64_t tile, void*) const {
-    const Rule<A> rule = has_rule ? stored.fetch<A>() : Rule<A>{-1, 0, 1, kInfinity<A>, true, nullptr};
-    if (!rule.active) return;
-    const A step = rule.step / (1 - rule.momentum);
     block_for(grid.items(tile), [&](int number) {
       const auto at = grid.item(tile, number);
-      const int64_t id = pairs.ids[at.row];
+      const int id = pairs.ids[at.row];
       if (!pairs.is_good(id) || (at.row > 0 && pairs.ids[at.row - 1] == id)) return;
       const auto old = read<N>(table.row(id) + at.col, at.count);
-      const auto sum = pairs.sum_from(at);
+      const auto sum = pairs.sum_from(at.row, at.col, at.count);
+      const Rule<A> rule = has_rule ? stored.fetch<A>() : Rule<A>{-1, 0, 1, kInfinity<A>, true, nullptr};
+      if (!rule.active) return;
+      const A step = rule.step / (1 - rule.momentum);
       bool finite = true;
       for (int k = 0; k < N; ++k) finite &= is_finite(sum.row[k]);
       if (!finite) rule.set_flag();
@@ -259,6 +259,7 @@ void dot_selected(const Tensor& x, const Tensor& table, const OptionalTensor& bi
 void sum_selected(const OptionalTensor& factors, const Tensor& table, const Tensor& ids, const Tensor& out) {
   const Shape pairs = matrix_shape("ids", ids), shape = matrix_shape("weight", table);
   check_shape("out", out, {pairs.rows, shape.cols});
+  NERV_CHECK(pairs.cols <= INT32_MAX / 2, "a row has more than 2^30 ids: ", ids);
   check_rows_are_consecutive("out", out);
   check_apart(out, {&factors, &table, &ids});
   const Selection selection{matrix_cells("ids", ids, pairs), shape.rows, Fault("id")};
@@ -266,12 +267,9 @@ void sum_selected(const OptionalTensor& factors, const Tensor& table, const Tens
   dispatch_mixed(out, table, [&](auto type, auto table_type) {
     using T = typename decltype(type)::type;
     using W = typename decltype(table_type)::type;
-    const SumSelected<T, W> op{{pairs.rows, shape.cols},
-                               table_rows.view<W>(),
-                               selection,
-                               matrix<const Acc<T>>("factors", factors, pairs),
-                               pairs.cols,
-                               out.view<T>()};
+    const SumSelected<T, W> op{
+        {pairs.rows, shape.cols},     table_rows.view<W>(), selection, matrix<const Acc<T>>("factors", factors, pairs),
+        static_cast<int>(pairs.cols), out.view<T>()};
     for_tiles(op, op.grid.tiles());
   });
 }
@@ -286,6 +284,8 @@ void update_selected(const OptionalTensor& factors, const Tensor& x, const Tenso
   const int64_t per_row = factors ? matrix_shape("factors", factors).cols : count / std::max<int64_t>(shape.rows, 1);
   NERV_CHECK(ids.is_contiguous() && order.is_contiguous() && order.numel() == count && per_row * shape.rows == count,
              "expected as many ids for each row of ", x, ", and their order, got ", ids, " and ", order);
+  NERV_CHECK(std::max(count, shape.cols) <= INT32_MAX / 2, "there are more than 2^30 ids or columns: ", ids, " and ",
+             x);
   check_shape("weight", table, {height, shape.cols});
   check_rows_are_consecutive("weight", table);
   check_apart(table, {&factors, &x, &bias});
@@ -298,7 +298,7 @@ void update_selected(const OptionalTensor& factors, const Tensor& x, const Tenso
     const Tensor slab_sums = x.new_empty({slabs, round_up(shape.cols + 1, 4)}, dtype_of<A>());
     const SortedPairs<T, W> pairs{ids.data<const int32_t>(),
                                   order.data<const int64_t>(),
-                                  count,
+                                  static_cast<int>(count),
                                   height,
                                   Divisor(per_row),
                                   matrix<const A>("factors", factors, {shape.rows, per_row}),
