@@ -52,8 +52,8 @@ def default_inputs(layers: Sequence[Any], features: str = "feats", labels: str =
     named = _named(list(_unrolled(layers, "model.layers")))
     ids = {layer["id"] for _, layer in named}
     others = [name for key, layer in named for name in _joined(layer, key) if name not in ids]
-    losses = [layer for key, layer in named if _is_loss(layer, key)]
-    needs_labels = not losses or any("with" not in loss for loss in losses)
+    losses = [(key, layer) for key, layer in named if _is_loss(layer, key)]
+    needs_labels = not losses or any(_reads_labels(loss, key) for key, loss in losses)
     return list(dict.fromkeys([features, *[labels] * needs_labels, *others]))
 
 
@@ -182,6 +182,11 @@ def _is_loss(layer: Table, key: str) -> bool:
     return issubclass(result_class(LAYERS.find(layer["type"], key)), LossLayer)
 
 
+def _reads_labels(layer: Table, key: str) -> bool:
+    """Whether a layer of a stack takes the labels without naming them. Every loss does that can have any."""
+    return _is_loss(layer, key) and "with" not in layer and layer["type"] != "sum_cost"
+
+
 def _joined(layer: Table, key: str) -> list[str]:
     """The names in a layer's `with`."""
     with keyed(f"{key}.with"):
@@ -195,7 +200,7 @@ def _chain(layers: list[tuple[str, Table]], inputs: Sequence[str]) -> list[list[
     edges = list(zip([f"{INPUT}[1]", *ports], [*ports, f"{OUTPUT}[1]"], strict=True))
     sources = {slot: f"{INPUT}[{port}]" for port, slot in enumerate(inputs, 1)}
     for key, layer in layers:
-        if _is_loss(layer, key) and "with" not in layer:
+        if _reads_labels(layer, key):
             edges.append((f"{INPUT}[2]", f"{layer['id']}[2]"))
         for port, name in enumerate(_joined(layer, key), 2):
             if name not in sources:

@@ -149,6 +149,12 @@ def test_a_weight_for_each_row_decides_what_is_learnt(ending, tmp_path):
     assert metrics["valid_loss"] == pytest.approx(-0.25 * math.log(0.25) - 0.75 * math.log(0.75), rel=1e-3)
 
 
+def test_sum_cost_does_not_take_the_labels_as_weights(tmp_path):
+    reader = DatasetReader([{"feats": torch.ones(4, 2), "labels": torch.full((4, 1), 9.0)}])
+    layers = [{"type": "bias", "frozen": False}, {"type": "sum_cost"}]
+    assert trained(tmp_path, "cpu", layers, {"lrate": 0}, 1, reader=reader)[0]["valid_loss"] == 2
+
+
 def test_a_formulas_options_are_checked_like_any_layers():
     with pytest.raises(RecipeError, match="did you mean slope"):
         nt.model.graph.stack(3, [{"type": "slope_intercept", "slop": 2}])

@@ -34,6 +34,18 @@ def test_a_step_moves_only_the_rows_on_the_paths(frozen, rates, fuse, device):
     assert_close(weights_of(net), {"top_ltp": weight.data, "top_bp": bias.data})
 
 
+def test_an_optimizer_steps_on_the_whole_gradient(device):
+    net, weight, bias = randomised(L.HSigmoidLayer("top", 6, num_classes=50), 10, device)
+    adam = torch.optim.Adam([weight, bias], 0.1)
+    for _ in range(4):
+        x, labels = torch.randn(10, 6).double(), torch.randint(50, (10,))
+        net.train_step([x, labels], nt.Optimizer(torch.optim.Adam, 0.1))
+        adam.zero_grad()
+        nt.ops.hsigmoid_loss(x, labels, weight, bias).mean().backward()
+        adam.step()
+    assert_close(weights_of(net), {"top_ltp": weight.data, "top_bp": bias.data})
+
+
 def test_nce_costs_what_its_formula_says_for_samples_from_the_noise(device):
     noise = torch.tensor([5.0, 1, 3, 0.5, 0.5]).double() / 10
     layer = L.NCELayer("top", 3, num_classes=5, samples=8, noise=(10 * noise).tolist())
