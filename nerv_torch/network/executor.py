@@ -14,7 +14,7 @@ import torch
 
 from ..layers import Context
 from ..ops import raise_faults
-from .cuda_streams import new_stream
+from ..ops._cuda_streams import new_stream
 from .operations import Step
 
 SIDE_STREAMS = 3  # an update's last blocks leave most of the GPU idle, unless another update can start
