@@ -22,6 +22,7 @@ from .features import CmvnLayer, FbankLayer, SpecAugmentLayer
 from .graph import GraphLayer, LayerRepo, ResidualLayer, chain
 from .gserver import GSERVER_TYPES
 from .image import BatchNormLayer, ConvLayer, CrossMapNormLayer, MaxoutLayer, PoolLayer
+from .initial import InitialStateLayer
 from .large_output import HSigmoidLayer, NCELayer
 from .layer import Layer
 from .ledger import Totals
@@ -68,6 +69,7 @@ LAYER_TYPES: dict[str, Callable[..., Layer]] = {
     "gru": GRULayer,
     "hsigmoid": HSigmoidLayer,
     "identity": IdentityLayer,
+    "initial_state": InitialStateLayer,
     "layer_norm": LayerNormLayer,
     "length_norm": LengthNormLayer,
     "lstm": LSTMLayer,
@@ -140,6 +142,7 @@ __all__ = [
     "GraphLayer",
     "HSigmoidLayer",
     "IdentityLayer",
+    "InitialStateLayer",
     "LSTMGateLayer",
     "LSTMLayer",
     "LSTMPLayer",

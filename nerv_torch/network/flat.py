@@ -41,6 +41,7 @@ class Node:
     given_delta: bool = False  # whether the next node does that for this one's activation
     chain: NormChain | None = None  # of a layer norm: the steps after it that its kernels do
     filled_by: Node | None = None  # of a window: the layer norm that writes its output
+    why_stepped: str = ""  # of a node on a cycle that is not compiled
 
     @property
     def sources(self) -> list[Node]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer
+from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer, Weight
 from ..layers.affine_kernels import has_update_kernel, updates_last
 from ..layers.norm import NormChain
 from ..layers.row_sparse import RowSparseLayer
 from ..ops import bare
 from ..ops.activation import activation_code
 from ..optim.updaters import MomentumUpdater
+from .cycles import CompiledCycle
 from .fusions import activation_of, layer_of
 from .operations import LayerOperation, Operation, Step
 from .wiring import Wiring
@@ -192,11 +193,34 @@ class UpdatingRows(LayerOperation):
         yield Step(self.name, "update", run, aside=True, independent=True)
 
 
+class Cycle(LayerOperation):
+    """The backward pass leaves the gradients of several weights side by side, and each is taken from there."""
+
+    layer: CompiledCycle
+
+    @property
+    def note(self) -> str:
+        return f"runs {', '.join(self.layer.members)} in one time loop"
+
+    def after_backward(self) -> Iterator[Step]:
+        phase, alone = "update" if self.updates else "backward", bool(self.updates) or self.wiring.deferred is not None
+        for weight in self.trained:
+            yield Step(self.name, phase, partial(self._take_gradient, weight), aside=alone, independent=alone)
+
+    def _take_gradient(self, weight: Weight) -> None:
+        if self.wiring.updater:
+            self.wiring.updater.apply_gradient(weight, self.layer.gradients[weight])
+        else:
+            weight.add_grad(weight.blank_grad().copy_(self.layer.gradients[weight]))
+
+
 def choose(wiring: Wiring, one_pass_loss: bool) -> LayerOperation:
     """The operation for a layer's node."""
     node = wiring.node
     if layer_of(node, "affine"):
         return Affine(wiring)
+    if layer_of(node, "cycle"):
+        return Cycle(wiring)
     if wiring.passes_grad:
         return PlainSum(wiring)
     if layer_of(node, "window"):

@@ -11,7 +11,8 @@ from ..layers.norm import NormChain
 from .flat import FlatGraph, Node, Value
 from .schedule import schedule
 
-FUSIONS = ("activation", "dropout", "loss", "norm", "update")
+FUSIONS = ("activation", "cycle", "dropout", "loss", "norm", "update")
+ON_REQUEST = ("every_cycle",)  # not part of `fuse=True`
 
 
 def layer_of(node: Node | None, *fusions: str) -> Any:

@@ -17,7 +17,7 @@ from ..optim import SGD, Rule
 from . import report
 from .batch import Batch, clear_padding, fitted, masked, shaped
 from .executor import Executor
-from .fusions import FUSIONS
+from .fusions import FUSIONS, ON_REQUEST
 from .learner import STATE, GradientHook, Learner, overwrite
 from .plan import Kind, Plan
 from .program import Program
@@ -48,8 +48,8 @@ class Network:
     `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
     `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
     It needs `params` to be complete, or None.
-    `fuse` is True, False or some of "activation", "dropout", "loss", "norm" and "update". On a GPU, `cuda_graph`
-    replays each step as one graph, and `overlap` runs weight updates beside the backward pass.
+    `fuse` is True, False or some of "activation", "cycle", "dropout", "loss", "norm", "update" and "every_cycle".
+    On a GPU, `cuda_graph` replays each step as one graph, and `overlap` runs weight updates beside the backward pass.
     """
 
     def __init__(
@@ -73,8 +73,8 @@ class Network:
         if not isinstance(graph, Layer):
             raise TypeError(f"a Network runs one layer, such as a GraphLayer, not a {type(graph).__name__}")
         self._fusions = frozenset((FUSIONS if fuse else ()) if isinstance(fuse, bool) else fuse)
-        if not self._fusions <= set(FUSIONS):
-            raise ValueError(f"fuse must be True, False or a list of some of {FUSIONS}, not {fuse!r}")
+        if not self._fusions <= {*FUSIONS, *ON_REQUEST}:
+            raise ValueError(f"fuse must be True, False or a list of some of {FUSIONS + ON_REQUEST}, not {fuse!r}")
         self.precision, self._graph, self._predict = precision, graph, predict
         self._stored = set(params) if isinstance(params, Mapping) else set()
         self._wants_graphs, self._overlap = cuda_graph, overlap

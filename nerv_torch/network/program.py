@@ -13,8 +13,9 @@ from ..layers import Axis, Context, Layer, LossLayer, Param
 from ..layers.ledger import Ledger
 from ..ops import bare
 from .axes import assign_axes
+from .cycles import compile_cycles
 from .flat import Node, Value, flatten, mark_ids, remove_copies, remove_losses
-from .fusions import drop_in_place, fold_activation_gradients, fold_activations, fold_into_norms
+from .fusions import drop_in_place, fold_activation_gradients, fold_activations, fold_into_norms, layer_of
 from .naming import parameter_ids
 from .schedule import look_ahead, schedule
 from .shift import Shift
@@ -62,6 +63,9 @@ class Program:
                 # A copy keeps this binding when the caller's layer goes on to another use or another network.
                 self.layers[node.name] = node.layer = copy.copy(node.layer)
         self.uses = Counter(weight for layer in self.layers.values() for weight in layer.weights.values())
+        self.look_ahead = look_ahead([node for stage in schedule(graph.nodes) for node in stage.nodes])
+        if "cycle" in fusions or "every_cycle" in fusions:
+            compile_cycles(graph, None if "every_cycle" in fusions else "predict" if predict else "train")
         if "activation" in fusions:
             fold_activations(graph)
         if "norm" in fusions:
@@ -75,7 +79,6 @@ class Program:
         self._unread_loss = self.ledger.weighted.new_zeros(1)
 
         self.stages = schedule(graph.nodes)
-        self.look_ahead = look_ahead([node for stage in self.stages for node in stage.nodes])
         readers = graph.readers()
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         self.in_place = drop_in_place(graph) if "dropout" in fusions else {}
@@ -90,6 +93,8 @@ class Program:
     def layer_state(self) -> dict[str, Tensor]:
         """What the layers and shifts carry over from one chunk to the next."""
         state = {f"{name}/{key}": held for name, layer in self.layers.items() for key, held in layer.state.items()}
+        for node in self.graph.nodes:
+            state |= cycle.state if (cycle := layer_of(node, "cycle")) else {}
         return state | {node.name: shift.history for node, shift in self.shifts.items() if node.shift > 0}
 
     def stream_state(self) -> dict[str, Tensor]:

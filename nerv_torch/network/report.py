@@ -33,7 +33,8 @@ def describe(program: Program, plan: Plan) -> list[str]:
     rows = []
     for stage in program.stages:
         if stage.lags is not None:
-            rows.append((f"loop {'backwards ' * stage.backwards}over {stage.nodes[0].axis.steps} steps:", "", "", ""))
+            title = f"loop {'backwards ' * stage.backwards}over {stage.nodes[0].axis.steps} steps:"
+            rows.append((title, "", "", f"not compiled, because {why}" if (why := stage.nodes[0].why_stepped) else ""))
         for node in stage.nodes:
             operation = plan.operations[node]
             notes = [f"applies {name}" + " with its bias" * (not node.chain) for name in node.folded] + [operation.note]
