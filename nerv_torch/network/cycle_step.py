@@ -138,7 +138,7 @@ class CycleStep:
                 ]
                 terms = [*products[node], *diagonals, fed.get(node), own.get("bp")]
                 known[node.outputs[0]] = _ACTIVATIONS[layer.activation](_sum([t for t in terms if t is not None]))
-            elif all(value is not None for value in inputs):  # Only GEMMs may read an initial state.
+            elif all(value is not None for value in inputs):  # or else it is an initial state that only GEMMs read
                 known |= dict.fromkeys(node.outputs, _FORMULAS[self._kinds[node]](layer, own, *inputs))
 
         def new(node: Node, age: int) -> Tensor:
@@ -233,7 +233,7 @@ def _kind_of(node: Node) -> type[L.Layer]:
     layer: Any = node.layer
     kinds: list[type[L.Layer]] = [L.AffineLayer, *_FORMULAS]
     for kind in kinds:
-        if (type(layer).propagate, type(layer).back_propagate) == (kind.propagate, kind.back_propagate):
+        if all(getattr(type(layer), name) is getattr(kind, name) for name in ("propagate", "back_propagate", "update")):
             if kind is L.SelectLayer and layer.columns != list(range(layer.columns[0], layer.columns[-1] + 1)):
                 break
             if kind is FormulaLayer and getattr(layer.module, "func", None) not in _GSERVER_FORMULAS:

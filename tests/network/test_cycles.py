@@ -175,6 +175,15 @@ def test_streaming_with_look_ahead_equals_one_pass(device):
     close(torch.cat(pieces), whole.propagate([x[:, None]])[0][:, 0])
 
 
+def test_it_works_inside_a_torch_model(device):
+    x, grads = torch.randn(STEPS, STREAMS, D).double(), []
+    for net in pair(lstm_by_hand(D, H), device):
+        module = nt.network.NetworkModule(net)
+        (module(x.to(net.device)) * module(-x.to(net.device))).sum().backward()
+        grads.append([parameter.grad for parameter in module.parameters()])
+    close(*grads)
+
+
 def test_dropout_on_a_cycle_has_the_gradient_of_its_own_masks():
     entries = (L.CombinerLayer("sum", H), "x h@1"), (L.DropoutLayer("h", H, 0.5), "sum")
     compiled, stepped = pair(wired(*entries, outputs="h"), "cpu")
@@ -212,6 +221,11 @@ class OwnTanh(L.TanhLayer):
         output[0].copy_(input[0].sin())
 
 
+class OwnUpdate(L.TanhLayer):
+    def update(self, rule):
+        pass
+
+
 def test_a_cycle_that_does_not_fit_or_repay_a_build_is_stepped(monkeypatch):
     def no_compiler(*_):
         raise extension.NoCompiler("There is no compiler.")
@@ -229,6 +243,7 @@ def test_a_cycle_that_does_not_fit_or_repay_a_build_is_stepped(monkeypatch):
     assert "not compiled" not in plan(elman(64), fuse=False)
     assert "SoftmaxLayer 'h' is not one of" in plan(elman(64, L.SoftmaxLayer))
     assert "OwnTanh 'h' is not one of" in plan(elman(64, OwnTanh))
+    assert "OwnUpdate 'h' is not one of" in plan(elman(64, OwnUpdate))
     entries = (L.SigmoidLayer("s", 64), "h@1"), (L.AffineLayer("h", [D, 64], 64), "x s")
     assert "after a reset" in plan(wired(*entries, outputs="h"))
 
