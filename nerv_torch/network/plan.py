@@ -85,8 +85,8 @@ class Plan:
                 yield Step(_NETWORK, "forward", axis.prepare)
         readers = program.graph.readers()
         for value in program.graph.inputs:
-            only_labels = value.ids and all(layer_of(node, "softmax_ce") for node in readers[value])  # which it masks
-            if not only_labels:
+            never_read_padding = ("window", "softmax_ce") if value.ids else ("window",)
+            if not all(layer_of(node, *never_read_padding) for node in readers[value]):
                 yield Step(_NETWORK, "forward", partial(self._clear_padding, value))
         if name := next((name for name, layer in program.layers.items() if layer.draws == "dropout"), None):
             yield Step(name, "forward", partial(_next_masks, context))

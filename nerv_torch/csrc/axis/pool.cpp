@@ -114,8 +114,8 @@ void pool_frames(const Tensor& x, const Tensor& number, const Tensor& begin, con
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
     using Sums = typename PoolFrames<T>::Sums;
-    for_jobs<PoolFrames<T>>({{sequences, frames.view<T>(), result<T>(pooled, x), Sums(sequences.end.rows)}},
-                            Sums::kScratchBytes);
+    for_job(PoolFrames<T>{sequences, frames.view<T>(), result<T>(pooled, x), Sums(sequences.end.rows)},
+            Sums::kScratchBytes);
   });
 }
 
@@ -126,8 +126,8 @@ void spread_over_frames(const Tensor& pooled, const Tensor& number, const Tensor
   const PackedRows rows(pooled);
   dispatch_floating(out, [&](auto type) {
     using T = typename decltype(type)::type;
-    for_jobs<SpreadOverFrames<T>>(
-        {{sequences, rows.view<T>(), result<T>(out, pooled), {out.size(0), out.size(1)}, Divisor(number.size(1))}});
+    for_job(SpreadOverFrames<T>{
+        sequences, rows.view<T>(), result<T>(out, pooled), {out.size(0), out.size(1)}, Divisor(number.size(1))});
   });
 }
 

@@ -169,7 +169,7 @@ void mask_steps(const OptionalTensor& given_lengths, const OptionalTensor& given
       guard.data<double>(),
       counts_sequences,
       counts_sequences ? Fault("a stream has more sequences than max_sequences: the count") : Fault("length")};
-  for_jobs<MaskSteps>({op});
+  for_job(op);
 }
 
 void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTensor& advance, const Tensor& age,
@@ -183,7 +183,7 @@ void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTe
                          matrix<int64_t>("begin", begin, shape),
                          matrix<int64_t>("end", end, shape),
                          matrix<int64_t>("counts", counts, column)};
-  for_jobs<FindSequences>({op}, sizeof(StreamScan));
+  for_job(op, sizeof(StreamScan));
 }
 
 // `centres` gets the parent's row for each row, and `kept` the row for each of the parent's. Both have -1 for none.
@@ -212,7 +212,7 @@ void stride_steps(const Tensor& parent_lengths, const OptionalTensor& parent_adv
                        mask.view<bool>(),
                        matrix<bool>("reset", reset, shape),
                        matrix<bool>("scored", scored, shape)};
-  for_jobs<StrideSteps>({op}, sizeof(StreamScan));
+  for_job(op, sizeof(StreamScan));
 }
 
 }  // namespace

@@ -16,12 +16,12 @@ struct StackFrames : GatherOp {
 
   NERV_HD Span<T> run(Place at, int64_t j) const {
     if (at.t >= at.end) return Span<T>::zeros();
-    const int64_t q = at.t + taps.offset(j), first = history || at.begin > 0 ? at.begin : 0;
+    const int q = at.t + taps.offset(j), first = history || at.begin > 0 ? at.begin : 0;
     if (q < first || q >= at.end) {
-      const int64_t beyond = taps.before() + q - (q < first ? first : at.end);
+      const int beyond = taps.before() + q - (q < first ? first : at.end);
       return table && beyond >= 0 ? Span<T>::of(table.row(beyond)) : Span<T>::zeros();
     }
-    return Span<T>::of(q < 0 ? history.row(taps.row_at(q + taps.before(), at.b)) : x.row(taps.row_at(q, at.b)));
+    return Span<T>::of(q < 0 ? history.row(taps.row_at(at, q + taps.before())) : x.row(taps.row_at(at, q)));
   }
 };
 
@@ -37,10 +37,10 @@ struct StackFramesGrad : LaneGatherOp {
   template <int N>
   NERV_HD Lanes<A, N> elements(const Place& at, int64_t i) const {
     Lanes<A, N> sum = all_lanes<N>(A(0));
-    for (int64_t j = 0; j < taps.count; ++j) {
-      const int64_t centre = at.t - taps.offset(j);
+    for (int j = 0; j < taps.count; ++j) {
+      const int centre = at.t - taps.offset(j);
       if (!at.holds(centre)) continue;
-      const int64_t row = kept ? kept(taps.row_at(centre, at.b), 0) : taps.row_at(centre, at.b);
+      const int64_t row = kept ? kept(taps.row_at(at, centre), 0) : taps.row_at(at, centre);
       if (row < 0 || row >= err.rows) continue;
       const auto term = read<N>(err.row(row) + j * width + i);
       each_lane<N>([&](int k) { sum.at[k] += term[k]; });
@@ -75,7 +75,7 @@ struct KeepHistory {
 void stack_frames(const Tensor& x, const Tensor& begin, const Tensor& end, const OptionalTensor& centres, int64_t start,
                   int64_t dilation, const OptionalTensor& history, const OptionalTensor& table, const Tensor& out) {
   const Taps taps = checked_taps(begin, end, start, dilation, x, out);
-  check_shape("history", history, {taps.before() * taps.begin.cols, x.size(1)});
+  check_shape("history", history, {taps.before() * taps.streams, x.size(1)});
   check_shape("table", table, {taps.before() + taps.after(), x.size(1)});
   NERV_CHECK(centres || out.size(0) == x.size(0), "without centres, ", out, " needs the rows of ", x);
   check_apart(out, {&x, &history, &table});
@@ -114,7 +114,7 @@ void keep_history(const Tensor& x, const Tensor& ends, const Tensor& history) {
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
     const KeepHistory<T> op{x.view<const T>(), every_col<int64_t>("ends", ends, {streams, 1}), history.view<T>()};
-    for_jobs<KeepHistory<T>>({op});
+    for_job(op);
   });
 }
 

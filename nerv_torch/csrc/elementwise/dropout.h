@@ -21,9 +21,15 @@ class DropoutMask {
   NERV_HD explicit operator bool() const { return bool(state_); }
 
   // Reads the state. Call it on the device, before `factor`.
-  NERV_HD void prepare() {
+  NERV_HD void prepare() { load(), make_key(); }
+
+  // Its two halves. Work between them hides the loads.
+  NERV_HD void load() {
+    if (state_) seed_ = state_(0, 0), step_ = state_(1, 0);
+  }
+  NERV_HD void make_key() {
     constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
-    if (state_) key_ = mix(mix(mix(state_(0, 0) + kOdd) + state_(1, 0) * kOdd) + key_ * kOdd);
+    key_ = mix(mix(mix(seed_ + kOdd) + step_ * kOdd) + key_ * kOdd);
   }
 
   // 32 random bits for each index.
@@ -51,6 +57,7 @@ class DropoutMask {
   }
 
   View<const int64_t> state_;
+  uint64_t seed_ = 0, step_ = 0;
   uint64_t key_;        // the salt, until `prepare` mixes the state in
   uint32_t threshold_;  // of 2^31
   A scale_;

@@ -18,10 +18,16 @@ namespace nerv {
 
 namespace loops {
 
-// As many jobs as fit the 4 KB of a kernel's arguments. The tiles of each are a range of the grid's blocks.
-template <class Job>
+// A kernel's arguments may pass 4 KB only with drivers that CUDA 12 does not yet require.
+constexpr int kArgumentBytes = CUDART_VERSION >= 13000 ? 8 << 10 : 4 << 10;
+
+// As many jobs as fit a kernel's arguments. The tiles of each are a range of the grid's blocks.
+template <class Job, int kMostOf = 48>
 class JobTable {
  public:
+  static constexpr int kMostJobs =
+      std::min<int>(kMostOf, (kArgumentBytes - alignof(Job)) / (sizeof(Job) + sizeof(unsigned)));
+
   // Calls `launch(table, blocks)` as often as it takes to cover all the jobs.
   template <class Launcher>
   static void each(const std::vector<Job>& jobs, const Launcher& launch) {
@@ -43,44 +49,50 @@ class JobTable {
     int index = 0;
     NERV_UNROLL
     for (int i = 1; i < kMostJobs; ++i) index += blockIdx.x >= starts_[i];
-    tile = blockIdx.x - starts_[index];
+    tile = blockIdx.x - (kMostJobs > 1 ? starts_[index] : 0);
     return *reinterpret_cast<const Job*>(jobs_[index]);
   }
 
  private:
-  static constexpr int kMostJobs = std::min<int>(48, (4096 - alignof(Job)) / (sizeof(Job) + sizeof(unsigned)));
   alignas(Job) char jobs_[kMostJobs][sizeof(Job)];
   unsigned starts_[kMostJobs];
 };
 
-template <class Job>
-__global__ void __launch_bounds__(kBlock, 4) jobs_kernel(const __grid_constant__ JobTable<Job> table) {
+template <class Table>
+__global__ void __launch_bounds__(kBlock, 4) jobs_kernel(const __grid_constant__ Table table) {
   extern __shared__ __align__(16) unsigned char shared[];
   int tile;
-  const Job& job = table.find(tile);
+  const auto& job = table.find(tile);
   wait_for_prior_grid();
   job(int64_t{tile}, shared);
 }
 
 }  // namespace loops
 
-template <class Job>
+template <class Job, int kMostInALaunch = 48>
 void for_jobs(const std::vector<Job>& jobs, size_t scratch_bytes = 0) {
-  loops::JobTable<Job>::each(jobs, [&](const auto& table, int64_t blocks) {
+  using Table = loops::JobTable<Job, kMostInALaunch>;
+  Table::each(jobs, [&](const Table& table, int64_t blocks) {
     loops::Launch(loops::grid_of(blocks), loops::kBlock, scratch_bytes)
         .programmatic_dependent()
-        .run(loops::jobs_kernel<Job>, table);
+        .run(loops::jobs_kernel<Table>, table);
   });
 }
 
 #else
 
-template <class Job>
+template <class Job, int = 0>
 void for_jobs(const std::vector<Job>& jobs, size_t scratch_bytes = 0) {
   for (const Job& job : jobs) for_tiles(job, job.tiles(), scratch_bytes);
 }
 
 #endif
+
+// A single job, whose blocks need not search for it.
+template <class Job>
+void for_job(const Job& job, size_t scratch_bytes = 0) {
+  for_jobs<Job, 1>({job}, scratch_bytes);
+}
 
 // A phase of a tile, like `block_for`, that gives every thread the sum of `term(item)`. A tile may have one such phase.
 template <class A, class Term>

@@ -29,6 +29,30 @@ struct GradientGemm {
   int64_t tiles() const { return int64_t{per_split()} * splits(); }
 };
 
+// In tf32, wgmma needs a K-major B, and mma.sync is half as fast. So the MMA warps transpose each tile of B in place.
+struct TransposingAccumulator : WgmmaAccumulator<Tile<float, Major::kMN>, Tile<float, Major::kK>> {
+  using Loaded = Tile<float, Major::kMN>;
+  using Transposed = Tile<float, Major::kK>;
+
+  // In both layouts, each 32 columns are the same 4 KB. A thread moves a block of 4 x 4. The blocks of eight adjacent
+  // lanes are each other's mirror images, so no other warp's data is overwritten, and they lie in different banks.
+  __device__ __forceinline__ void add(const Loaded& a, Loaded& b) {
+    const unsigned across = threadIdx.x % 8, down = across ^ threadIdx.x / 8 % 8;
+    const unsigned n = threadIdx.x / 64 * 32 + across * 4, k = down * 4;
+    using Four = Pack<float, 4>;
+    Four rows[4];
+    each_lane<4>([&](int i) { rows[i] = reinterpret_cast<const Four&>(b.bytes[Loaded::offset(n, k + i)]); });
+    __syncwarp();
+    each_lane<4>([&](int j) {
+      reinterpret_cast<Four&>(b.bytes[Transposed::offset(n + j, k)]) = {rows[0].at[j], rows[1].at[j], rows[2].at[j],
+                                                                        rows[3].at[j]};
+    });
+    fence_proxy_async();
+    asm volatile("bar.sync 1, %0;" ::"n"(kMmaThreads) : "memory");
+    WgmmaAccumulator::add(a, reinterpret_cast<const Transposed&>(b));
+  }
+};
+
 constexpr int kGroupedThreads = kMmaThreads + 128;
 
 template <class T>
@@ -48,7 +72,8 @@ __global__ void __launch_bounds__(kGroupedThreads, 1)
     wait_for_prior_grid();
 
     if (const unsigned warp = warp_index(); warp < kMmaWarps) {
-      Accumulator<Operand, Operand> accumulator{warp};
+      std::conditional_t<kCompiled.has_wgmma && sizeof(T) == 4, TransposingAccumulator, Accumulator<Operand, Operand>>
+          accumulator{warp};
       pipeline.accumulate(accumulator, 0, count);
       View<float> out = job.out;
       out.data += split * job.split_stride;
@@ -65,21 +90,30 @@ __global__ void __launch_bounds__(kGroupedThreads, 1)
   }
 }
 
-// Sets each job's `k_tiles_each`, so that the waves of blocks should end soonest.
+// Sets the `k_tiles_each` of the jobs of one launch, so that its waves of blocks should end soonest.
 template <class T>
-void choose_splits(std::vector<GradientGemm<T>>& jobs) {
-  constexpr int kMostSplits = 64, kBlockCost = 8;  // a block's start, stores and later sum, counted in K tiles
+void choose_splits(GradientGemm<T>* first, GradientGemm<T>* last) {
+  constexpr int kMostSplits = 64, kBlockCost = 12;  // a block's start and stores, counted in K tiles
+  constexpr int kSummedPerKTile = 20;               // the results of this many blocks are added up in the time of one
   int longest = 1, best = 1;
-  for (const auto& job : jobs) longest = std::max(longest, job.k_tiles());
+  for (auto* job = first; job < last; ++job) longest = std::max(longest, job->k_tiles());
   int64_t least = INT64_MAX;
   for (int splits = 1; splits <= kMostSplits; ++splits) {
     const int each = ceil_div(longest, splits);
     int64_t blocks = 0;
-    for (auto& job : jobs) job.k_tiles_each = each, blocks += job.tiles();
-    const int64_t cost = ceil_div(blocks, current_gpu().sm_count) * (each + kBlockCost);
+    for (auto* job = first; job < last; ++job) job->k_tiles_each = each, blocks += job->tiles();
+    const int64_t cost =
+        ceil_div(blocks, current_gpu().sm_count) * (each + kBlockCost) + (splits > 1 ? blocks / kSummedPerKTile : 0);
     if (cost < least) least = cost, best = each;
   }
-  for (auto& job : jobs) job.k_tiles_each = best;
+  for (auto* job = first; job < last; ++job) job->k_tiles_each = best;
+}
+
+template <class T>
+void choose_splits(std::vector<GradientGemm<T>>& jobs) {
+  constexpr size_t kInALaunch = loops::JobTable<GradientGemm<T>>::kMostJobs;
+  for (size_t i = 0; i < jobs.size(); i += kInALaunch)
+    choose_splits(&jobs[i], jobs.data() + std::min(i + kInALaunch, jobs.size()));
 }
 
 template <class T>

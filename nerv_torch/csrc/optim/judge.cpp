@@ -66,9 +66,9 @@ void judge_gradient(const Tensor& gradient, const Tensor& guard, const OptionalT
                     numbers("flag", flag, 1)};
   dispatch<float, double>(gradient, [&](auto type) {
     using A = typename decltype(type)::type;
-    for_jobs<SumSquares<A>>({{gradient.data<const A>(), gradient.numel(), sums.data<double>()}});
+    for_job(SumSquares<A>{gradient.data<const A>(), gradient.numel(), sums.data<double>()});
   });
-  for_jobs<Judge>({judge});
+  for_job(judge);
 }
 
 }  // namespace
