@@ -26,6 +26,13 @@ def embedding(words: int, width: int) -> nn.Embedding:
     return table
 
 
+def glorot(*layers: nn.Linear | nn.Conv1d) -> None:
+    """The initial values of nerv_torch's affine layers."""
+    for layer in layers:
+        nn.init.xavier_uniform_(layer.weight.flatten(1))
+        nn.init.zeros_(layer.bias)
+
+
 class Tagger(nn.Module):
     epochs = 3
 
@@ -34,6 +41,7 @@ class Tagger(nn.Module):
         self.embedding, self.dropout = embedding(words, 128), nn.Dropout(0.4)
         self.lstm, self.output = nn.LSTM(128, 128, batch_first=True, bidirectional=True), nn.Linear(256, tags)
         self.transitions = nn.Parameter(torch.empty(tags + 2, tags).uniform_(-0.1, 0.1))
+        glorot(self.output)
 
     def emissions(self, words: Tensor, lengths: Tensor | None) -> Tensor:
         x = self.dropout(self.embedding(words))
@@ -74,6 +82,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.embedding, self.dropout = embedding(words, 128), nn.Dropout(0.4)
         self.conv, self.output = nn.Conv1d(128, 256, 3, padding=1), nn.Linear(256, 60)
+        glorot(self.conv, self.output)
 
     def logits(self, words: Tensor) -> Tensor:
         mask = (words >= 0)[:, None]
@@ -94,7 +103,7 @@ class WordVectors(nn.Module):
         super().__init__()
         self.embedding, self.hidden, self.dropout = embedding(words, 64), nn.Linear(CONTEXT * 64, 256), nn.Dropout(0.3)
         self.nodes, self.biases = nn.Embedding(words - 1, 256), nn.Embedding(words - 1, 1)
-        nn.init.xavier_uniform_(self.hidden.weight)
+        glorot(self.hidden)
         nn.init.uniform_(self.nodes.weight, -1 / 16, 1 / 16)
         nn.init.zeros_(self.biases.weight)
 
