@@ -52,13 +52,10 @@ struct Rows {
       const int row = first + 8 * i;
       if (row >= static_cast<int>(op.weight.rows)) break;
       const float& start = tile[first % kRows + 8 * i][swizzled(8 * i, col % kTile)];  // first % 32 is below 8
-      const Floats gradient = reinterpret_cast<const Floats&>(start);
+      rule.advance(velocity[i], reinterpret_cast<const Floats&>(start));
       Pack<BFloat16, kWidth> copy;
       NERV_UNROLL
-      for (int j = 0; j < kWidth; ++j) {
-        velocity[i].at[j] = rule.velocity(velocity[i].at[j], gradient.at[j]);
-        copy.at[j] = weight[i].at[j] = rule.weight(weight[i].at[j], velocity[i].at[j]);
-      }
+      for (int j = 0; j < kWidth; ++j) copy.at[j] = weight[i].at[j] = rule.weight(weight[i].at[j], velocity[i].at[j]);
       *at<Floats>(op.weight, row, col) = weight[i];
       *at<Floats>(op.velocity, row, col) = velocity[i];
       if (op.copy) *at<decltype(copy)>(op.copy, row, col) = copy;

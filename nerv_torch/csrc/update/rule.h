@@ -33,6 +33,20 @@ struct Rule {
     return momentum * old + clipped<kSetsFlag>(grad);
   }
 
+  // The same for a few gradients at once, with one test for all where they are finite.
+  template <int N>
+  NERV_HD void advance(Pack<A, N>& velocities, Pack<A, N> grads) const {
+    A total = grads.at[0];
+    NERV_UNROLL
+    for (int j = 1; j < N; ++j) total += grads.at[j];
+    if (__builtin_expect(!is_finite(total), false)) {
+      NERV_UNROLL
+      for (int j = 0; j < N; ++j) grads.at[j] = clipped(grads.at[j]);
+    }
+    NERV_UNROLL
+    for (int j = 0; j < N; ++j) velocities.at[j] = momentum * velocities.at[j] + clamp(grads.at[j], -clip, clip);
+  }
+
   NERV_HD void set_flag() const {
     if (flag && active) *flag = 1;
   }
