@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from nerv_torch import extension
+from nerv_torch.check.measure import relative_error
 from nerv_torch.ops import recurrent_pass
+from nerv_torch.ops.recurrent import lstm
 from tests.ops.test_recurrent import MAIN, assert_near, floats, ours, problem, run, skip_unless_the_loop_takes
 
 pytestmark = pytest.mark.gpu
@@ -180,6 +182,28 @@ def test_an_input_with_the_bits_of_an_unwritten_word_gives_nan_and_no_hang(dtype
     y = run(ours("gru"), args)["y"]
     assert y[:, 1].isnan().all()
     assert y[:, [0, 2, 3]].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "hidden", "projection", "path"),
+    [
+        (torch.float16, 1024, 512, "persistent16"),
+        (torch.float32, 1024, 512, "compact"),
+        (torch.float16, 1024, 0, "persistent16"),
+        (torch.float32, 512, 0, "persistent16"),
+    ],
+)
+def test_the_usual_sizes_fit_every_card(dtype, hidden, projection, path):
+    """Asking for a loop that does not fit is an error."""
+    if not extension.gpu().has_mma:
+        pytest.skip("this GPU has no persistent kernel")
+    like, width = {"device": "cuda", "dtype": dtype}, projection or hidden
+    x, w_hh = torch.randn(3, 32, 4 * hidden, **like).requires_grad_(), torch.randn(4 * hidden, width, **like) / 64
+    options = {"w_proj": torch.randn(width, hidden, **like) / 64 if projection else None, "precision": "tf32"}
+    found, wanted = (
+        torch.autograd.grad(lstm(x, None, w_hh, path=each, **options)[0].sum(), x)[0] for each in (path, "stepped")
+    )
+    assert relative_error(found, wanted.double()) < 3e-3
 
 
 def test_a_layer_too_wide_for_the_chip_takes_another_loop():

@@ -45,10 +45,15 @@ struct Budget {
   constexpr int slots(int run) const { return std::max(run * tiles - resident, 0); }
 };
 
-// For a stage of a step of `stages`. Of an MMA warp's registers, in sets of eight, three go on addresses and counters,
-// and about nine on the work. In tf32 the weights need all the room that they can get, except in a wide stage on
-// Hopper, which gains more from having its long vector in flight. Other GPUs' warps have fewer registers, and spill
-// unless they get shorter rounds and one more set for addresses.
+// The sets of eight registers that an MMA warp needs for addresses and counters: the fewest at which no loop spills.
+// One more than needed would push a 1,024-unit LSTMP off a card with 99 KB of shared memory.
+constexpr int address_sets(const Traits& gpu, int units, int stages, const StageTraits& first) {
+  if (gpu.has_wgmma || (first.receives && units == 16 && (stages == 2 || !gpu.has_clusters))) return 3;
+  return gpu.has_clusters && stages == 1 && first.accumulators * units > 96 ? 5 : 4;
+}
+
+// For a stage of a step of `stages`. About nine sets of registers go on the work. In tf32 the weights need all the room
+// that they can get, except in a wide stage on Hopper, which gains more from having its long vector in flight.
 constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, bool compact, int stages,
                             const StageTraits& first, const StageTraits& stage, bool is_first) {
   const int blocks = stage.wide && gpu.has_clusters ? 2 : 1, parts = stage.accumulators * blocks;
@@ -56,7 +61,7 @@ constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, boo
   const bool tight = element_bytes == 4 && units == 16, deep = tight && first.wide && gpu.has_wgmma;
   const int longest = deep && stage.wide ? 16 : tiles > (gpu.has_wgmma ? 4 : 1) ? 4 : 8;
   const int work = deep ? 12 + compact : stages == 2 ? 10 - compact : tight ? 8 : 9;
-  const int sets = mma_registers(gpu, units) / 8 - (gpu.has_wgmma ? 3 : 4) - work;
+  const int sets = mma_registers(gpu, units) / 8 - address_sets(gpu, units, stages, first) - work;
   const int weights = compact ? 2 * (sets - 1) : sets;  // one set is for the scales
   const int later = std::min(2, weights / 2), own = is_first ? weights - later * (stages - 1) : later;
   return {blocks, parts, tiles, longest, work, std::min(own, (1 + compact) * longest * tiles), compact};

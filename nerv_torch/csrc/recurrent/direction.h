@@ -189,7 +189,9 @@ class Direction {
     space_.after.add(Grid::of(d.peepholes, 3), sums(kPeepholeSum, 3), Rule::kSumOfRows);
     space_.make_room();
     // From here on the history holds the gradients of the input terms.
-    if (d_candidate_.data) space_.before.add(sequence(gate(d_state, 2)), sequence(d_candidate_));
+    if (!d_candidate_.data) return;
+    space_.before.add(sequence(gate(d_state, 2)), sequence(d_candidate_));
+    space_.before.run(), space_.release(d_candidate_.view(rows_, hidden_));
   }
 
   // The second direction adds its part to the first's.
