@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..ops.recurrent_packing import describe_packed
 from ..ops.scan import stepped
 from ..ops.scan.layout import Layout
-from ..ops.scan.tracer import Call, State, tracer_of
+from ..ops.scan.tracer import Call, State, owners, tracer_of
 
 
 class Scan(torch.nn.Module):
@@ -25,6 +25,11 @@ class Scan(torch.nn.Module):
     """
 
     _path = "fastest"  # Tests and benchmarks can name a time loop.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        owners[id(made)] = made  # Not in __init__, which copying skips.
+        return made
 
     def __init__(self, cell: Callable[..., Any], reverse: bool = False) -> None:
         super().__init__()

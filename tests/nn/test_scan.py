@@ -1,6 +1,7 @@
 """Scan against a float64 loop over each stream."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -78,6 +79,17 @@ def test_float32(name, device):
     compare(CELLS[name](100), device, "fp32", "lengths reset")
 
 
+def away_from_kinks(name, width):
+    """Where rounding moves a gate across a ReLU's or a maximum's kink, any implementation's gradient jumps."""
+    cell, either = CELLS[name](width), torch.arange(width) % 2 * 2 - 1
+    if name == "light_gru":
+        cell.u.weight.data /= 4
+        cell.w.bias.data[width:] += 4 * either
+    if name == "exponential_lstm":
+        cell.w.bias.data[: 2 * width] += torch.cat([4 * either.clamp(max=0), -8 * either])
+    return cell
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "precision"),
@@ -87,22 +99,18 @@ def test_float32(name, device):
     ],
 )
 def test_tensor_cores(name, precision):
+    make = functools.partial(away_from_kinks, name)
     if not gpu_has(precision):
         pytest.skip("this GPU has no bfloat16")
     persistent = extension.gpu().has_mma and name != "leaky"
-    if name == "light_gru":  # ReLU's gradient jumps, so rounding the gates would change it
-        cell = CELLS[name](96)
-        cell.w.bias.data += 4
-        compare(cell, "cuda", precision, "lengths reset", 9, 21)
-        return
     for layout in LAYOUTS:
-        compare(CELLS[name](80), "cuda", precision, layout, 9, 11, "persistent16" if persistent else "fastest")
-    compare(CELLS[name](192), "cuda", precision, "lengths reset", 4, 150, "persistent16" if persistent else "fastest")
-    compare(CELLS[name](38), "cuda", precision, "packed reverse", path="stepped")
+        compare(make(80), "cuda", precision, layout, 9, 11, "persistent16" if persistent else "fastest")
+    compare(make(192), "cuda", precision, "lengths reset", 4, 150, "persistent16" if persistent else "fastest")
+    compare(make(38), "cuda", precision, "packed reverse", path="stepped")
     if persistent and name in ("lstm", "gru"):
-        compare(CELLS[name](96), "cuda", precision, "lengths reset", 9, 21, "persistent32")
+        compare(make(96), "cuda", precision, "lengths reset", 9, 21, "persistent32")
     if persistent and precision == "tf32":
-        compare(CELLS[name](96), "cuda", precision, "lengths reset", 9, 21, "compact")
+        compare(make(96), "cuda", precision, "lengths reset", 9, 21, "compact")
 
 
 UNARY = [torch.tanh, torch.sigmoid, torch.sin, torch.erf, torch.atan, F.silu, F.gelu, F.elu, F.softplus, F.logsigmoid]

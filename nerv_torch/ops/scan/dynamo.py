@@ -18,7 +18,7 @@ from . import stepped
 from .layout import Layout
 from .loop import cast
 from .snapshot import Snapshot
-from .tracer import Call, Trace, tracer_of
+from .tracer import Call, Trace, owners, tracer_of
 
 Form = tuple[tuple[int, ...], torch.dtype, bool]  # a tensor's shape, dtype and requires_grad
 
@@ -31,7 +31,7 @@ def run(owner: Any, call: Call, x: Tensor, layout: Layout) -> tuple[Tensor, Sequ
     if call.states and all(isinstance(item, Tensor) for item in call.static):
         frame = x[: layout.batch]
         forms = tuple(_form(tensor) for tensor in (frame, *call.states, *call.static))
-        number = _trace_ahead(owner, forms, len(call.states), call.form, x.device, layout.reset is not None)
+        number = _trace_ahead(id(owner), forms, len(call.states), call.form, x.device, layout.reset is not None)
     if number is None:
         return stepped.run(call, x, call.states, layout)
     with _GuardNumbers():  # The result is unused, but Dynamo now guards on every Python value that the cell reads.
@@ -61,10 +61,11 @@ def _tensors_of(call: Call) -> list[Tensor]:
 
 @torch.compiler.assume_constant_result
 def _trace_ahead(
-    owner: Any, forms: Sequence[Form], states: int, form: type, device: torch.device, resets: bool
+    owner_id: int, forms: Sequence[Form], states: int, form: type, device: torch.device, resets: bool
 ) -> int | None:
     """The place of the compiled cell in `_traces`, if there is one and Dynamo can find all its tensors."""
     x, *rest = (torch.zeros(shape, dtype=dtype, device=device, requires_grad=grad) for shape, dtype, grad in forms)
+    owner = owners[owner_id]
     call = Call(owner.cell, rest[:states], tuple(rest[states:]))
     call.form, tracer = form, tracer_of(owner)
     tracer.run(call, x, Layout(1, len(x), len(x), False))

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from ... import extension
 from .._library import kernel
+from .._modes import is_ordinary
 from ..product import gemm, matmul
 from ..recurrent_pass import PATHS, empty, padded
 from .errors import Unsupported
@@ -153,7 +154,7 @@ class _Call(NamedTuple):
         cell, layout = self.cell, self.layout
         settings = [cell.graph.batch, int(layout.reverse), int(cell.tf32), self.path, int(backward)]
         wiring = cell.passes.backward if backward else cell.passes.forward
-        if torch.compiler.is_compiling():  # Functionalization fails on a None in a list that is written to.
+        if not is_ordinary(()):  # Functionalization fails on a None in a list that is written to.
             nothing = functools.partial(torch.empty, 0, device=cell.device)
             tensors = *tensors[:4], *([nothing() if item is None else item for item in each] for each in tensors[4:])
         _run_pass(cell.id, settings, wiring, cell.numbers, layout.lengths, layout.reset, layout.starts, *tensors)

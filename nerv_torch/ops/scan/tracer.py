@@ -121,6 +121,8 @@ class Tracer:
 
 # Kept outside the modules, so that copying or saving one takes no trace along.
 _tracers: weakref.WeakKeyDictionary[Any, Tracer] = weakref.WeakKeyDictionary()
+owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""Every module that scans, by its `id`, which is all of it that Dynamo can pass to a function outside the graph."""
 
 
 def tracer_of(owner: Any) -> Tracer:
