@@ -205,7 +205,9 @@ class Repeater(Generic[V]):
             record.capturable, record.graph = graph.is_captured, graph if graph.is_captured else None
 
     def _look_up(self) -> None:
-        if (key := self._identify()[0]) == self._key:
+        key = self._identify()[0]
+        self._may_capture = key is not None
+        if key == self._key:
             return
         with _records_lock:
             self._key, self._record = key, _records.pop(key, _Record())
@@ -221,7 +223,10 @@ class Repeater(Generic[V]):
 
     def _identify(self) -> tuple[Hashable | None, list[Tensor]]:
         """A key that is equal wherever one graph serves, or None if none can; and the tensors in `sources`."""
-        snapshot = Snapshot(self._sources, (self.value,), self._names)
+        try:
+            snapshot = Snapshot(self._sources, (self.value,), self._names)
+        except Exception:  # It has met some library's object that it cannot read, which only costs the graph.
+            return None, []
         own, read = tensors_in(self.value), snapshot.tensors[: snapshot.first_static]
         plain = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in (*own, *read))
         if snapshot.opaque or not plain or any(t.device != self._device or t.is_sparse for t in (*own, *read)):

@@ -264,7 +264,7 @@ def test_only_a_step_that_a_graph_repeats_is_replayed(kind, replays):
                 seen.append(0)
                 h = h + len(seen)
             case "item":
-                h = h * h.max().item()
+                h = h / h.abs().max().item()
             case "list":
                 h = h + sum(ids.tolist())
             case "literal":
