@@ -29,11 +29,8 @@ def entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., No
     def call(self: Layer, *lists: Sequence[Any], **named: Sequence[Any]) -> None:
         given = [*lists, *(named[name] for name in names[len(lists) :] if name in named)]
         tensors = [[as_tensor(item) for item in items] for items in given]
-        arguments = (
-            [[None if t is None else Matrix.wrap(t) for t in items] for items in tensors] if matrices else tensors
-        )
         if hasattr(self, "context") and self.context.run.running:
-            return _fill(method, self, arguments)
+            return _fill(method, self, tensors, matrices)
         _enter_alone(self, *tensors[-2:])
         written = [tensor for tensor in tensors[1] if tensor is not None]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in written):
@@ -41,14 +38,21 @@ def entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., No
         with torch.no_grad():
             if method.__name__ == "propagate":
                 _begin_alone(self)
-            _fill(method, self, arguments)
+            # Some kernels write only contiguous rows.
+            packed = [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in tensors[1]]
+            _fill(method, self, [tensors[0], list(packed), *tensors[2:]], matrices)
+            for tensor, result in zip(tensors[1], packed, strict=True):
+                if result is not tensor:
+                    tensor.copy_(result)
         torch.autograd.graph.increment_version(written)
 
     return call
 
 
-def _fill(method: Callable[..., Any], layer: Layer, arguments: list[list[Any]]) -> None:
+def _fill(method: Callable[..., Any], layer: Layer, arguments: list[list[Any]], matrices: bool) -> None:
     """Calls either method. A result that it returns, or puts in the list, would be lost: only the buffers count."""
+    if matrices:
+        arguments = [[None if tensor is None else Matrix.wrap(tensor) for tensor in items] for items in arguments]
     if layer.native:
         return method(layer, *arguments)
     buffers, run = list(arguments[1]), layer.context.run

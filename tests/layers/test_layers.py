@@ -96,6 +96,23 @@ def test_the_backward_pass_matches_finite_differences(name, device):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_alone_takes_transposed_matrices(name, device):
+    results = []
+    for lay_out in torch.clone, lambda x: x.T.contiguous().T:
+        torch.manual_seed(0)
+        layer = LAYERS[name]()
+        layer.init(None, L.Context(device, "fp64", batch_size=2))
+        input, dx, output, dy = (matrices(widths, device) for widths in [layer.dim_in] * 2 + [layer.dim_out] * 2)
+        for port in layer.id_ports:
+            input[port - 1].random_(4)
+        input, dx, output, dy = ([*map(lay_out, side)] for side in (input, dx, output, dy))
+        layer.propagate(input, output)
+        layer.back_propagate(dy, dx, input, output)
+        results.append([output, dx])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", LAYERS)
 def test_bf16_stays_near_float64(name, device):
     exact, rounded = (nt.Network(LAYERS[name](), None, 2, 3, device, precision) for precision in ("fp64", "bf16"))
     inputs = [(x.random_(4) if x.dtype == torch.int64 else x.normal_()).clone() for x in rounded.inputs]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import nerv_torch as nt
 from nerv_torch import layers as L
 
-SHAPES = [(5, 1), (70, 3), (33, 39), (3000, 256), (9, 1000), (3, 5001), (2, 70_001)]
+SHAPES = [(5, 1), (70, 3), (33, 39), (3000, 256), (9, 1000), (3, 5001), (3, 5120), (2, 70_001)]
 TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "bf16": 1e-2}
 
 
