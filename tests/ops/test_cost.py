@@ -33,3 +33,13 @@ def test_autocast_may_mix_dtypes(device):
         with torch.autocast(device, torch.bfloat16):
             mixed = function(x, y)
         assert_close(mixed, function(x.float(), y))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 2.0**90), (torch.float64, 2.0**700)])
+def test_cos_sim_of_rows_whose_squares_overflow_or_underflow(dtype, size, device):
+    x, y = torch.randn(2, 4, 300, dtype=dtype, device=device)
+    scales = torch.tensor([[size, 1], [1 / size, size], [1, 1 / size], [1, 1]], dtype=dtype, device=device)
+    scaled = (x * scales[:, :1]).requires_grad_()
+    cosine, wanted = ops.cos_sim(scaled, y * scales[:, 1:]), torch.cosine_similarity(x.requires_grad_(), y)
+    assert_close(cosine, wanted)
+    assert_close(torch.autograd.grad(cosine.sum(), scaled)[0] * scales[:, :1], *torch.autograd.grad(wanted.sum(), x))

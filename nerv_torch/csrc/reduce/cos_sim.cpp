@@ -10,28 +10,52 @@ namespace {
 // What the forward pass keeps of each row, as the columns of `saved`.
 enum Saved { kCosine, kInverseX, kInverseY, kSavedColumns };
 
-template <class A>
+template <class T>
 struct Cosine : RowOp {
+  using A = Acc<T>;
   struct State {
-    A xy, xx, yy;
+    A xy, xx, yy, x_size, y_size;  // the last two tell a row of zeros from one whose squares underflow
   };
   static constexpr A kPadding = 0;
   Cells out;
   View<A> saved;
+  View<const T> xs, ys;
 
   template <class Part>
   NERV_HD State summarize(Part& part) const {
     return {part.sum([](A x, A y) { return x * y; }), part.sum([](A x, A) { return x * x; }),
-            part.sum([](A, A y) { return y * y; })};
+            part.sum([](A, A y) { return y * y; }), part.sum([](A x, A) { return std::fabs(x); }),
+            part.sum([](A, A y) { return std::fabs(y); })};
   }
-  static NERV_HD State merge(State a, State b) { return {a.xy + b.xy, a.xx + b.xx, a.yy + b.yy}; }
+  static NERV_HD State merge(State a, State b) {
+    return {a.xy + b.xy, a.xx + b.xx, a.yy + b.yy, a.x_size + b.x_size, a.y_size + b.y_size};
+  }
 
   NERV_HD void finish(int64_t row, State sums, bool record) const {
     if (!record) return;
+    const A x_scale = scale_for(sums.xx, sums.x_size), y_scale = scale_for(sums.yy, sums.y_size);
+    if (x_scale != 1 || y_scale != 1) {  // rare, so one thread adds the row up again
+      sums = {};
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+      for (int64_t col = 0; col < xs.cols; ++col) {
+        const A x = A(xs(row, col)) * x_scale, y = A(ys(row, col)) * y_scale;
+        sums = merge(sums, {x * y, x * x, y * y});
+      }
+    }
     const A inverse_x = sums.xx == 0 ? 0 : 1 / sqrt(sums.xx), inverse_y = sums.yy == 0 ? 0 : 1 / sqrt(sums.yy);
     const A cosine = sums.xy * inverse_x * inverse_y;
     out.set(row, 0, cosine);
-    saved(row, kCosine) = cosine, saved(row, kInverseX) = inverse_x, saved(row, kInverseY) = inverse_y;
+    saved(row, kCosine) = cosine, saved(row, kInverseX) = inverse_x * x_scale,
+               saved(row, kInverseY) = inverse_y * y_scale;
+  }
+
+  // A power of two that brings the sum of a row's squares into range. It is 1 if that is in range already.
+  static NERV_HD A scale_for(A squares, A size) {
+    using Limits = std::numeric_limits<A>;
+    constexpr A kUp = sizeof(A) == 4 ? 0x1p100 : 0x1p700;
+    return squares > Limits::max() ? 1 / kUp : size > 0 && squares < Limits::min() / Limits::epsilon() ? kUp : 1;
   }
 };
 
@@ -104,8 +128,9 @@ void cos_sim(const Tensor& x, const Tensor& y, const Tensor& out, const Tensor& 
   check_apart(saved, {&x, &y});
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
-    const Cosine<Acc<T>> op{{}, cosines, matrix<Acc<T>>("saved", saved, {shape.rows, kSavedColumns})};
-    reduce_rows(op, x.view<const T>(), repeated(y.view<const T>(), shape.rows));
+    const View<Acc<T>> kept = matrix<Acc<T>>("saved", saved, {shape.rows, kSavedColumns});
+    const Cosine<T> op{{}, cosines, kept, x.view<const T>(), repeated(y.view<const T>(), shape.rows)};
+    reduce_rows(op, op.xs, op.ys);
   });
 }
 
