@@ -86,7 +86,7 @@ def beam_search(
     step: Step,
     state: Any,
     *,
-    bos: int | Tensor,
+    bos: int | Sequence[int] | Tensor,
     eos: int | None,
     beam: int,
     max_length: int,
@@ -104,7 +104,7 @@ def beam_search(
         step: `step(ids [N], state, *static)` gives log-probabilities [N, V] and the next state. N is `B * beam`, and
             a source's rows are consecutive.
         state: the first one: tensors [B, ...], alone or in tuples, lists, dicts and dataclasses.
-        bos: the id that the first step gets, or a tensor [B] of them.
+        bos: the id that the first step gets, or one for each source.
         eos: the id that ends a path, or None.
         beam: how many live paths a source keeps.
         max_length: a path with this many ids is finished too.
@@ -124,7 +124,7 @@ def beam_search(
     static = (static,) if isinstance(static, Tensor) else tuple(static)
     tensors = [tensor for tensor in tensors_in((state, static)) if tensor.dim()]
     device = next((tensor.device for tensor in (*tensors, bos) if isinstance(tensor, Tensor)), None)
-    first_ids = bos.to(device) if isinstance(bos, Tensor) else torch.full((), bos, device=device)
+    first_ids = torch.full((), bos, device=device) if isinstance(bos, int) else torch.as_tensor(bos, device=device)
     if first_ids.dim() > 1 or first_ids.is_floating_point():
         raise ValueError(f"beam_search: bos must be an id or a vector of ids, got {bos}")
     sources = next((len(tensor) for tensor in (*tensors, first_ids) if tensor.dim()), 1)

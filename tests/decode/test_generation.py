@@ -174,7 +174,7 @@ def test_a_state_may_nest_and_grow_and_each_source_has_its_own_start(device, rep
 
     state = {"cache": Cache(h.new_zeros(2, 0).long(), 0), "more": ["text", h.new_zeros(())]}
     options = {"eos": None, "beam": 3, "max_length": 7, "results": 2}
-    found = beam_search(from_scratch, state, static=([h],), bos=torch.tensor([3, 4]), **options)
+    found = beam_search(from_scratch, state, static=([h],), bos=[3, 4], **options)
     assert_same(found, [beam_search(model, h[i : i + 1], bos=3 + i, cuda_graph=False, **options)[0] for i in range(2)])
     assert not replays
 
