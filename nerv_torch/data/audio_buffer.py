@@ -7,13 +7,14 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..io.audio_workers import Wait
 from ..io.source import Array
 from ..ops import bare
 from .audio_reader import AUDIO, TOKENS, recordings_of
@@ -49,9 +50,10 @@ class _SharedSamples:
 
 @dataclass
 class _DecodingPlan(Plan):
-    samples: Array = field(kw_only=True)  # the pieces' recordings, with zeros between them
+    memory: _SharedSamples = field(kw_only=True)  # the pieces' recordings, with zeros between them
     origins: Array = field(kw_only=True)  # where each starts
-    jobs: list[Future[None]] = field(kw_only=True)
+    jobs: list[tuple[Array, Wait]] = field(kw_only=True)  # each with its utterances
+    arrays: dict[ArrayName, Array] = field(default_factory=dict)
 
 
 class AudioBuffer(SeqBuffer):
@@ -111,17 +113,7 @@ class AudioBuffer(SeqBuffer):
     def _transcript(self, utterance: int) -> Array:
         return self._readers[self._owners[utterance]].transcript(self._indices[utterance])
 
-    def _decode(self, utterances: Array, starts: Array, rooms: Array, memory: _SharedSamples) -> None:
-        """One job, of one reader's utterances."""
-        places = np.stack([self._indices[utterances], starts, rooms], 1).tolist()
-        results = self._readers[self._owners[utterances[0]]].decode(places, memory.file)
-        for utterance, decoded in zip(utterances.tolist(), results, strict=True):
-            before, now = self.reader.lengths[utterance], -(-decoded.samples // self._hop)
-            if now != before:
-                change = f"it had {before} frames when it was first read, and now has {now}"
-                raise UtteranceError(self.reader.keys[utterance], decoded.error or change)
-
-    def _begin(self, plan: Plan, threads: ThreadPoolExecutor, recent: deque[_SharedSamples]) -> _DecodingPlan:
+    def _begin(self, plan: Plan, recent: deque[_SharedSamples]) -> _DecodingPlan:
         """Starts the decoding of a pool. Fresh pages are slow, so it reuses those of a pool that is done with."""
         utterances = plan.utterances[:-1] % len(self.reader)  # the last piece is padding
         rooms = self.reader.lengths[utterances] * self._hop + self._taken.max() + 2 * _TAPS
@@ -130,35 +122,47 @@ class AudioBuffer(SeqBuffer):
         if memory is None or len(memory.samples) < origins[-1]:
             memory = _SharedSamples(origins[-1] * 5 // 4)
         recent.append(memory)
-        jobs, owners = [], self._owners[utterances]
-        for owner in np.unique(owners):
-            pieces = np.flatnonzero(owners == owner)
-            for part in np.array_split(pieces, min(self._workers, len(pieces))):
-                jobs.append(threads.submit(self._decode, utterances[part], origins[part], rooms[part], memory))
-        return _DecodingPlan(**vars(plan), samples=memory.samples[: origins[-1]], origins=origins, jobs=jobs)
+        # Each worker gets a run of pieces with an equal share of the samples.
+        shares = (origins[:-1] + rooms // 2) * self._workers // origins[-1]
+        groups = self._owners[utterances] * self._workers + shares
+        places, jobs = np.stack([self._indices[utterances], origins[:-1], rooms], 1), []
+        for group in np.unique(groups).tolist():
+            wait = self._readers[group // self._workers].submit(places[groups == group].tolist(), memory.file)
+            jobs.append((utterances[groups == group], wait))
+        return _DecodingPlan(**vars(plan), memory=memory, origins=origins, jobs=jobs)
 
-    def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
-        threads = ThreadPoolExecutor(self._workers, "nerv-torch-decoder")
-        memory = deque[_SharedSamples](maxlen=_AHEAD + 2)  # `feed` holds the pool in use and the next
-        try:
-            begun = (self._begin(plan, threads, memory) for plan in super()._plans(epoch, start))
-            yield from ahead_of(begun, _AHEAD)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-
-    def _load(self, plan: Plan, unfinished: dict[int, Slots]) -> tuple[list[int], dict[ArrayName, Array]]:
-        assert isinstance(plan, _DecodingPlan)
+    def _finish(self, plan: _DecodingPlan) -> _DecodingPlan:
+        """Lays the batches out, and waits for the samples."""
         speeds, utterances = np.divmod(plan.utterances, len(self.reader))
         tokens = np.full((len(utterances), self.max_tokens), -1)
         for row, ids in zip(tokens, map(self._transcript, utterances[:-1].tolist()), strict=False):
             row[: len(ids)] = ids
         taken = np.append(self._taken[speeds[:-1]], 0)[plan.pieces]
         index = np.stack([plan.origins[plan.pieces] + plan.frames * taken, taken, speeds[plan.pieces]], -1)
-        arrays = {("batch", name): values for name, values in plan.fields.items()}
-        arrays |= {("ids", TOKENS): plan.by_sequence(tokens), ("index", AUDIO): index, ("frames", AUDIO): plan.samples}
-        for job in plan.jobs:
-            job.result()
-        return plan.counts, arrays
+        plan.arrays |= {("batch", name): values for name, values in plan.fields.items()}
+        plan.arrays |= {("ids", TOKENS): plan.by_sequence(tokens), ("index", AUDIO): index}
+        plan.arrays["frames", AUDIO] = plan.memory.samples[: plan.origins[-1]]
+        for members, wait in plan.jobs:
+            for member, before, decoded in zip(members, self.reader.lengths[members].tolist(), wait(), strict=True):
+                if (now := -(-decoded.samples // self._hop)) != before:
+                    change = f"it had {before} frames when it was first read, and now has {now}"
+                    raise UtteranceError(self.reader.keys[member], decoded.error or change)
+        return plan
+
+    def _plans(self, epoch: int, start: int) -> Generator[Plan, None, None]:
+        """Finished pools. They are made in a thread of their own, since that of `feed` is busy copying them."""
+        recent = deque[_SharedSamples](maxlen=_AHEAD + 3)  # `feed` holds two, and one is being finished
+        begun = (self._begin(plan, recent) for plan in super()._plans(epoch, start))
+        finished = map(self._finish, ahead_of(begun, _AHEAD))
+        with ThreadPoolExecutor(1, "nerv-torch-decoder") as thread:
+            coming = thread.submit(next, finished, None)
+            while (plan := coming.result()) is not None:
+                coming = thread.submit(next, finished, None)
+                yield plan
+
+    def _load(self, plan: Plan, unfinished: dict[int, Slots]) -> tuple[list[int], dict[ArrayName, Array]]:
+        assert isinstance(plan, _DecodingPlan)
+        return plan.counts, plan.arrays
 
     def _taker(
         self, pool: Mapping[ArrayName, torch.Tensor], slot: str, out: torch.Tensor | None

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from ..io.audio import Command, read_audio
-from ..io.audio_workers import AudioWorkers, Decoded, Request, decode, reason
+from ..io.audio_workers import AudioWorkers, Decoded, Request, Wait, decode, reason
 from ..io.corpus import Utterance
 from ..io.source import Array, FormatError
 from .piped_audio import PipedAudio
@@ -37,7 +37,7 @@ class AudioReader(Reader):
     wav.scp, if they are allowed, run now, and their audio is kept in temporary files.
 
     Args:
-        workers: how many processes decode for `survey_audio` and an `AudioBuffer`; with 0, a thread does. By default,
+        workers: how many processes decode for `survey_audio` and an `AudioBuffer`; with 0, this one does. By default,
             one for each core but one, up to 16. The ranks of a distributed run share the cores.
     """
 
@@ -73,7 +73,7 @@ class AudioReader(Reader):
             self.notes.append(f"{len(silent)} transcripts are empty, such as {silent[0]}'s, and are taken as silence")
 
     def samples(self, index: int) -> Array:
-        """float32 `[n]`. A subclass may override this to augment, but must keep n. Threads then do the decoding."""
+        """float32 `[n]`. A subclass may override this to augment, but must keep n. No workers are used then."""
         one = self.utterances[index]
         if self._piped and isinstance(one.audio, Command):
             return self._piped.read(one.audio, one.start, one.end)
@@ -101,18 +101,18 @@ class AudioReader(Reader):
             TOKENS: self.transcript(index),
         }
 
-    def decode(self, places: Sequence[Sequence[int]], file: IO[bytes] | None = None) -> list[Decoded]:
-        """`io.audio_workers.decode` of each (index, offset, room), in one worker. Several threads may call at once."""
+    def submit(self, places: Sequence[Sequence[int]], file: IO[bytes] | None = None) -> Wait:
+        """Starts `io.audio_workers.decode` of each (index, offset, room). Keep `file` open until the wait is over."""
         descriptor = None if file is None else file.fileno()
         if not self.workers or self._piped or type(self).samples is not AudioReader.samples:
-            return decode([Request((index,), *place) for index, *place in places], descriptor, self.samples)
+            return lambda: decode([Request((index,), *place) for index, *place in places], descriptor, self.samples)
         requests = []
         for index, *place in places:
             one = self.utterances[index]
             path = os.path.abspath(str(one.audio))
             requests.append(Request((path, self.sample_rate, one.start, one.end), *place))
         self._processes = AudioWorkers.shared()  # a fork needs its own
-        return self._processes.decode(requests, descriptor)
+        return self._processes.submit(requests, descriptor, self.workers)
 
 
 def recordings_of(reader: Reader) -> tuple[list[AudioReader], Array, Array]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -23,16 +22,9 @@ def _decoded(readers: list[AudioReader], owners: Array, indices: Array) -> Itera
     """Each utterance's result in turn, with the workers a few jobs ahead."""
     count = max(1, *(reader.workers for reader in readers))
     edges = np.union1d(np.arange(0, len(owners), _JOB), np.flatnonzero(np.diff(owners, append=-1)) + 1).tolist()
-    threads = ThreadPoolExecutor(count, "nerv-torch-decoder")
-    try:
-        jobs = (
-            threads.submit(readers[owners[first]].decode, indices[first:last, None].tolist())
-            for first, last in itertools.pairwise(edges)
-        )
-        for job in ahead_of(jobs, 4 * count):
-            yield from job.result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    jobs = (readers[owners[a]].submit(indices[a:b, None].tolist()) for a, b in itertools.pairwise(edges))
+    for wait in ahead_of(jobs, 4 * count):
+        yield from wait()
 
 
 def survey_audio(

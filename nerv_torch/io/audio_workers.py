@@ -2,18 +2,22 @@
 
 Threads will not do: on utterances of a few seconds they stop at about 11,000 times real time however many there are,
 since each file takes the GIL a dozen times, and they hold up the thread that trains. A worker is a new interpreter
-that imports no torch, and ends when its connection does.
+that imports no torch, and ends when its connection does. It has a queue of jobs, so it never waits for our GIL.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import subprocess
 import sys
+import threading
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -47,6 +51,9 @@ class Decoded(NamedTuple):
     error: str | None = None
 
 
+Wait = Callable[[], list[Decoded]]
+
+
 def reason(error: Exception) -> str:
     """The message of an error from reading audio, with no error number."""
     return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
@@ -71,22 +78,33 @@ def decode(requests: Sequence[Request], file: int | None, read: Callable[..., Ar
 
 
 def serve(descriptor: int) -> None:
-    """A worker's whole life."""
-    connection = Connection(descriptor)
-    try:
+    """A worker's whole life. A thread takes jobs as they come, so that neither side can block the other by sending."""
+    connection, jobs = Connection(descriptor), queue.SimpleQueue[tuple[list[Request], int | None]]()
+
+    def receive() -> None:
+        try:
+            while True:
+                requests, has_file = connection.recv()
+                jobs.put((requests, reduction.recv_handle(connection) if has_file else None))
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=receive, daemon=True).start()
+    with contextlib.suppress(ConnectionError):
         while True:
-            requests, has_file = connection.recv()
-            file = reduction.recv_handle(connection) if has_file else None
+            requests, file = jobs.get()
             connection.send(decode(requests, file))
             if file is not None:
                 os.close(file)
-    except (EOFError, ConnectionError):
-        return
 
 
 class _Worker:
+    """A process, and the jobs whose results have not been read yet. It does them in order."""
+
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
+        self.jobs: deque[tuple[Sequence[Request], Future[list[Decoded]]]] = deque()
+        self._receiving = threading.Lock()
+        self._connection, theirs = Pipe()
         package, folder = __name__.partition(".")[0], os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
         with theirs:
             self.process = subprocess.Popen(
@@ -104,39 +122,62 @@ class _Worker:
             process.kill()
             process.wait()
 
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        """An interrupt may leave half a message behind, after which the process is of no use."""
+        try:
+            yield
+        except BaseException as error:
+            self._stop(self.process, os.getpid())
+            self._connection.close()
+            if not isinstance(error, EOFError | OSError):
+                raise
+            names = ", ".join(str(request.arguments[0]) for request in self.jobs[0][0])
+            raise OSError(
+                f"a process that decodes audio has ended (status {self.process.returncode}), given {names}"
+            ) from None
+
+    def submit(self, requests: Sequence[Request], file: int | None) -> Wait:
+        self.jobs.append((requests, result := Future[list[Decoded]]()))
+        with self._talking():
+            self._connection.send((requests, file is not None))
+            if file is not None:
+                reduction.send_handle(self._connection, file, self.process.pid)
+
+        def wait() -> list[Decoded]:
+            with self._receiving, self._talking():
+                while not result.done():
+                    self.jobs[0][1].set_result(self._connection.recv())
+                    self.jobs.popleft()
+            return result.result()
+
+        return wait
+
 
 _shared: weakref.WeakValueDictionary[int, AudioWorkers] = weakref.WeakValueDictionary()  # by process id
 
 
 class AudioWorkers:
-    """Processes that run `decode`: one for each thread that has called at the same time. They end with this object."""
+    """Processes that run `decode`. They start when they are needed, and end with this object."""
 
     def __init__(self) -> None:
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._workers: list[_Worker] = []
+        self._sending, self._turn = threading.Lock(), 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AudioWorkers.shared, ()
 
-    @classmethod
-    def shared(cls) -> AudioWorkers:
+    @staticmethod
+    def shared() -> AudioWorkers:
         """The one object of this process, for as long as anything holds it."""
-        return _shared.setdefault(os.getpid(), cls())
+        return _shared.get(os.getpid()) or _shared.setdefault(os.getpid(), AudioWorkers())
 
-    def decode(self, requests: Sequence[Request], file: int | None) -> list[Decoded]:
-        """As the function, with `read_audio`."""
-        try:
-            worker = self._idle.get_nowait()
-        except queue.Empty:
-            worker = _Worker()
-        try:
-            worker.connection.send((requests, file is not None))
-            if file is not None:
-                reduction.send_handle(worker.connection, file, worker.process.pid)
-            results: list[Decoded] = worker.connection.recv()
-        except (EOFError, ConnectionError):
-            names = ", ".join(str(request.arguments[0]) for request in requests)
-            raise OSError(
-                f"a process that decodes audio ended with status {worker.process.wait()}, given {names}"
-            ) from None
-        self._idle.put(worker)
-        return results
+    def submit(self, requests: Sequence[Request], file: int | None, workers: int) -> Wait:
+        """Queues `decode` with the next of so many `workers`, and gives a function that waits for its result."""
+        with self._sending:
+            self._workers = [worker for worker in self._workers if worker.process.returncode is None]
+            self._turn = (self._turn + 1) % workers
+            if len(self._workers) < workers:
+                self._turn = len(self._workers)
+                self._workers.append(_Worker())
+            return self._workers[self._turn].submit(requests, file)

@@ -1,5 +1,4 @@
 import collections
-import os
 import pickle
 import threading
 
@@ -185,14 +184,20 @@ def test_a_mixture_with_a_subclass_that_augments(folder, workers):
 
 
 def test_a_worker_imports_no_torch_and_its_end_is_reported(folder):
-    workers, requests = AudioWorkers(), [Request((str(folder / "a.flac"), 16000))]
-    assert workers.decode(requests, None)[0].samples == 2000
-    workers._idle.put(worker := workers._idle.get())
-    with open(f"/proc/{worker.process.pid}/maps") as maps:
+    def submit(letter, copies=1):
+        return workers.submit([Request((str(folder / f"{letter}.flac"), 16000)) for _ in range(copies)], None, 1)
+
+    workers = AudioWorkers()
+    # The first is never waited for, and both its requests and its results are more than a socket holds.
+    _, _, first, second = submit("lost", 9000), submit("lost", 9000), submit("a"), submit("b")
+    assert (second()[0].samples, first()[0].samples) == (2333, 2000)
+    process = workers._workers[0].process
+    with open(f"/proc/{process.pid}/maps") as maps:
         assert "libtorch" not in maps.read()
-    worker.process.kill()
-    with pytest.raises(OSError, match=r"ended with status -9, given .*a\.flac"):
-        workers.decode(requests, None)
-    assert workers.decode(requests, None)[0].samples == 2000
-    pid = workers._idle.get().process.pid  # which drops the last reference to it
-    assert not os.path.exists(f"/proc/{pid}")
+    process.kill()
+    with pytest.raises(OSError, match=r"has ended \(status -9\), given .*c\.flac"):
+        submit("c")()
+    assert submit("a")()[0].samples == 2000
+    process = workers._workers[0].process
+    workers = None
+    assert process.returncode is not None
