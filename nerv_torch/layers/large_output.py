@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops import bare
-from ..ops.selected import tree_depth, tree_log_probs
+from ..ops.selected import sort_ids, tree_depth, tree_log_probs
 from .context import Context
 from .elementwise import dropout_mask
 from .layer import Errors, Layer, Tensors, as_ids
@@ -30,6 +30,7 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
     native, fusion = True, "row_sparse"
     id_ports = (2,)
     decisions: int
+    _order: tuple[Tensor, Tensor] | None
     _shifts: Tensor | None = None  # by id: what is taken from the score of a decision
 
     def __init__(
@@ -63,8 +64,26 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
         return scores
 
     def propagate(self, input: Tensors, output: Tensors) -> None:
+        self.decide(input)
+        self.score(input, output)
+
+    # The parts, between which a plan starts the sort on a side stream
+
+    def decide(self, input: Tensors) -> None:
+        """Finds the rows of the table that each label needs."""
+        context, shape = self.context, (len(input[0]), self.decisions)
+        self._ids, self._order = torch.empty(shape, dtype=torch.int32, device=context.device), None
+        self._signs = torch.empty_like(self._ids, dtype=context.master_dtype)
+        self._decide(as_ids(input[1]), self._ids, self._signs)
+
+    def sort(self) -> None:
+        """Sorts those for the update, which would otherwise have to."""
+        self._order = sort_ids(self._ids)
+
+    def score(self, input: Tensors, output: Tensors) -> None:
+        """Gives the losses."""
         losses = self._losses(output[0])
-        self._ids, self._grad = self._score(input[0], as_ids(input[1]), losses)
+        self._grad = self._score(input[0], as_ids(input[1]), losses)
         if input[2:]:
             self._plain_losses = losses.clone()
             losses.mul_(input[2][:, 0])
@@ -85,14 +104,15 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
     def _decide(self, labels: Tensor, ids: Tensor, signs: Tensor) -> None:
         raise NotImplementedError
 
-    def _score(self, x: Tensor, labels: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
-        """Fills `losses`, and returns the rows of the table that were used and the gradients of their scores."""
-        ids = torch.empty(len(x), self.decisions, dtype=torch.int32, device=x.device)
-        signs, scores, grad = losses.new_empty(3, *ids.shape)
-        self._decide(labels, ids, signs)
-        bare.dot_selected(x, self.weights["ltp"].trans, self.weights["bp"].trans, ids, scores)
-        bare.decision_losses(scores, ids, signs, self._shifts, losses, grad)
-        return ids, grad
+    def _sorted(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self._order or sort_ids(ids)
+
+    def _score(self, x: Tensor, labels: Tensor, losses: Tensor) -> Tensor:
+        """Fills `losses`, and returns their gradients for the scores of the rows `_ids`."""
+        scores, grad = losses.new_empty(2, *self._ids.shape)
+        bare.dot_selected(x, self.weights["ltp"].trans, self.weights["bp"].trans, self._ids, scores)
+        bare.decision_losses(scores, self._ids, self._signs, self._shifts, losses, grad)
+        return grad
 
 
 class HSigmoidLayer(DecisionLossLayer):
@@ -158,7 +178,7 @@ class NCELayer(DecisionLossLayer):
         _, state, salt = dropout_mask(self, 0)
         bare.nce_samples(labels, self.context.axis.scored, self._cumulative, state, salt, ids, signs)
 
-    def _score(self, x: Tensor, labels: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
+    def _score(self, x: Tensor, labels: Tensor, losses: Tensor) -> Tensor:
         context, scored = self.context, self.context.axis.scored
         if context.training:
             return super()._score(x, labels, losses)
@@ -169,7 +189,8 @@ class NCELayer(DecisionLossLayer):
             logits = self.logits(part, self.weights, context)
             bare.softmax_ce_with_grad(logits, ids, mask, out, torch.empty_like(ids), logits if keeps else None)
         every = torch.arange(self.num_classes if keeps else 0, dtype=torch.int32, device=x.device)
-        return torch.where(scored[:, None], every, -1), logits if keeps else losses
+        self._ids = torch.where(scored[:, None], every, -1)
+        return logits if keeps else losses
 
 
 class _Scorer(Layer):

@@ -46,7 +46,7 @@ class RowSparseLayer(Layer):
     def learn(self, bp_err: Tensors, input: Tensors, updater: MomentumUpdater | None) -> None:
         """Updates the rows used, or with no updater adds to their gradients."""
         factors, x, ids = self.terms(bp_err, input)
-        table, bias, order = self.weights["ltp"], self.weights.get(self.bias_slot), sort_ids(ids)
+        table, bias, order = self.weights["ltp"], self.weights.get(self.bias_slot), self._sorted(ids)
 
         def target(weight: Weight) -> Tensor:
             if updater:
@@ -68,6 +68,9 @@ class RowSparseLayer(Layer):
             bias = None
         if not table.frozen:
             update(table, x, bias)
+
+    def _sorted(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return sort_ids(ids)
 
     def _valid(self, ids: Tensor) -> Tensor:
         """`ids`, selecting nothing in the padding."""

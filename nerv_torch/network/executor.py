@@ -50,13 +50,13 @@ class Executor:
     def run(self, steps: Sequence[Step], *, overlap: bool = True) -> None:
         """A step marked `aside` starts on a side stream, after the steps before it that are not `independent`.
 
-        Those that are take the side streams in turn, and the others the first. The streams join at the end.
+        Those that are take the side streams in turn from the last, and the others the first. They join at the end.
         """
         if not (self.overlaps and overlap):
             for step in steps:
                 self._call(step)
             return
-        main, turns, forked = torch.cuda.current_stream(), cycle(self._sides), set()
+        main, turns, forked = torch.cuda.current_stream(), cycle(self._sides[::-1]), set()
         awaited: torch.cuda.Event | None = None
         try:
             for step in steps:

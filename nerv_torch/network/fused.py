@@ -7,6 +7,7 @@ from functools import partial
 
 from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer, Weight
 from ..layers.affine_kernels import has_update_kernel, updates_last
+from ..layers.large_output import DecisionLossLayer
 from ..layers.norm import NormChain
 from ..layers.row_sparse import RowSparseLayer
 from ..ops import bare
@@ -214,6 +215,17 @@ class Cycle(LayerOperation):
             weight.add_grad(weight.blank_grad().copy_(self.layer.gradients[weight]))
 
 
+class UpdatingDecisions(UpdatingRows):
+    """Its ids are sorted on a side stream while the loss and its gradient are computed."""
+
+    layer: DecisionLossLayer
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        yield Step(self.name, "forward", partial(self.layer.decide, self.wiring.inputs))
+        yield Step(self.name, "update", self.layer.sort, aside=True)
+        yield Step(self.name, "forward", partial(self.layer.score, self.wiring.inputs, self.wiring.outputs))
+
+
 def choose(wiring: Wiring, one_pass_loss: bool) -> LayerOperation:
     """The operation for a layer's node."""
     node = wiring.node
@@ -230,7 +242,7 @@ def choose(wiring: Wiring, one_pass_loss: bool) -> LayerOperation:
     if layer_of(node, "embedding") and wiring.updater:
         return UpdatingEmbedding(wiring)
     if layer_of(node, "row_sparse") and wiring.updater:
-        return UpdatingRows(wiring)
+        return (UpdatingDecisions if isinstance(node.layer, DecisionLossLayer) else UpdatingRows)(wiring)
     one_pass = one_pass_loss and wiring.output_grads and wiring.unit_grad
     if layer_of(node, "softmax_ce") and one_pass and wiring.input_grads[1] is None:
         return OnePassLoss(wiring)

@@ -40,7 +40,7 @@ def test_hsigmoid_matches_paddle_but_for_its_constant(data, device):
     for case in cases(data, "hierarchical_sigmoid", device, "gserver"):
         x, weight, labels, bias = case.inputs.values()
         classes = case.attrs["num_classes"]
-        short = (labels.detach() + classes).log2().floor() < (classes - 1).bit_length()
+        short = labels.detach() + classes < 2 ** (classes - 1).bit_length()
         case.check(ops.hsigmoid_loss(x, labels, weight, bias)[:, None] + math.log(2) * short.double(), "Out")
 
 
