@@ -202,6 +202,9 @@ class _Scorer(Layer):
         super().__init__(loss.id, loss.dim_in[0], loss.num_classes, params=loss.param_ids, frozen=True)
         self._loss = loss
 
+    def __repr__(self) -> str:
+        return repr(self._loss)
+
     def slots(self) -> dict[str, Slot]:
         return self._loss.slots()
 

@@ -100,8 +100,9 @@ def _joined(nodes: Sequence[Node], time: Axis) -> Axis:
     for is_target, port, value in ports:
         has_tokens = isinstance(value.axis, TokenAxis) or isinstance(first.axis, TokenAxis)
         if value.axis is not first.axis and (has_tokens or not (is_target and first.axis in value.axis.family())):
+            strides_would_do = not (has_tokens or value.axis.is_regrouped or first.axis.is_regrouped)
             raise ValueError(
                 f"{first_port} reads {first.name}, on the axis {first.axis.name}, but {port} reads {value.name}, on "
-                f"the axis {value.axis.name}" + "; give both the same strides" * (not has_tokens)
+                f"the axis {value.axis.name}" + "; give both the same strides" * strides_would_do
             )
     return first.axis

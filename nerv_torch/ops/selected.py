@@ -124,6 +124,9 @@ def hsigmoid_loss(
         weight, bias: `[C - 1, D]` and `[C - 1]`, for the inner nodes of the tree.
         sparse: the weight's gradient is a sparse tensor, as for `torch.nn.Embedding`.
     """
+    if x.dim() != 2 or weight.shape[1:] != x.shape[1:] or labels.shape not in (x.shape[:1], (x.shape[0], 1)):
+        shapes = ", ".join(str(list(each.shape)) for each in (x, labels, weight))
+        raise RuntimeError(f"hsigmoid_loss: expected x [R, D], labels [R] and weight [C - 1, D], got {shapes}")
     ids, signs = _paths(labels, weight.shape[0] + 1)
     scores = _dot(x, beside(x, weight), bias, ids, sparse)
     return -(logsigmoid(signs * scores) * signs.abs()).sum(1)

@@ -25,6 +25,7 @@ from ..devices import memory_note
 from ..io.streams import PathLike, resolve
 from ..layers import GraphLayer, ParamRepo
 from ..layers.features import FRAME_RATE
+from ..layers.gserver import CostLayer
 from ..model import graph as graphs
 from ..model.convert import load_model
 from ..model.model import Model
@@ -235,7 +236,8 @@ def _check_widths(found: Survey, graph: GraphLayer, inputs: Sequence[str], trans
             raise RecipeError(f"model.inputs: the data has the slots {list(found.dims)}, and no {slot!r}")
         width = found.dims[slot] and (transforms if slot == inputs[0] else Pipeline()).output_dim(found.dims[slot])
         for layer, number in graphs.consumers(graph, port):
-            if width != wanted and not (number in layer.id_ports and (width, wanted) == (0, 1)):
+            takes_integers = number in layer.id_ports or (isinstance(layer, CostLayer) and number in layer.targets)
+            if width != wanted and not (takes_integers and (width, wanted) == (0, 1)):
                 takes = "ids" if number in layer.id_ports and wanted == 1 else f"rows of width {wanted}"
                 holds = f"rows of width {width}" if width else "ids"
                 raise DataError(f"{layer} takes {takes} at its input {number}, but {slot!r} gives {holds}")

@@ -177,7 +177,7 @@ def test_sampling_id_follows_the_probabilities(device):
 
 def test_block_expand_makes_a_sequence_of_each_image(device):
     x = torch.rand(1, 24).double()
-    y, _ = run(make("block_expand", 24, [2, 3, 4], 2, 2), [x], device)
+    y, _ = run(make("block_expand", 24, [-1, 3, 4], 2, 2), [x], device)
     assert_close(y[:, 0], F.unfold(F.pad(x.view(2, 3, 4), (0, 0, 0, 1)), 2, stride=2).t())
 
 
@@ -349,6 +349,7 @@ def test_l1_decay_shrinks_weights_to_zero_but_no_bias(rule, device):
         ("convex_comb", [5, 2], {}, "cannot take inputs"),
         ("selfnorm", [5, 5], {}, "one id a row"),
         ("slice", [5], {"slices": [[2, 6]]}, "within 5 columns"),
+        ("spp", [24], {**IMAGE, "pyramid_height": 30}, "from 1 to 3"),
         ("mdlstm", [8], {"shape": [3]}, "multiple of 5"),
     ],
 )

@@ -133,7 +133,7 @@ def test_bad_arguments_are_named(device):
     raises_by_the_next_op(r"label 5 is outside \[0, 5\)", lambda: ops.hsigmoid_loss(x, ids, weight))
     raises_by_the_next_op(r"id 5 is outside \[0, 4\)", lambda: ops.selective_fc(x, ids, weight))
     raises_by_the_next_op("offset 5 is outside", lambda: ops.row_conv(x, weight, ids[:, 0]))
-    with pytest.raises(RuntimeError, match="weight must"):
+    with pytest.raises(RuntimeError, match=r"hsigmoid_loss: .* got \[2, 3\], \[2, 1\], \[4, 2\]"):
         ops.hsigmoid_loss(x, ids * 0, weight[:, :2])
     with pytest.raises(RuntimeError, match="ids must"):
         ops.selective_fc(x[:1], ids * 0, weight)

@@ -109,7 +109,7 @@ def test_sparse_inputs_and_sets_of_labels(tmp_path, device):
 
 def test_lambda_learns_to_rank_and_reports_ndcg(tmp_path, device):
     queries = [torch.randn(5 + at % 4, 3) for at in range(40)]
-    reader = DatasetReader([(x, x[:, :1].clamp(0, 2).round()) for x in queries])
+    reader = DatasetReader([(x, x[:, 0].clamp(0, 2).round().long()) for x in queries])
     layers = [{"type": "affine", "dim_out": 1}, {"type": "lambda", "k": 3}]
     train = {"chunk_size": "whole", "batch_size": 4, "evaluators": ["rankauc", "pnpair"], "l1": 1e-4}
     metrics, _ = trained(tmp_path, device, layers, train, 4, reader=reader)

@@ -87,6 +87,14 @@ def test_they_learn_a_distribution_and_predict_it(kind, device):
     assert_close(logits.softmax(1).cpu(), truth, rtol=0, atol=0.05)
 
 
+@pytest.mark.parametrize("kind", ["hsigmoid", "nce", "selfnorm"])
+def test_a_loss_works_alone_on_labels_that_are_floats(kind):
+    layer = L.LAYER_TYPES[kind]("top", [3, 1]) if kind == "selfnorm" else L.LAYER_TYPES[kind]("top", 3, num_classes=3)
+    inputs, losses = [torch.randn(4, 3), torch.ones(4, 1)], torch.zeros(4, 1)
+    layer.propagate(inputs, [losses])
+    assert_close(losses, nt.Network(layer, None, 4).propagate(inputs)[0])
+
+
 def test_a_bad_label_is_an_error_and_changes_no_weight(device):
     net = nt.Network(L.HSigmoidLayer("top", 3, num_classes=5), None, 2, 1, device)
     before = weights_of(net)

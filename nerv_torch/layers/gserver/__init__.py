@@ -19,7 +19,8 @@ def _block_expand(
 ) -> GraphLayer:
     """Turns each row's image into a run of frames, one for each block."""
     blocks = _blocks(f"{id}_blocks", dim_in, shape=shape, kernel=kernel, stride=stride, padding=padding)
-    width = shape[0] * (kernel**2 if isinstance(kernel, int) else kernel[0] * kernel[1])
+    channels = dim_in // (shape[1] * shape[2]) if shape[0] == -1 else shape[0]
+    width = channels * (kernel**2 if isinstance(kernel, int) else kernel[0] * kernel[1])
     layers = [blocks, SeqReshapeLayer(id, blocks.dim_out[0], width)]
     return GraphLayer(id, layers, chain(layers))
 

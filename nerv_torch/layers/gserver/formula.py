@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layer import Dims, Tensors
+from ..layer import Dims, Tensors, as_ids
 from ..ledger import Totals
 from ..loss import LossLayer
 from ..module import ModuleLayer
@@ -114,7 +114,7 @@ class CostLayer(FormulaLayer, LossLayer):
         if not self._accuracy:
             return self.tally(output[0])
         best = input[0].argmax(1) if self.dim_in[0] > 1 else (input[0][:, 0] > 0).long()
-        self.tally(output[0], best, input[1][:, 0])
+        self.tally(output[0], best, as_ids(input[1]))
 
     def _lay_out(self, input: Tensors) -> tuple[Rows | Sequences, list[Tensor]]:
         """Rows with no label count as padding."""

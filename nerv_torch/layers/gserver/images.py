@@ -41,9 +41,11 @@ def bilinear_interp(x: Tensor, *, shape: list[int], size: tuple[int, int]) -> Te
 
 def spp(x: Tensor, *, shape: list[int], pyramid_height: int, mode: Literal["max", "avg"] = "max") -> Tensor:
     """Spatial pyramid pooling to 1 x 1, 2 x 2, 4 x 4 and so on. A bin that lies outside the image gives 0."""
-    if mode not in ("max", "avg") or pyramid_height < 1:
-        raise ValueError(f"expected the mode 'max' or 'avg' and a positive height, not {mode!r} and {pyramid_height}")
     image, levels = _image(x, shape), []
+    if mode not in ("max", "avg"):
+        raise ValueError(f"the mode must be 'max' or 'avg', not {mode!r}")
+    if not 1 <= pyramid_height <= (most := int(max(image.shape[2:])).bit_length()):
+        raise ValueError(f"pyramid_height must be from 1 to {most} for the shape {shape}, not {pyramid_height}")
 
     def binned(pixels: Tensor, bins: int, fill: float) -> Tensor:
         spare = [-size % bins for size in pixels.shape[:1:-1]]
