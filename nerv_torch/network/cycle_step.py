@@ -52,7 +52,7 @@ _FORMULAS: dict[type[L.Layer], Any] = {
     L.ConcatLayer: lambda layer, w, *xs: torch.cat(xs, 1),
     L.DropoutLayer: lambda layer, w, x, mask: x * mask,
     L.ElemMulLayer: lambda layer, w, a, b: a * b,
-    FormulaLayer: lambda layer, w, *xs: layer.module(*xs),
+    FormulaLayer: lambda layer, w, *xs: layer.module(*(x.to(layer.context.master_dtype) for x in xs)),
     L.InitialStateLayer: lambda layer, w, x, initial: x + initial,
     L.LayerNormLayer: lambda layer, w, x: F.layer_norm(x, layer.dim_in, eps=layer.epsilon) * w["scale"] + w["bp"],
     L.ParametricReluLayer: lambda layer, w, x: x * torch.where(x > 0, w["alpha"], w["beta"]),

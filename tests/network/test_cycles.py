@@ -165,6 +165,15 @@ def test_low_precisions_track_float64(precision, tolerance, device):
         assert (nets[0].weights[id].velocity.cpu() - weight.velocity).norm() < tolerance * weight.velocity.norm(), id
 
 
+@pytest.mark.parametrize("name", ["given_state", "leaky"])
+def test_a_cycle_with_several_inputs_runs_in_bf16(name, device):
+    nets = pair(CELLS[name](), device, "bf16", (16, STEPS))
+    batch, errors = random_batch(nets[0]), [torch.randn(STEPS, 16, H)]
+    results = [[*net.propagate(*batch), *net.back_propagate(errors)] for net in nets]
+    for found, exact in zip(*results, strict=True):
+        assert (found.cpu() - exact).norm() < 3e-2 * exact.norm()
+
+
 def test_streaming_with_look_ahead_equals_one_pass(device):
     cell = lstm_by_hand(D, H)
     graph = L.GraphLayer("net", [cell], [("<input>[1]", "cell[1]", -1), ("cell[1]", "<output>[1]", -2)])
