@@ -18,7 +18,8 @@ from ..train import Trainer, default_recipe
 from ..train.synthetic_audio import write_recordings
 from . import options
 
-_DEMO_SETTINGS = ("data.train.weight=1", "schedule.max_iter=7", "train.batch_frames=2000")  # shorter than the default
+# The default recipe, with one residual block and a short run.
+_DEMO_SETTINGS = ("model.layers.11.repeat=1", "data.train.weight=2", "schedule.max_iter=4", "train.batch_frames=1500")
 
 
 @click.command()

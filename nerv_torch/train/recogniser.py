@@ -18,7 +18,7 @@ from ..recipe.schema import Recipe, Table, overridden
 from .recordings import spread
 
 _SAMPLED_SECONDS = 3600
-_EPOCHS = 30  # at most. A small corpus is used several times in each, since an epoch ends with a checkpoint
+_EPOCHS = 25  # a small corpus is used several times in each of about this many, since each ends with a checkpoint
 _FEWEST_STEPS = 1500
 
 
@@ -50,20 +50,46 @@ def measure(utterances: Sequence[Utterance]) -> Size:
     return Size(float(len(utterances) * seconds.mean() / 3600), float(np.quantile(seconds, 0.9)), bool(is_fast))
 
 
-def _layers(size: Size, streaming: bool) -> list[Table]:
-    tier = sum(size.hours >= hours for hours in (4, 30))
-    width, cells, depth, dropout = [(256, 128, 2, 0.2), (384, 256, 3, 0.15), (512, 384, 4, 0.1)][tier]
-    after: list[Table] = [{"type": "relu"}, {"type": "layer_norm"}, {"type": "dropout", "rate": dropout}]
-    lstm = {"type": "lstm", "dim_out": cells * (1 + streaming), "bidirectional": not streaming, "peepholes": False}
+class _Tier(NamedTuple):
+    """The model and its regularisation, for corpora of `hours` or more."""
+
+    hours: float
+    bins: int
+    width: int  # of the convolutions along time
+    cells: int  # of one direction of an LSTM
+    depth: int  # the LSTM layers
+    dropout: float
+    lrate: float
+    weight_decay: float
+
+
+_TIERS = (
+    _Tier(0, 40, 192, 128, 1, 0.3, 0.0025, 0.3),
+    _Tier(4, 64, 256, 256, 2, 0.2, 0.002, 0.1),
+    _Tier(30, 80, 384, 384, 4, 0.1, 0.0015, 0.05),
+)
+
+
+def _layers(size: Size, tier: _Tier, streaming: bool) -> list[Table]:
+    block: list[Table] = [{"type": "tdnn", "dim_out": tier.width}, {"type": "relu"}, {"type": "layer_norm"}]
+    masks = {"freq_width": tier.bins // 8, "time_masks": min(max(round(size.longest / 2), 2), 10)}
+    lstm: Table = {"dim_out": tier.cells * (2 if streaming else 1), "bidirectional": not streaming, "peepholes": False}
     return [
-        {"type": "fbank", "dim_out": 40 if tier == 0 else 80},
+        {"type": "fbank", "dim_out": tier.bins},
         {"type": "cmvn", "causal": streaming},
-        {"type": "spec_augment"},
-        {"type": "tdnn", "dim_out": width, "kernel": 5, "stride": 2 if size.is_fast else 3},
-        *after[:2],
-        {"repeat": 3, "type": "residual", "layers": [{"type": "tdnn", "dim_out": width, "kernel": 3}, *after]},
-        lstm | {"num_layers": depth, "dropout": dropout},
-        after[2],
+        {"type": "spec_augment", **masks, "time_width": 10, "time_share": 0.05},
+        # Nine frames are the channels of convolutions along frequency, which serve high and low voices alike.
+        {"type": "stack", "length": 9, "start": -4, "stride": 2 if size.is_fast else 3},
+        {"type": "conv", "shape": [9, 1, -1], "channels": 32, "kernel": [1, 5], "stride": [1, 2], "padding": [0, 2]},
+        {"type": "relu"},
+        {"type": "conv", "shape": [32, 1, -1], "channels": 32, "kernel": [1, 3], "stride": [1, 2], "padding": [0, 1]},
+        {"type": "relu"},
+        {"type": "affine", "dim_out": tier.width},
+        {"type": "relu"},
+        {"type": "layer_norm"},
+        {"repeat": 5, "type": "residual", "layers": [*block, {"type": "dropout", "rate": tier.dropout}]},
+        {"type": "lstm", **lstm, **({"num_layers": tier.depth, "dropout": tier.dropout} if tier.depth > 1 else {})},
+        {"type": "dropout", "rate": tier.dropout},
         {"type": "affine", "dim_out": "tokens"},
         {"type": "ctc"},
     ]
@@ -72,13 +98,13 @@ def _layers(size: Size, streaming: bool) -> list[Table]:
 def sized_recipe(size: Size, *, streaming: bool = False, tuning: bool = False) -> Table:
     """The default recipe, with no corpus named. With `tuning`, it is for the layers and weights of `model.init`.
 
-    The batch grows with the corpus, and the passes over it shrink: 120 passes with batches of a minute for an hour of
-    audio, and 40 with batches of seven minutes for 100 hours.
+    The batch grows with the corpus, and the passes over it shrink: 105 passes with batches of a minute for an hour of
+    audio, and 35 with batches of seven minutes for 100 hours.
     """
-    frames = size.hours * 360_000
-    batch = min(max(6400 * size.hours**0.4, 3000, 400 * size.longest), 48_000)
-    passes = max(120 * size.hours**-0.24, _FEWEST_STEPS * batch / frames) / (3 if tuning else 1)
-    uses = math.ceil(passes / _EPOCHS) if size.hours < 4 else 1
+    tier = [tier for tier in _TIERS if tier.hours <= size.hours][-1]
+    batch = min(max(6800 * size.hours**0.4, 3000, 400 * size.longest), 48_000)
+    passes = max(105 * size.hours**-0.24, _FEWEST_STEPS * batch / (size.hours * 360_000)) / (3 if tuning else 1)
+    uses = math.ceil(passes / _EPOCHS) if tier is _TIERS[0] else 1
     return {
         "precision": "tf32",
         "data": {
@@ -86,10 +112,10 @@ def sized_recipe(size: Size, *, streaming: bool = False, tuning: bool = False) -
             "valid_fraction": float(f"{min(0.05, 2 / size.hours):.2g}"),
             "speeds": [0.9, 1.0, 1.1],
         },
-        "model": {} if tuning else {"layers": _layers(size, streaming)},
+        "model": {} if tuning else {"layers": _layers(size, tier, streaming)},
         "train": {
-            "optimizer": {"type": "AdamW", "weight_decay": 0.1},
-            "lrate": (0.003 if size.hours < 4 else 0.0015) / (2 if tuning else 1),
+            "optimizer": {"type": "AdamW", "weight_decay": tier.weight_decay},
+            "lrate": tier.lrate / (2 if tuning else 1),
             "clip_norm": 1.0,
             "chunk_size": "whole",
             "batch_frames": int(round(batch, -2)),

@@ -23,7 +23,7 @@ from nerv_torch.train.synthetic_audio import WORDS, write_recordings
 from nerv_torch.train.worker import Worker
 
 SHORT = ["data.train.weight=1", "schedule.max_iter=2", "train.batch_frames=600"]
-SMALL = [*SHORT, "model.layers.3.dim_out=16", "model.layers.6.dim_out=16", "model.layers.7.dim_out=8"]
+SMALL = [*SHORT, "model.layers.8.dim_out=16", "model.layers.11.dim_out=16", "model.layers.12.dim_out=8"]
 
 
 @pytest.fixture(scope="module")
@@ -160,11 +160,11 @@ def test_tuning_keeps_the_weights_of_the_tokens_that_stay(recordings, trained, t
     assert new.tokens.decode(new.tokens.encode("onэ")) == "onэ"
     before, after = weights(trained[0]), weights(tmp_path / "run")
     for symbol in ["<blank>"] if tokens else ["<blank>", " ", "o", "v"]:
-        for id in "affine0_ltp", "affine0_bp":
+        for id in "affine1_ltp", "affine1_bp":
             assert torch.equal(
                 before[id][:, old.tokens.symbols.index(symbol)], after[id][:, new.tokens.symbols.index(symbol)]
             )
-    assert all(torch.equal(before[id], after[id]) for id in before if not id.startswith("affine0"))
+    assert all(torch.equal(before[id], after[id]) for id in before if not id.startswith("affine1"))
 
 
 def test_a_manifest_of_telephone_speech_by_one_speaker(recordings, tmp_path):
