@@ -25,13 +25,13 @@ from . import _recogniser as peer
 from ._steps import products_in
 from .harness import Bench
 
-RECIPE = Path(__file__).parents[1] / "examples/an4/ctc.toml"
+RECIPE = Path(__file__).with_name("audio.toml")
 LARGE_LAYERS = """[
     {type = "fbank", dim_out = 80}, {type = "cmvn"}, {type = "spec_augment"},
     {type = "tdnn", dim_out = 512, kernel = 5, stride = 3}, {type = "relu"}, {type = "layer_norm"},
     {type = "lstm", dim_out = 512, bidirectional = true, num_layers = 5, dropout = 0.1, peepholes = false},
     {type = "affine", dim_out = "tokens"}, {type = "ctc"}]"""
-LARGE = [f"model.layers={LARGE_LAYERS}", "train.batch_frames=48000", "train.optimizer.lr=0.001"]
+LARGE = [f"model.layers={LARGE_LAYERS}", "train.batch_frames=48000"]
 PEER_BATCHES = 60  # PyTorch is timed on about this many batches of an epoch, drawn at random
 AUTOCASTS = {"bf16": {"bf16": torch.bfloat16, "fp16": torch.float16}, "tf32": {"tf32": None}, "fp32": {"fp32": None}}
 
@@ -61,7 +61,7 @@ def _peer_rates(bench: Bench, recipe: Recipe, model: Model, recordings: peer.Rec
 
 
 def compare(bench: Bench, name: str, an4: Path, hours: float | None, settings: list[str]) -> None:
-    """With `hours`, the first epoch of a corpus so long. Without, the second of AN4's own recipe, for each pass."""
+    """With `hours`, the first epoch of a corpus so long. Without, each pass of a second epoch over AN4."""
     corpus = read_corpus(an4 / "train")[:: 1 if bench.cuda else 10]
     frames = np.array([-(-soundfile.info(one.audio).frames // peer.HOP) for one in corpus])
     copies = 1 if hours is None else math.ceil(hours * 3600 * FRAME_RATE / frames.sum())
