@@ -28,6 +28,9 @@ class Matrix:
     """A matrix that shares the memory of `tensor`. A method such as `y.add(a, b, 1, 1)` writes into `y`.
 
     Make one with a subclass, such as `MMatrixFloat(nrow, ncol)`, which is filled with zeros, or with `Matrix.wrap`.
+
+    In the methods' docstrings, this matrix is `R x C`. So are their matrix arguments, unless they say otherwise, and
+    those may also be tensors. A method that "sets" this matrix returns nothing. Indices start at 0.
     """
 
     __slots__ = ("_dim", "tensor")
@@ -51,7 +54,7 @@ class Matrix:
 
     @classmethod
     def wrap(cls, values: Tensor | np.ndarray | Matrix) -> Matrix:
-        """A matrix over the memory of a tensor or NumPy array, in the class that fits it. A vector becomes one row."""
+        """A matrix over the memory of `values`, in the class that fits their device and dtype. A vector is one row."""
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else _tensor(values)
         if tensor.dim() not in (1, 2):
             raise ValueError(f"a matrix has one or two dimensions, not the shape {list(tensor.shape)}")
@@ -63,9 +66,11 @@ class Matrix:
     # Shape and elements
 
     def nrow(self) -> int:
+        """The number of rows."""
         return self.tensor.shape[0]
 
     def ncol(self) -> int:
+        """The number of columns."""
         return self.tensor.shape[1]
 
     def dim(self) -> int:
@@ -79,6 +84,7 @@ class Matrix:
         return value
 
     def set_elem(self, index: int, value: float) -> None:
+        """Sets element `index` of the matrix, taken as one vector, to `value`."""
         self._target("set_elem")[self._position(index)] = value
 
     def _position(self, index: int) -> tuple[int, int]:
@@ -123,7 +129,7 @@ class Matrix:
         return _over(type(self), self.tensor.new_empty(self.tensor.shape))
 
     def trans(self) -> Self:
-        """A transposed copy."""
+        """A transposed copy, `C x R`."""
         return _over(type(self), detached("trans", self.tensor).t().clone(memory_format=torch.contiguous_format))
 
     def __add__(self, other: Matrix) -> Self:
@@ -145,35 +151,38 @@ class Matrix:
     __matmul__ = __mul__
 
     def rowsum(self) -> Self:
+        """The sum of each row, as a new `R x 1` matrix."""
         result = self._new(self.tensor.shape[0], 1)
         _kernels().rowsum(self.tensor, result.tensor)
         return result
 
     def colsum(self) -> Self:
+        """The sum of each column, as a new `1 x C` matrix."""
         result = self._new(1, self.tensor.shape[1])
         _kernels().colsum(self.tensor, result.tensor)
         return result
 
     def rowmax(self) -> Self:
+        """The maximum of each row, as a new `R x 1` matrix."""
         result = self._new(self.tensor.shape[0], 1)
         _kernels().rowmax(self.tensor, result.tensor)
         return result
 
     def rowmax_idx(self) -> tuple[Self, Matrix]:
-        """Each row's maximum, and the first column that holds it."""
+        """Each row's maximum, and the first column that holds it, as two new `R x 1` matrices."""
         rows = self.tensor.shape[0]
         values, positions = self._new(rows, 1), self._new_counts(rows, 1)
         _kernels().rowmax_idx(self.tensor, values.tensor, positions.tensor)
         return values, positions
 
     def colsame(self, other: Matrix) -> Matrix:
-        """For each column, the number of rows in which the two matrices are equal."""
+        """For each column, the number of rows in which this matrix equals `other`, as a new `1 x C` matrix."""
         result = self._new_counts(1, self.tensor.shape[1])
         _kernels().colsame(self.tensor, _tensor(other), result.tensor)
         return result
 
     def decompress(self, ncol: int) -> Self:
-        """The one-hot matrix of this column of class ids."""
+        """The one-hot matrix, `R x ncol`, of this column of class ids."""
         result = self._new(self.tensor.numel(), ncol)
         _kernels().decompress(self.tensor, None, result.tensor)
         return result
@@ -194,18 +203,20 @@ class Matrix:
         return self.tensor
 
     def fill(self, value: float) -> None:
+        """Sets every element to `value`."""
         self._target("fill").fill_(value)
 
     def generate(self, function: Callable[[int, int], float]) -> None:
-        """`self[i][j] = function(i, j)`."""
+        """Sets `self[i][j] = function(i, j)`."""
         values = [function(i, j) for i in range(self.nrow()) for j in range(self.ncol())]
         self._target("generate").copy_(torch.tensor(values, dtype=self.tensor.dtype).view(self.tensor.shape))
 
     def rand_uniform(self) -> None:
-        """Draws from [0, 1), with torch's generator."""
+        """Sets each element to a draw from [0, 1), with torch's generator."""
         self._target("rand_uniform").uniform_()
 
     def clip(self, low: float, high: float) -> None:
+        """Clamps every element to `[low, high]`."""
         if low > high:
             raise ValueError(f"clip: the lower bound {low} is above the upper bound {high}")
         self._target("clip").clamp_(low, high)
@@ -215,11 +226,14 @@ class Matrix:
         self._target("diagonalize").triu_().tril_()
 
     def add(self, a: Matrix, b: Matrix, alpha: float, beta: float) -> None:
-        """`alpha a + beta b`. A term whose factor is 0 is not read."""
+        """Sets this matrix to `alpha a + beta b`. A term whose factor is 0 is not read."""
         _kernels().add(_tensor(a), _tensor(b), alpha, beta, self._target("add"))
 
     def mul(self, a: Matrix, b: Matrix, alpha: float, beta: float, ta: str = "N", tb: str = "N") -> None:
-        """`alpha a @ b + beta self`. "T" for `ta` or `tb` transposes that factor."""
+        """Sets this matrix to `alpha a @ b + beta self`, for `a` of `R x K` and `b` of `K x C`.
+
+        "T" for `ta` or `tb` means that that factor is given transposed.
+        """
         left, right = self._factor(a, ta), self._factor(b, tb)
         if left.shape[1] != right.shape[0] or self.tensor.shape != (left.shape[0], right.shape[1]):
             raise RuntimeError(f"mul: {_show(left)} @ {_show(right)} does not give {_show(self.tensor)}")
@@ -232,77 +246,90 @@ class Matrix:
         return tensor.t() if transpose == "T" else tensor
 
     def add_row(self, row: Matrix, beta: float) -> None:
-        """Adds `beta row` to every row."""
+        """Adds `beta` times `row`, which is `1 x C`, to every row."""
         _kernels().add_row(self.tensor, _tensor(row), beta, self._target("add_row"))
 
     def mul_elem(self, a: Matrix, b: Matrix) -> None:
+        """Sets this matrix to `a * b`, element by element."""
         _kernels().mul_elem(_tensor(a), _tensor(b), self._target("mul_elem"))
 
     def log_elem(self, a: Matrix) -> None:
-        """The logarithm, with its argument floored at the smallest normal float32."""
+        """Sets this matrix to the logarithm of `a`, whose values are first raised to the smallest normal float32."""
         _kernels().log_elem(_tensor(a), self._target("log_elem"))
 
     def sigmoid(self, a: Matrix) -> None:
+        """Sets this matrix to the sigmoid of `a`."""
         _kernels().bias_act(_tensor(a), None, _SIGMOID, self._target("sigmoid"))
 
     def sigmoid_grad(self, err: Matrix, output: Matrix) -> None:
+        """Sets this matrix to the gradient of a sigmoid's input, from its `output` and that output's gradient `err`."""
         _kernels().act_grad(_tensor(err), _tensor(output), _SIGMOID, self._target("sigmoid_grad"))
 
     def tanh(self, a: Matrix) -> None:
+        """Sets this matrix to the tanh of `a`."""
         _kernels().bias_act(_tensor(a), None, _TANH, self._target("tanh"))
 
     def tanh_grad(self, err: Matrix, output: Matrix) -> None:
+        """Sets this matrix to the gradient of a tanh's input, from its `output` and that output's gradient `err`."""
         _kernels().act_grad(_tensor(err), _tensor(output), _TANH, self._target("tanh_grad"))
 
     def relu(self, a: Matrix) -> None:
+        """Sets this matrix to `max(a, 0)`."""
         _kernels().bias_act(_tensor(a), None, _RELU, self._target("relu"))
 
     def relu_grad(self, err: Matrix, output: Matrix) -> None:
+        """Sets this matrix to the gradient of a ReLU's input, from its `output` and that output's gradient `err`."""
         _kernels().act_grad(_tensor(err), _tensor(output), _RELU, self._target("relu_grad"))
 
     def softmax(self, a: Matrix) -> Matrix:
-        """The softmax of each row of `a`. Returns each row's argmax, as a column."""
+        """Sets this matrix to the softmax of each row of `a`, and returns each row's argmax, `R x 1`."""
         argmax = self._new_counts(self.tensor.shape[0], 1)
         _kernels().softmax(_tensor(a), self._target("softmax"), argmax.tensor)
         return argmax
 
     def thres_mask(self, a: Matrix, threshold: float, low: float, high: float) -> None:
-        """`low` where `a < threshold`, and `high` elsewhere."""
+        """Sets this matrix to `low` where `a < threshold`, and to `high` elsewhere."""
         _kernels().thres_mask(_tensor(a), threshold, low, high, self._target("thres_mask"))
 
     def prefixsum_row(self, a: Matrix) -> None:
-        """`self[i][j] = a[i][0] + ... + a[i][j]`."""
+        """Sets `self[i][j] = a[i][0] + ... + a[i][j]`."""
         source = self._alike("prefixsum_row", a)
         if source.shape != self.tensor.shape:
             raise RuntimeError(f"prefixsum_row: the sums of {_show(source)} do not fit {_show(self.tensor)}")
         torch.cumsum(source, 1, out=self._target("prefixsum_row"))
 
     def scale_rows_by_row(self, row: Matrix) -> None:
-        """`self[i][j] *= row[j]`."""
+        """`self[i][j] *= row[j]`, where `row` is `1 x C`."""
         _kernels().scale_rows_by_row(self.tensor, _tensor(row), self._target("scale_rows_by_row"))
 
     def scale_row(self, row: Matrix) -> None:
-        """The first name of `scale_rows_by_row`."""
+        """NERV's earlier name for `scale_rows_by_row(row)`."""
         self.scale_rows_by_row(row)
 
     def scale_rows_by_col(self, col: Matrix) -> None:
-        """`self[i][j] *= col[i]`."""
+        """`self[i][j] *= col[i]`, where `col` is `R x 1`."""
         _kernels().scale_rows_by_col(self.tensor, _tensor(col), self._target("scale_rows_by_col"))
 
     def set_values_by_mask(self, mask: Matrix, value: float) -> None:
-        """Fills the rows whose mask is 0."""
+        """Fills with `value` the rows for which `mask`, a vector of R, is 0."""
         _kernels().mask_rows(self.tensor, _tensor(mask).bool(), value, self._target("set_values_by_mask"))
 
     def expand_frm(self, a: Matrix, context: int, offsets: Tensor | None = None) -> None:
-        """Row `i` is rows `i - context` to `i + context` of `a` side by side, with the edge rows repeated."""
+        """Sets row `i` to rows `i - context` to `i + context` of `a` side by side, with the edge rows repeated.
+
+        `a` is `R x C / (2 context + 1)`. With `offsets`, int64 `[B + 1]` from 0 to R, each utterance has its own edges.
+        """
         _kernels().expand_frm(_tensor(a), context, offsets, self._target("expand_frm"))
 
     def rearrange_frm(self, a: Matrix, step: int) -> None:
-        """`self[i][j] = a[i][j // step + j % step * (ncol // step)]`."""
+        """Sets `self[i][j] = a[i][j // step + j % step * (C // step)]`."""
         _kernels().rearrange_frm(_tensor(a), step, self._target("rearrange_frm"))
 
     def update_select_rows(self, err: Matrix, idx: Matrix, alpha: float, beta: float) -> None:
-        """For each listed `r`, `self[r] = (1 - alpha beta) self[r] + alpha (sum of the rows of err with idx r)`."""
+        """For each listed `r`, sets `self[r] = (1 - alpha beta) self[r] + alpha (sum of the rows of err with idx r)`.
+
+        `err` is `N x C`, and `idx` is a vector of N.
+        """
         ids = _tensor(idx).to(self.tensor.device)
         _kernels().update_select_rows(_tensor(err), ids, alpha, beta, self._target("update_select_rows"))
 
@@ -340,7 +367,7 @@ class Matrix:
     copy_fromh = copy_fromd = copy_from
 
     def copy_to(self, b: Matrix, a_begin: int = 0, a_end: int | None = None, b_begin: int = 0) -> None:
-        """Copies rows `[a_begin, a_end)` to the rows of `b` from `b_begin` on."""
+        """Copies rows `[a_begin, a_end)` to the rows of `b` from `b_begin` on. `b` has C columns, on any device."""
         Matrix.wrap(b).copy_from(self, a_begin, a_end, b_begin)
 
     copy_toh = copy_tod = copy_to
@@ -354,12 +381,16 @@ class Matrix:
         return result
 
     def new_to_host(self) -> Matrix:
+        """A copy in the host's memory, with the same dtype."""
         copy = detached("new_to_host", self.tensor).to("cpu", copy=True)
         raise_faults()
         return Matrix.wrap(copy)
 
     def copy_rows_by_idx(self, b: Matrix, idx: Matrix, begin: int = 0) -> None:
-        """`self[i] = b[idx[begin + i]]`. Rows on another device are gathered there, and come in one transfer."""
+        """Sets `self[i] = b[idx[begin + i]]`, where `b` has C columns and `idx` is a vector.
+
+        Rows on another device are gathered there, and come in one transfer.
+        """
         source, ids, target = _tensor(b), _tensor(idx), self._target("copy_rows_by_idx")
         rows, listed = target.shape[0], ids.numel()
         if begin or rows != listed:
@@ -379,7 +410,7 @@ class Matrix:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Reads what `save` wrote."""
+        """The matrix that `save` wrote to `path`, in this class."""
         device, dtype = cls._required_kind()
         values = torch.from_numpy(read_text_matrix(path, np.float64))
         if not dtype.is_floating_point and not _are_exact_integers(values):
@@ -387,33 +418,44 @@ class Matrix:
         return _over(cls, values.to(device, dtype))
 
     def save(self, path: PathLike) -> None:
-        """Writes `nrow ncol` and the values as text, with the digits that read back to the same bits."""
+        """Writes `nrow ncol` and the values to `path` as text, with the digits that read back to the same bits."""
         with create_file(path) as file:
             file.write(format_text_matrix(self.numpy()))
 
 
 class CuMatrixFloat(Matrix):
+    """`CuMatrixFloat(nrow, ncol)` is a `Matrix` of float32 zeros on the current GPU."""
+
     __slots__ = ()
     _kind = ("cuda", torch.float32)
 
 
 class CuMatrixDouble(Matrix):
+    """`CuMatrixDouble(nrow, ncol)` is a `Matrix` of float64 zeros on the current GPU."""
+
     __slots__ = ()
     _kind = ("cuda", torch.float64)
 
 
 class MMatrixFloat(Matrix):
+    """`MMatrixFloat(nrow, ncol)` is a `Matrix` of float32 zeros on the host."""
+
     __slots__ = ()
     _kind = ("cpu", torch.float32)
 
 
 class MMatrixDouble(Matrix):
+    """`MMatrixDouble(nrow, ncol)` is a `Matrix` of float64 zeros on the host."""
+
     __slots__ = ()
     _kind = ("cpu", torch.float64)
 
 
 class MMatrixInt(Matrix):
-    """Int64. Its arithmetic runs in float64, and raises unless every value is a whole number below 2^53."""
+    """`MMatrixInt(nrow, ncol)` is a `Matrix` of int64 zeros on the host.
+
+    Its arithmetic runs in float64, and raises unless every value is a whole number below 2^53.
+    """
 
     __slots__ = ()
     _kind = ("cpu", torch.int64)

@@ -75,9 +75,14 @@ class _Vocabulary:
 
 
 def read_arpa(path: PathLike) -> Arpa:
-    """Reads a plain or gzipped ARPA file of any order. Whatever comes before its `\\data\\` line is passed over.
+    """Reads the ARPA language model at `path`: of any order, plain or gzipped. Text before `\\data\\` is passed over.
 
-    Raises FormatError, with the line, for a file that is malformed, cut short, or unlike its own header.
+    Returns:
+        `words`, the vocabulary, and `ngrams`, which has for each order its n-grams' word ids `[count, order]` and
+        their log10 probabilities and back-off weights `[count, 2]`.
+
+    Raises:
+        FormatError: with the line, for a file that is malformed, cut short, or unlike its own header.
     """
     with open_file(path) as source:
         counts, number = _read_header(source)

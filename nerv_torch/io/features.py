@@ -14,7 +14,12 @@ from .streams import PathLike
 def read_features(
     specifier: str, *, base: PathLike | None = None, commands: Commands = "specifier", kind: Kind = "auto"
 ) -> Iterator[tuple[str, Any]]:
-    """Yields each key and matrix of a Kaldi rspecifier, or of `htk:SCRIPT`."""
+    """Yields each utterance's key and its matrix `[frames, width]`.
+
+    Args:
+        specifier: a Kaldi rspecifier, or `htk:SCRIPT`.
+        base, commands, kind: as in `read_kaldi`.
+    """
     form, name = parse_specifier(specifier, ("ark", "scp", "htk"))
     if form != "htk":
         yield from read_kaldi(specifier, base=base, commands=commands, kind=kind)

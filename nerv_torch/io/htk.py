@@ -106,9 +106,11 @@ def _checksums(parts: list[Array], order: str) -> Iterator[int]:
 
 
 def read_htk(path: PathLike, frames: tuple[int, int] | None = None, *, byte_order: ByteOrder | None = None) -> Array:
-    """A parameter file as float32 `frames x width`, or its frames `(first, last)`, ends included.
+    """The HTK parameter file at `path`, as float32 `[frames, width]`.
 
-    A checksum is verified when the whole file is read.
+    Args:
+        frames: `(first, last)`, ends included, reads only those. A checksum is verified when all are read.
+        byte_order: "big" or "little". By default the file's size settles it.
     """
     with open_file(path, "htk") as source:
         header = read_header(source, byte_order)
@@ -132,7 +134,12 @@ def read_htk(path: PathLike, frames: tuple[int, int] | None = None, *, byte_orde
 
 
 def write_htk(path: PathLike, values: npt.ArrayLike, *, period: int = 100_000, byte_order: ByteOrder = "big") -> None:
-    """Writes a matrix as a plain parameter file of kind USER."""
+    """Writes `values [frames, width]` to `path`, as a plain HTK parameter file of kind USER.
+
+    Args:
+        period: the time between frames, in units of 100 ns.
+        byte_order: "big", as HTK writes by default, or "little".
+    """
     order = {"big": ">", "little": "<"}[byte_order]
     matrix = np.asarray(values, order + "f4")
     if matrix.ndim != 2 or not 0 < matrix.shape[1] < 8192:

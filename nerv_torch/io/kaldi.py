@@ -204,9 +204,14 @@ def read_kaldi(
     kind: Kind = "auto",
     dtype: npt.DTypeLike = np.float32,
 ) -> Iterator[tuple[str, Any]]:
-    """Yields each key with its array, or its `Posterior`.
+    """Yields each key of a Kaldi table with its value: a matrix `[frames, width]`, a vector, or a `Posterior`.
 
-    Relative paths start, and commands run, at `base`. Text is read as `dtype`; binary keeps its own type.
+    Args:
+        rspecifier: `ark:FILE`, `scp:FILE`, `ark:COMMAND |`, or a bare path.
+        base: the folder where relative paths start and commands run.
+        commands: which pipes may run: "none", those in the "specifier" itself, or "all", so those in a script too.
+        kind: "array" or "posterior" settles an entry that could be either. "auto" goes by the entries around it.
+        dtype: that of floats read from text. Binary keeps its own type.
     """
     form, name = parse_specifier(rspecifier)
     with open_table(rspecifier, form, name, base, commands) as source:
@@ -237,20 +242,28 @@ def read_keyless(source: Source, dtype: npt.DTypeLike) -> Value:
 
 
 def read_kaldi_object(path: PathLike, dtype: npt.DTypeLike = np.float64) -> Any:
-    """A file that holds one object with no key, such as global CMVN statistics or class counts."""
+    """The matrix, vector or `Posterior` of a file that holds one with no key, such as global CMVN statistics.
+
+    Args:
+        path: the file, or `ARCHIVE:OFFSET`.
+        dtype: that of floats read from text. Binary keeps its own type.
+    """
     with open_input(os.fspath(path), pipes=False, expected="kaldi object") as source:
         return read_keyless(source, dtype)
 
 
 def write_kaldi_object(path: PathLike, value: npt.ArrayLike | Posterior, *, binary: bool = True) -> None:
+    """Writes `value`, a matrix, vector or `Posterior`, to `path` with no key: in Kaldi's `binary` form, or as text."""
     with create_file(path) as file:
         file.write(format_object(value, binary))
 
 
 class KaldiWriter:
-    """Writes to `ark:FILE`, `ark,t:FILE` or `ark,scp:FILE,FILE`, in a `with` block.
+    """Writes a Kaldi table, one entry at a time, in a `with` block.
 
-    A FILE may be `-` or `| command`. Plain files appear, both or neither, only when the block ends well.
+    Args:
+        wspecifier: `ark:FILE`, `ark,t:FILE` or `ark,scp:FILE,FILE`. A FILE may be `-` or `| command`. Plain files
+            appear, both or neither, only when the block ends well.
     """
 
     def __init__(self, wspecifier: str) -> None:
@@ -282,6 +295,7 @@ class KaldiWriter:
             self._stack.__exit__(*error)
 
     def write(self, key: str, value: npt.ArrayLike | Posterior) -> None:
+        """Adds a matrix `[frames, width]`, vector or `Posterior` as the `value` of `key`, which has no white space."""
         if not self._files:
             raise RuntimeError("a KaldiWriter writes inside a `with` block")
         if not _KEY.fullmatch(key):
@@ -297,6 +311,7 @@ class KaldiWriter:
 
 
 def write_kaldi(wspecifier: str, items: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    """Writes a whole table. `wspecifier` is as in `KaldiWriter`, and `items` has the keys and their values."""
     with KaldiWriter(wspecifier) as writer:
         for key, value in items.items() if isinstance(items, Mapping) else items:
             writer.write(key, value)

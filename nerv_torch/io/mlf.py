@@ -95,13 +95,16 @@ class Patterns:
 
 
 def read_mlf(path: PathLike) -> Iterator[tuple[str, list[Label]]]:
-    """Yields each entry's name and labels."""
+    """Yields each entry of the HTK master label file at `path`: its name, and a list of its labels.
+
+    A label has a `name`, its `line`, and a `start` and an `end`, which are in units of 100 ns or None.
+    """
     with open_file(path, "mlf") as source:
         yield from scan_mlf(source)
 
 
 def read_state_list(path: PathLike) -> dict[str, int]:
-    """One name a line; its class is its position."""
+    """The class of each state name in the file at `path`. It has one name a line, and the first is class 0."""
     states: dict[str, int] = {}
     with open_file(path) as source:
         for number, line in text_lines(source):
@@ -113,7 +116,14 @@ def read_state_list(path: PathLike) -> dict[str, int]:
 
 
 def frame_labels(labels: Sequence[Label], states: Mapping[str, int], period: int = 100_000, name: str = "MLF") -> Array:
-    """One class a frame. The labels must cover the utterance from time 0, with no gap or overlap."""
+    """The class of each frame, as int32 `[frames]`.
+
+    Args:
+        labels: one entry's, from `read_mlf`. They must cover the utterance from time 0, with no gap or overlap.
+        states: from `read_state_list`.
+        period: the time between frames, in units of 100 ns.
+        name: what an error calls the file.
+    """
     if period <= 0:
         raise ValueError(f"the frame period must be positive, not {period}")
     ids, edges = [], [0]

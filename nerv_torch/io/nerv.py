@@ -20,7 +20,13 @@ _HEADER_BYTES = 16
 
 @dataclass(eq=False)
 class Chunk:
-    """One parameter. `metadata` holds the table's keys other than `id` and `type`, such as `info`."""
+    """One entry of a NERV file, usually a parameter.
+
+    Attributes:
+        id, type: its name, and its NERV class, such as "nerv.BiasParam".
+        matrices: its data, each `[rows, columns]`.
+        metadata: the other keys of its Lua table, such as `info`.
+    """
 
     id: str
     type: str
@@ -137,7 +143,7 @@ def _read_chunk(source: Source, dtype: npt.DTypeLike) -> Chunk:
 
 
 def read_nerv(path: PathLike, dtype: npt.DTypeLike = np.float32) -> dict[str, Chunk]:
-    """The chunks of a file by id, in the file's order."""
+    """The chunks of the NERV file at `path`, by id and in the file's order, with their matrices in `dtype`."""
     chunks: dict[str, Chunk] = {}
     with open_file(path, "nerv") as source:
         if not source.peek():
@@ -152,7 +158,7 @@ def read_nerv(path: PathLike, dtype: npt.DTypeLike = np.float32) -> dict[str, Ch
 
 
 def write_nerv(path: PathLike, chunks: Iterable[Chunk]) -> None:
-    """Writes the file whole or not at all, with the digits that read back to the same bits."""
+    """Writes `chunks` to `path`, whole or not at all, with the digits that read back to the same bits."""
     seen = set()
     with create_file(path) as file:
         for chunk in chunks:

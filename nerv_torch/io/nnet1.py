@@ -75,9 +75,14 @@ _MAX_NESTING = 16
 
 @dataclass(eq=False)
 class Component:
-    """`type` and the keys of `options` are Kaldi's tokens without their brackets. Weights are `dim_out x dim_in`.
+    """One component of a Kaldi nnet1 model.
 
-    The `columns` of a Copy count from 1. `branches` are the nested networks of a ParallelComponent.
+    Attributes:
+        type: Kaldi's token without its brackets, such as "AffineTransform".
+        dim_in, dim_out: its widths.
+        arrays: its parameters by name. Weights are `[dim_out, dim_in]`, and the `columns` of a Copy count from 1.
+        options: its numbers, each by its token without the brackets.
+        branches: the nested networks of a ParallelComponent.
     """
 
     type: str
@@ -289,7 +294,7 @@ class _Parser:
 
 
 def read_nnet1(path: PathLike) -> list[Component]:
-    """The components of a model or a feature transform, under the names that Kaldi writes today."""
+    """The components of the nnet1 model or feature transform at `path`, under the names that Kaldi writes today."""
     with open_file(path) as source:
         return _Parser(source).network()
 
@@ -330,7 +335,7 @@ def _format(components: Iterable[Component], binary: bool) -> Iterator[bytes]:
 
 
 def write_nnet1(path: PathLike, components: Sequence[Component], *, binary: bool = True) -> None:
-    """Writes the file whole or not at all."""
+    """Writes `components` to `path` as an nnet1 model, whole or not at all: in Kaldi's `binary` form, or as text."""
     with create_file(path) as file:
         file.write(BINARY_MARK if binary else b"")
         file.writelines(_format(components, binary))

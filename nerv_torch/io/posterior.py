@@ -12,7 +12,14 @@ from .source import Array
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """Frame `t` has the classes `ids[offsets[t]:offsets[t + 1]]`, with those `weights`."""
+    """Kaldi's posterior: frame `t` has the classes `ids[offsets[t]:offsets[t + 1]]`, with those `weights`.
+
+    Iterating gives each frame's `(class, weight)` pairs.
+
+    Attributes:
+        offsets: int64 `[frames + 1]`.
+        ids, weights: int32 and float32, `[pairs]`.
+    """
 
     offsets: Array
     ids: Array
@@ -20,6 +27,7 @@ class Posterior:
 
     @classmethod
     def from_counts(cls, counts: Sequence[int] | Array, ids: Array, weights: Array) -> Posterior:
+        """From the number of pairs in each frame, `counts [frames]`, and all their `ids` and `weights` in order."""
         offsets = np.zeros(len(counts) + 1, np.int64)
         offsets[1:] = np.cumsum(counts)
         return cls(offsets, ids.astype(np.int32), weights.astype(np.float32))

@@ -82,5 +82,5 @@ def _lines(path: PathLike) -> Iterator[str]:
 
 
 def describe(path: PathLike) -> str:
-    """A few lines on what a NERV, Kaldi or HTK file holds. Reads all of it, and runs nothing."""
+    """A few lines of text on what the NERV, Kaldi or HTK file at `path` holds. Reads all of it, and runs nothing."""
     return "\n".join(_lines(path))

@@ -8,7 +8,7 @@ from ..ops.activation import activation_code
 
 
 class Activation(torch.nn.Module):
-    """Any function from `ops.ACTIVATIONS`, by name, on a tensor of any shape."""
+    """The function that `ops.ACTIVATIONS` has under `name`. It takes a tensor of any shape, and keeps that shape."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Activation(torch.nn.Module):
 
 
 class Maxout(torch.nn.Module):
-    """`ops.maxout`."""
+    """The maximum over each run of `groups` adjacent channels: from `[N, C, ...]` to `[N, C / groups, ...]`."""
 
     def __init__(self, groups: int) -> None:
         super().__init__()
@@ -40,7 +40,10 @@ class Maxout(torch.nn.Module):
 
 
 class CrossMapNorm(torch.nn.Module):
-    """`ops.cross_map_norm`: `torch.nn.LocalResponseNorm`, except that `alpha` is not divided by `size`."""
+    """`torch.nn.LocalResponseNorm` of `[N, C, ...]`, except that `alpha` is not divided by `size`.
+
+    Channel `c` becomes `x_c (1 + alpha sum x_j^2)^-beta`, where the sum is over the `size` channels around it.
+    """
 
     def __init__(self, size: int = 5, alpha: float = 1e-4, beta: float = 0.75) -> None:
         super().__init__()
@@ -54,7 +57,16 @@ class CrossMapNorm(torch.nn.Module):
 
 
 class BatchNorm(torch.nn.Module):
-    """`ops.batch_norm`: Paddle's conventions, and a `mask [N]` that leaves padding out of the statistics."""
+    """Batch normalisation with Paddle's conventions. `forward(x, mask=None)` gives a tensor like `x [N, C, ...]`.
+
+    A sample whose `mask` (bool `[N]`) is False is left out of the statistics, and comes out as zeros.
+
+    Args:
+        channels: C.
+        momentum: the share of the running statistics that a step keeps, so 1 minus torch's momentum.
+        epsilon: is added to the variance.
+        device, dtype: those of the parameters `scale` and `bias`, and of the buffers `mean` and `variance`.
+    """
 
     mean: Tensor
     variance: Tensor

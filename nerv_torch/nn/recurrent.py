@@ -178,13 +178,16 @@ class RecurrentBase(torch.nn.RNNBase):
 class LSTM(RecurrentBase, torch.nn.LSTM):
     """`torch.nn.LSTM`, with its arguments, results and state_dict, and two more options.
 
+    `forward(input, hx=None, lengths=None, reset=None)` takes `[T, B, input_size]`, a PackedSequence or a jagged tensor.
+    It gives the outputs `[T, B, directions * width]` in the same form, and `(h_n, c_n)`. Each state is
+    `[layers * directions, B, width]`, where the width is `hidden_size` or, for outputs and h, any `proj_size`.
+    `lengths [B]` has the valid steps of each stream. `reset` is bool `[T, B]` whatever `batch_first` is, and is True
+    at the first frame of a new sequence.
+
     Args:
         peepholes: adds `weight_peephole_l{k}` [3, hidden_size] to each layer and direction: the cell's weights in the
             input, forget and output gates.
         cell_clip: clamps the cell to [-cell_clip, cell_clip] at every step.
-
-    `forward` also takes `lengths` [B], the valid steps of each stream, and `reset`, bool [T, B] whatever `batch_first`
-    is, which is True at the first frame of a new sequence.
     """
 
     _extras: ClassVar[dict[str, Any]] = {"peepholes": False, "cell_clip": None}
@@ -234,7 +237,9 @@ class _OneState(RecurrentBase):
 
 
 class GRU(_OneState, torch.nn.GRU):
-    """`torch.nn.GRU`, with its arguments, results and state_dict. `forward` takes `lengths` and `reset` as LSTM's does.
+    """`torch.nn.GRU`, with its arguments, results and state_dict.
+
+    `forward` has the arguments and shapes of `LSTM`'s, `lengths` and `reset` included, with the one state h.
 
     Args:
         reset_after: False gives the GRU of NERV and Paddle, whose reset gate acts before the recurrent GEMM.
@@ -255,7 +260,7 @@ class GRU(_OneState, torch.nn.GRU):
 class RNN(_OneState, torch.nn.RNN):
     """`torch.nn.RNN`, with its arguments, results and state_dict. `nonlinearity` may also be "sigmoid".
 
-    `forward` takes `lengths` and `reset` as LSTM's does.
+    `forward` has the arguments and shapes of `LSTM`'s, `lengths` and `reset` included, with the one state h.
     """
 
     _torch_class = torch.nn.RNN

@@ -27,7 +27,14 @@ class _RaggedModule(torch.nn.Module):
 
 
 class ContextProjection(_RaggedModule):
-    """`ops.context_project`. With `trainable_padding` it owns the table `padding`, which starts as zeros."""
+    """Each frame with its neighbours: block `j` of frame `t` is frame `t + start + j`, for `j` below `length`.
+
+    It takes `x [T, features]` with `offsets [B + 1]` and gives `[T, length * features]`, or the same as jagged tensors.
+
+    Args:
+        trainable_padding: frames beyond a sequence come from the parameter `padding`, which starts as zeros.
+        device, dtype: that parameter's.
+    """
 
     def __init__(
         self,
@@ -53,7 +60,11 @@ class ContextProjection(_RaggedModule):
 
 
 class SequencePool(_RaggedModule):
-    """`ops.sequence_pool`. The result is a plain matrix `[B, D]`."""
+    """One row for each sequence, as a plain matrix `[B, D]`, from `x [T, D]` with `offsets [B + 1]` or a jagged tensor.
+
+    Args:
+        mode: "sum", "mean", "sqrt" (the sum over the square root of the length), "max", "first" or "last".
+    """
 
     keeps_frames = False
 
@@ -70,7 +81,10 @@ class SequencePool(_RaggedModule):
 
 
 class SequenceSoftmax(_RaggedModule):
-    """`ops.sequence_softmax`."""
+    """The softmax over each sequence's frames, for each column.
+
+    It takes `x [T, D]` with `offsets [B + 1]`, or a jagged tensor `[B, *, D]`, and gives the same shape.
+    """
 
     def _on_ragged(self, x: Tensor, offsets: Tensor) -> Tensor:
         return ops.sequence_softmax(x, offsets)

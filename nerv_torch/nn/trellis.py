@@ -12,7 +12,17 @@ from ..ops.trellis._arguments import Lengths, check_reduction
 
 
 class CTCLoss(nn.CTCLoss):
-    """`torch.nn.CTCLoss`, for logits or log-probabilities of any float dtype. See `nerv_torch.ops.ctc_loss`."""
+    """`torch.nn.CTCLoss`, for logits or log-probabilities of any float dtype.
+
+    `forward` takes scores `[T, B, V]`, targets `[B, L]` or concatenated, and the lengths `[B]` of both. It gives a
+    scalar, or `[B]`. `nerv_torch.ops.ctc_loss` has the details.
+
+    Args:
+        blank: the class of the blank.
+        reduction: "none", "sum", or "mean", which first divides each loss by its number of labels.
+        zero_infinity: gives 0 for a target that cannot fit, and not infinity.
+        norm_by_times: divides an utterance's gradient, but not its loss, by its number of frames.
+    """
 
     def __init__(
         self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False, *, norm_by_times: bool = False

@@ -34,12 +34,26 @@ def activation_code(name: str) -> int:
 
 
 def bias_act(x: Tensor, bias: Tensor | None, activation: str, *, out: Tensor | None = None) -> Tensor:
-    """`activation(x + bias)`, where `bias` is one value for each column, or None."""
+    """`activation(x + bias)` as `[R, C]`, in one pass.
+
+    Args:
+        x: `[R, C]`.
+        bias: `[C]`, or None.
+        activation: a name in `ACTIVATIONS`.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _bias_act(x, None if bias is None else beside(x, bias), activation_code(activation), out=out)
 
 
 def act_grad(err: Tensor, y: Tensor, activation: str, *, out: Tensor | None = None) -> Tensor:
-    """The error at an activation's input. `y` is its output or, for "abs", "square" and "log", its input."""
+    """The gradient `[R, C]` of an activation's input.
+
+    Args:
+        err: `[R, C]`, the gradient of its output.
+        y: `[R, C]`, its output or, for "abs", "square" and "log", its input.
+        activation: a name in `ACTIVATIONS`.
+        out: receives the result, with no autograd. It may be `err`.
+    """
     return _act_grad(err, y, activation_code(activation), out=out)
 
 

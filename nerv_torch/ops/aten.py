@@ -41,7 +41,13 @@ def _pooling(name: str, x: Tensor, kernel: Ints, stride: Ints | None, padding: I
 
 
 def max_pool(x: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints = 0) -> Tensor:
-    """The maximum of each window of an image or volume. `stride` defaults to `kernel`."""
+    """The maximum of each window, as `[N, C, Ho, Wo]` or `[N, C, Do, Ho, Wo]`.
+
+    Args:
+        x: images `[N, C, H, W]` or volumes `[N, C, D, H, W]`.
+        kernel, stride, padding: one number, or one for each axis. The stride defaults to the kernel. The padding is the
+            same at both ends of an axis, and at most half of the kernel.
+    """
     settings = _pooling("max_pool", x, kernel, stride, padding)
     return _of_rank("max_pool", x)(x, *settings)
 
@@ -49,13 +55,19 @@ def max_pool(x: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints 
 def max_pool_with_index(
     x: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints = 0
 ) -> tuple[Tensor, Tensor]:
-    """`max_pool`, and each maximum's row-major position in its channel."""
+    """The result of `max_pool(x, kernel, stride, padding)`, and in the same shape each maximum's position.
+
+    A position is int64, and counts through its own channel of `x` in row-major order.
+    """
     settings = _pooling("max_pool_with_index", x, kernel, stride, padding)
     return _of_rank("max_pool", x)(x, *settings, return_indices=True)
 
 
 def avg_pool(x: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints = 0) -> Tensor:
-    """The mean of each window of an image or volume, with the padding left out of the count."""
+    """The mean of each window, with the padding left out of the count.
+
+    `x`, `kernel`, `stride`, `padding` and the result's shape are as in `max_pool`.
+    """
     sizes, strides, pads = _pooling("avg_pool", x, kernel, stride, padding)
     if x.dim() == 4:
         return F.avg_pool2d(x, sizes, strides, pads, False, False)
@@ -66,10 +78,13 @@ def avg_pool(x: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints 
 def max_unpool(
     x: Tensor, index: Tensor, kernel: Ints, stride: Ints | None = None, padding: Ints = 0, size: Ints | None = None
 ) -> Tensor:
-    """Zeros, with each value of `x` at the position that `max_pool_with_index` gave.
+    """Zeros `[N, C, *size]`, with each value of `x` at the position that `max_pool_with_index` gave.
 
-    `size` is that of the pooled input, and by default the smallest that gives the shape of `x`. If that puts an index
-    outside its window, the input was larger, and it is an error.
+    Args:
+        x, index: that function's two results.
+        kernel, stride, padding: its arguments.
+        size: that of the pooled input, and by default the smallest that gives the shape of `x`. If that puts an index
+            outside its window, the input was larger, and it is an error.
     """
     settings = _pooling("max_unpool", x, kernel, stride, padding)
     if index.shape != x.shape:
@@ -110,7 +125,15 @@ def conv(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The convolution of an image or volume with `weight [out channels, C / groups, *kernel]`. Pads are im2col's."""
+    """The convolution, as `[N, out channels, Ho, Wo]` or `[N, out channels, Do, Ho, Wo]`.
+
+    Args:
+        x: images `[N, C, H, W]` or volumes `[N, C, D, H, W]`.
+        weight: `[out channels, C / groups, *kernel]`.
+        bias: `[out channels]`, or None.
+        stride, padding, dilation: as in `im2col`, so the two ends of an axis may have different padding.
+        groups: the channels form this many groups, each with its own filters.
+    """
     rank = _rank("conv", x)
     _, strides, pads, dilations = window("conv", rank, 1, stride, padding, dilation)
     x, pads = pad_unevenly(x, pads)
@@ -129,10 +152,16 @@ def batch_norm(
     epsilon: float = 1e-5,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Normalises each channel of `x [N, C, ...]` by the running `mean` and `variance`, or in training by the batch's.
+    """Normalises each channel by the running statistics, or in training by the batch's. The result is like `x`.
 
-    Training also sets `running = momentum * running + (1 - momentum) * batch`, with the biased variance. Samples whose
-    `mask [N]` is False add nothing to the statistics or the gradients, whatever they hold, and come out as zeros.
+    Args:
+        x: `[N, C, ...]`.
+        mean, variance: `[C]`, the running statistics.
+        scale, bias: `[C]` or None, applied after normalising.
+        training: also sets `running = momentum * running + (1 - momentum) * batch`, with the biased variance.
+        epsilon: is added to the variance.
+        mask: bool `[N]`. A sample for which it is False adds nothing to the statistics or the gradients, whatever it
+            holds, and comes out as zeros.
     """
     if x.dim() < 2 or mean.shape != x.shape[1:2] or variance.shape != mean.shape:
         raise RuntimeError(
@@ -204,7 +233,12 @@ def batched_gemm(
     trans_a: bool = False,
     trans_b: bool = False,
 ) -> Tensor:
-    """`alpha op(a[i]) @ op(b[i]) + beta c[i]` for each `i`, where `op` transposes on request. Beta 0 ignores `c`."""
+    """`alpha a[i] @ b[i] + beta c[i]` for each `i`, as a new tensor `[B, M, N]`.
+
+    Args:
+        a, b: `[B, M, K]` and `[B, K, N]`. With `trans_a` or `trans_b`, that one's matrices are given transposed.
+        c: `[B, M, N]`, or None. A beta of 0 ignores it.
+    """
     a, b = a.mT if trans_a else a, b.mT if trans_b else b
     if a.dim() != 3 or b.dim() != 3 or (a.shape[0], a.shape[2]) != b.shape[:2]:
         raise RuntimeError(f"batched_gemm: cannot multiply {list(a.shape)} by {list(b.shape)}")
@@ -214,7 +248,13 @@ def batched_gemm(
 def gemv(
     a: Tensor, x: Tensor, y: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0, trans_a: bool = False
 ) -> Tensor:
-    """`alpha op(a) @ x + beta y`, where `op` transposes on request. Beta 0 ignores `y`."""
+    """`alpha a @ x + beta y`, as a new vector `[M]`.
+
+    Args:
+        a: `[M, K]`, or with `trans_a` its transpose.
+        x: `[K]`.
+        y: `[M]`, or None. A beta of 0 ignores it.
+    """
     a = a.t() if trans_a else a
     if a.dim() != 2 or x.shape != a.shape[1:]:
         raise RuntimeError(f"gemv: cannot multiply {list(a.shape)} by {list(x.shape)}")

@@ -44,14 +44,23 @@ _loss_grad = Op("cross_entropy_grad", "Tensor err, Tensor p, Tensor labels", lam
 
 
 def cos_sim(x: Tensor, y: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The cosine `[R]` between each row of `x` and that of `y`, which may be one row. A row of zeros gives 0."""
+    """The cosine `[R]` between each row of `x` and that of `y`. A row of zeros gives 0.
+
+    Args:
+        x: `[R, C]`.
+        y: `[R, C]`, or `[1, C]` to compare every row with one.
+        out: receives the result, with no autograd.
+    """
     return _cosine(*_one_dtype(x, y), out=None if out is None else (out, _per_row(x, 3)))[0]
 
 
 def cross_entropy(p: Tensor, labels: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Each row's `-sum(y * log(p))` for probabilities `p`, as `[R]` in float32, or in float64 for float64.
+    """Each row's `-sum(y * log(p))`, as `[R]` in float32, or in float64 for float64. For logits, use `softmax_ce`.
 
-    `labels` is one class id for each row, or `y` itself: floats in the shape of `p`. For logits, use `softmax_ce`.
+    Args:
+        p: probabilities `[R, C]`.
+        labels: class ids `[R]`, or `y` itself: floats `[R, C]`.
+        out: receives the result, with no autograd.
     """
     if labels.shape == p.shape:
         p, labels = _one_dtype(p, labels)

@@ -20,47 +20,95 @@ _dropout = Op("dropout", "Tensor x, float rate, Tensor state, int salt=0", like)
 
 
 def add(a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0, *, out: Tensor | None = None) -> Tensor:
-    """`alpha a + beta b`. A term whose factor is 0 is not read."""
+    """`alpha a + beta b` as `[R, C]`. A term whose factor is 0 is not read.
+
+    Args:
+        a, b: `[R, C]`.
+        out: receives the result, with no autograd. It may be `a` or `b`.
+    """
     return _add(beside(b, a), beside(a, b), alpha, beta, out=out)
 
 
 def mul_elem(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`a * b`, for matrices of one shape."""
+    """`a * b` as `[R, C]`, element by element.
+
+    Args:
+        a, b: `[R, C]`.
+        out: receives the result, with no autograd. It may be `a` or `b`.
+    """
     return _mul_elem(beside(b, a), beside(a, b), out=out)
 
 
 def add_row(x: Tensor, row: Tensor, beta: float = 1.0, *, out: Tensor | None = None) -> Tensor:
-    """`x[i][j] + beta row[j]`."""
+    """`x[i][j] + beta row[j]`, as `[R, C]`.
+
+    Args:
+        x, row: `[R, C]` and `[C]`.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _add_row(x, beside(x, row), beta, out=out)
 
 
 def scale_rows_by_row(x: Tensor, row: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`x[i][j] * row[j]`."""
+    """`x[i][j] * row[j]`, as `[R, C]`.
+
+    Args:
+        x, row: `[R, C]` and `[C]`.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _scale_by_row(x, beside(x, row), out=out)
 
 
 def scale_rows_by_col(x: Tensor, col: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`x[i][j] * col[i]`."""
+    """`x[i][j] * col[i]`, as `[R, C]`.
+
+    Args:
+        x, col: `[R, C]` and `[R]`.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _scale_by_col(x, beside(x, col), out=out)
 
 
 def log_elem(x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The logarithm, with its argument floored at the smallest normal float32."""
+    """The logarithm of each element, as `[R, C]`.
+
+    Args:
+        x: `[R, C]`. A value below the smallest normal float32 counts as that number.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _log_elem(x, out=out)
 
 
 def thres_mask(x: Tensor, threshold: float, low: float, high: float, *, out: Tensor | None = None) -> Tensor:
-    """`low` where `x < threshold`, and `high` elsewhere."""
+    """`low` where `x < threshold`, and `high` elsewhere, as `[R, C]`. It has no gradient.
+
+    Args:
+        x: `[R, C]`.
+        out: receives the result. It may be `x`.
+    """
     return _thres_mask(x, threshold, low, high, out=out)
 
 
 def mask_rows(x: Tensor, mask: Tensor, value: float = 0.0, *, out: Tensor | None = None) -> Tensor:
-    """`x`, with `value` throughout the rows whose `mask` (bool) is False, whatever they hold."""
+    """`x [R, C]`, with `value` throughout some rows, whatever they hold.
+
+    Args:
+        mask: bool `[R]`, False for those rows.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _mask_rows(x, mask, value, out=out)
 
 
 def dropout(x: Tensor, rate: float, state: Tensor, salt: int = 0, *, out: Tensor | None = None) -> Tensor:
-    """Inverted dropout. The mask is a function of `salt` and of `state`, int64 `(seed, step)` on the device of `x`."""
+    """`x [R, C]` with random elements set to zero, and the rest divided by `1 - rate`.
+
+    Args:
+        rate: the chance that an element is dropped.
+        state: int64 `(seed, step)` on the device of `x`. The mask depends only on it and the salt, so advance the step
+            for a new one.
+        salt: tells apart the calls that share a state.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _dropout(x, rate, state, salt, out=out)
 
 

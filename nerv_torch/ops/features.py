@@ -151,7 +151,7 @@ def fbank(
     """Log mel filter banks: those of Kaldi's `compute-fbank-feats` for the 16-bit values, with no dither.
 
     Args:
-        audio: `[B, samples]`, from -1 to 1.
+        audio: `[B, samples]`, from -1 to 1, at `sample_rate` samples a second.
         lengths: each row's samples, by default all. What lies beyond them is not read.
         low_freq, high_freq: the span of the filters in Hz. A `high_freq` of 0 or less counts from half the rate.
 
@@ -176,7 +176,10 @@ def mfcc(
 ) -> tuple[Tensor, Tensor]:
     """MFCCs `[B, T, num_ceps]` and their counts `[B]`: those of Kaldi's `compute-mfcc-feats`, with its defaults.
 
-    With `use_energy`, the first is the log of the frame's energy. The other arguments are those of `fbank`.
+    Args:
+        audio, lengths, sample_rate, num_bins, low_freq, high_freq: as in `fbank`.
+        lifter: Kaldi's `--cepstral-lifter`.
+        use_energy: the first coefficient is the log of the frame's energy.
     """
     settings = fbank_settings("mfcc", sample_rate, num_bins, low_freq, high_freq)
     if not isinstance(num_ceps, int) or not 1 <= num_ceps <= num_bins:

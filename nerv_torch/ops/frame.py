@@ -26,15 +26,23 @@ kernel(
 
 
 def expand_frm(x: Tensor, context: int, offsets: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """Row `i` is rows `i - context` to `i + context` side by side, with the edge rows repeated.
+    """Splices frames: row `i` of `[R, (2 context + 1) C]` is rows `i - context` to `i + context` side by side.
 
-    With `offsets` (int64 `[B + 1]`, from 0 to the number of rows), each utterance has its own edges.
+    Args:
+        x: frames `[R, C]`. The first and the last are repeated beyond the edges.
+        offsets: int64 `[B + 1]`, from 0 to R. With them, each utterance has its own edges.
+        out: receives the result, with no autograd.
     """
     return _expand(x, context, offsets, out=out)
 
 
 def rearrange_frm(x: Tensor, step: int, *, out: Tensor | None = None) -> Tensor:
-    """Reorders each row of `step` spliced frames so that the `step` values of one feature are neighbours."""
+    """Reorders each row so that the `step` values of one feature are neighbours. The result is `[R, C]`.
+
+    Args:
+        x: `[R, C]`, in which each row holds `step` spliced frames.
+        out: receives the result, with no autograd.
+    """
     return _rearrange(x, step, out=out)
 
 

@@ -87,9 +87,14 @@ def im2col(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Every window of `x [N, C, H, W]`: `[N, C*kh*kw, Ho*Wo]` for "cfo", and `[N, Ho*Wo, C*kh*kw]` for "ocf".
+    """Every window of a batch of images, unfolded. There are `Ho * Wo` windows of `kh * kw` pixels.
 
-    `padding` is one number, one for each axis, or (up, left, down, right).
+    Args:
+        x: `[N, C, H, W]`.
+        kernel, stride, dilation: one number, or one for each axis.
+        padding: zeros around the image: one number, one for each axis, or (up, left, down, right).
+        layout: "cfo" gives `[N, C*kh*kw, Ho*Wo]`, as torch's `unfold` does, and "ocf" `[N, Ho*Wo, C*kh*kw]`.
+        out: receives the result, with no autograd.
     """
     return _im2col(x, *window("im2col", 2, kernel, stride, padding, dilation), _by_rows("im2col", layout), out=out)
 
@@ -104,7 +109,11 @@ def vol2col(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`im2col` for `x [N, C, D, H, W]`. Six pads are (front, up, left, back, down, right)."""
+    """`im2col` for volumes `x [N, C, D, H, W]`, with the same `kernel`, `stride`, `dilation`, `layout` and `out`.
+
+    Six numbers of `padding` are (front, up, left, back, down, right). The result is `[N, C*kd*kh*kw, Do*Ho*Wo]`, or
+    for "ocf" `[N, Do*Ho*Wo, C*kd*kh*kw]`.
+    """
     return _vol2col(x, *window("vol2col", 3, kernel, stride, padding, dilation), _by_rows("vol2col", layout), out=out)
 
 
@@ -119,7 +128,14 @@ def col2im(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The adjoint of `im2col` for `size = (H, W)`, and of `vol2col` for `(D, H, W)`: overlapping windows add up."""
+    """Folds windows back into `[N, C, *size]`, adding where they overlap: the adjoint of `im2col` and `vol2col`.
+
+    Args:
+        columns: in the shape of that function's result.
+        size: `(H, W)` or `(D, H, W)`.
+        kernel, stride, padding, dilation, layout: that function's arguments.
+        out: receives the result, with no autograd.
+    """
     if isinstance(size, int):
         raise TypeError(f"col2im: size must be (H, W) or (D, H, W), got {size}")
     if out is not None and out.shape[2:] != tuple(size):
@@ -132,14 +148,23 @@ col2vol = col2im
 
 
 def maxout(x: Tensor, groups: int, *, out: Tensor | None = None) -> Tensor:
-    """The maximum over each run of `groups` adjacent channels of `x [N, C, ...]`. The gradient goes to the first."""
+    """The maximum over each run of `groups` adjacent channels, as `[N, C / groups, ...]`.
+
+    Args:
+        x: `[N, C, ...]`. The gradient goes to the first maximum.
+        out: receives the result, with no autograd.
+    """
     return _maxout(x, groups, out=out)
 
 
 def cross_map_norm(x: Tensor, size: int, alpha: float, beta: float, *, out: Tensor | None = None) -> Tensor:
-    """`x_c (1 + alpha sum x_j^2)^-beta`, over the channels `j` from `c - (size-1)//2` to `c + size//2`.
+    """Local response normalisation: `x_c (1 + alpha sum x_j^2)^-beta`, in the shape of `x`.
 
-    `x` is `[N, C, ...]`. Unlike in `local_response_norm`, `alpha` is not divided by `size`.
+    Args:
+        x: `[N, C, ...]`.
+        size: at most 200. The sum is over the channels `j` from `c - (size-1)//2` to `c + size//2`.
+        alpha: unlike in torch's `local_response_norm`, it is not divided by `size`.
+        out: receives the result, with no autograd.
     """
     return _norm(x, size, alpha, beta, out=out)
 

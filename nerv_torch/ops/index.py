@@ -49,26 +49,49 @@ check_indices, check_lengths = (
 
 
 def decompress(labels: Tensor, ncol: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
-    """The one-hot matrix `[R, ncol]` of class ids: in `dtype`, or that of floating labels, or torch's default."""
+    """The one-hot matrix `[R, ncol]` of class ids.
+
+    Args:
+        labels: `[R]`, from 0 to `ncol - 1`.
+        dtype: the result's. By default it is that of floating labels, or else torch's default.
+        out: receives the result, with no autograd.
+    """
     if out is not None and out.shape[1:] != (ncol,):
         raise RuntimeError(f"decompress: out must have {ncol} columns, got {list(out.shape)}")
     return _decompress(labels, ncol, dtype, out=out)
 
 
 def copy_rows_by_idx(x: Tensor, idx: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Row `i` is `x[idx[i]]`. A negative index is an error."""
+    """The matrix `[N, C]` whose row `i` is `x[idx[i]]`.
+
+    Args:
+        x: `[R, C]`.
+        idx: `[N]`, from 0 to `R - 1`. A negative index is an error.
+        out: receives the result, with no autograd.
+    """
     return _copy_rows(x, idx, out=out)
 
 
 def sum_rows_by_idx(x: Tensor, idx: Tensor, nrow: int, *, out: Tensor | None = None) -> Tensor:
-    """Row `r` of `nrow` is the sum of the rows `x[i]` with `idx[i] == r`: the adjoint of `copy_rows_by_idx`."""
+    """The matrix `[nrow, C]` whose row `r` sums the rows `x[i]` with `idx[i] == r`: `copy_rows_by_idx`'s adjoint.
+
+    Args:
+        x: `[N, C]`.
+        idx: `[N]`, from 0 to `nrow - 1`.
+        out: receives the result, with no autograd.
+    """
     if out is not None and out.shape[:1] != (nrow,):
         raise RuntimeError(f"sum_rows_by_idx: out must have {nrow} rows, got {list(out.shape)}")
     return _sum_rows(x, idx, nrow, out=out)
 
 
 def update_select_rows(weight: Tensor, err: Tensor, idx: Tensor, alpha: float, beta: float) -> None:
-    """For each listed `r`, `weight[r] = (1 - alpha beta) weight[r] + alpha (sum of the rows of err with idx r)`."""
+    """For each listed `r`, sets `weight[r] = (1 - alpha beta) weight[r] + alpha (sum of the rows of err with idx r)`.
+
+    Args:
+        weight: `[R, C]`. Its other rows stay as they are.
+        err, idx: `[N, C]`, and the row `[N]` of the weight that each belongs to.
+    """
     refuse_tangents("update_select_rows", weight, err)
     mark_written("update_select_rows", weight)
     _update_select_rows(err, idx, alpha, beta, weight)

@@ -36,14 +36,22 @@ _loss_with_grad = Op(
 
 
 def softmax(x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The softmax of each row."""
+    """The softmax of each row, as `[R, C]`.
+
+    Args:
+        x: logits `[R, C]`.
+        out: receives the result, with no autograd. It may be `x`.
+    """
     return _softmax(x, out=out)
 
 
 def softmax_ce(logits: Tensor, labels: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Each row's `-sum(y * log softmax(logits))`, as `[R]` in float32, or in float64 for float64 logits.
 
-    `labels` is one class id for each row, or `y` itself: floats in the shape of `logits`.
+    Args:
+        logits: `[R, C]`.
+        labels: class ids `[R]`, or `y` itself: floats `[R, C]`.
+        out: receives the result, with no autograd.
     """
     return _loss(logits, beside(logits, labels), out=out)
 
@@ -51,9 +59,14 @@ def softmax_ce(logits: Tensor, labels: Tensor, *, out: Tensor | None = None) -> 
 def softmax_ce_with_grad(
     logits: Tensor, labels: Tensor, mask: Tensor | None = None, *, out: tuple[Tensor, Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The losses `[R]`, each row's argmax `[R]` and the gradient of the summed loss, in one pass and with no autograd.
+    """The losses of `softmax_ce(logits, labels)` and their gradient, in one pass and with no autograd.
 
-    A row whose `mask` is False gives zeros, whatever it holds. The gradient in `out` may be `logits` itself.
+    Args:
+        mask: bool `[R]`. A row for which it is False gives zeros, whatever it holds.
+        out: receives the three results. The gradient may overwrite `logits`.
+
+    Returns:
+        The losses `[R]`, each row's argmax `[R]`, and the gradient `[R, C]` of the summed loss.
     """
     return _loss_with_grad(logits, beside(logits, labels), mask, out=out)
 

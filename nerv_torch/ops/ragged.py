@@ -45,10 +45,15 @@ def sequence_pad(
     norm_by_times: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Time-major `[max_length, B, D]`, or `[B, max_length, D]`, with zeros after each sequence.
+    """A ragged batch as `[max_length, B, D]`, with zeros after each sequence.
 
-    A longer sequence is an error. With neither `max_length` nor `out`, the call waits for the device to learn the
-    longest. `norm_by_times` divides each sequence by its length.
+    Args:
+        x, offsets: a ragged batch, `[T, D]` and int64 `[B + 1]`.
+        max_length: a longer sequence is an error. With neither this nor `out`, the call waits for the device to learn
+            the longest.
+        batch_first: gives `[B, max_length, D]`.
+        norm_by_times: divides each sequence by its length.
+        out: receives the result, with no autograd.
     """
     if out is not None:
         _check_size("sequence_pad", out, int(batch_first), max_length)
@@ -66,9 +71,14 @@ def sequence_unpad(
     norm_by_times: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The ragged batch `[rows, D]` of a padded one. With neither `rows` nor `out`, it waits to learn `offsets[-1]`.
+    """The ragged batch `[rows, D]` of a padded one.
 
-    `norm_by_times` divides each sequence by its length, as in `sequence_pad`.
+    Args:
+        padded: `[steps, B, D]`, or with `batch_first` `[B, steps, D]`.
+        offsets: int64 `[B + 1]`: where each sequence starts in the result, and then the number of rows.
+        rows: that number. With neither this nor `out`, the call waits for the device to learn it.
+        norm_by_times: divides each sequence by its length.
+        out: receives the result, with no autograd.
     """
     if out is not None:
         _check_size("sequence_unpad", out, 0, rows)
@@ -81,20 +91,32 @@ def sequence_unpad(
 
 
 def sequence2batch(x: Tensor, offsets: Tensor, reverse: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """The rows in time-step order, which is a PackedSequence's: step by step, and in a step by falling length.
+    """The rows `[T, D]` in a PackedSequence's order: step by step, and within a step from the longest sequence down.
 
-    With `reverse`, each sequence runs from its last frame to its first.
+    Args:
+        x, offsets: a ragged batch, `[T, D]` and int64 `[B + 1]`.
+        reverse: each sequence runs from its last frame to its first.
+        out: receives the result, with no autograd.
     """
     return _to_batch(x, offsets, reverse, out=out)
 
 
 def batch2sequence(x: Tensor, offsets: Tensor, reverse: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """Undoes `sequence2batch`."""
+    """Undoes `sequence2batch`, and gives the ragged batch `[T, D]`.
+
+    Args:
+        x: `[T, D]`, in the order of the time steps.
+        offsets, reverse: as they were given to `sequence2batch`.
+        out: receives the result, with no autograd.
+    """
     return _from_batch(x, offsets, reverse, out=out)
 
 
 def to_packed(x: Tensor, offsets: Tensor) -> PackedSequence:
-    """A PackedSequence, which cannot hold an empty sequence. It keeps its sizes on the host, so this waits."""
+    """The PackedSequence of the ragged batch `x [T, D]` with `offsets [B + 1]`.
+
+    It cannot hold an empty sequence. It keeps its sizes on the host, so this waits for the device.
+    """
     data = sequence2batch(x, offsets)
     lengths = offsets.diff().cpu()
     if not len(lengths) or lengths.min() <= 0 or lengths.sum() != len(x):
@@ -104,7 +126,7 @@ def to_packed(x: Tensor, offsets: Tensor) -> PackedSequence:
 
 
 def from_packed(packed: PackedSequence) -> tuple[Tensor, Tensor]:
-    """`x` and `offsets`, with the sequences in the order that they had before packing."""
+    """The ragged batch `x [T, D]` and `offsets [B + 1]` of `packed`, in the order that it had before packing."""
     data, batch_sizes, _, inverse = packed
     lengths = conjugate(batch_sizes).to(data.device, non_blocking=True)
     if inverse is None:
@@ -120,12 +142,15 @@ def from_packed(packed: PackedSequence) -> tuple[Tensor, Tensor]:
 
 
 def to_jagged(x: Tensor, offsets: Tensor) -> Tensor:
-    """A jagged nested tensor `[B, *, D]` that shares `x`'s memory."""
+    """The ragged batch `x [T, D]` with `offsets [B + 1]`, as a jagged nested tensor `[B, *, D]` in the same memory."""
     return torch.nested.nested_tensor_from_jagged(x, offsets)
 
 
 def from_jagged(nested: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` and `offsets` of a jagged nested tensor `[B, *, D]`. They share its memory unless it has holes."""
+    """The ragged batch `x [T, D]` and `offsets [B + 1]` of the jagged tensor `nested [B, *, D]`.
+
+    They share its memory unless it has holes.
+    """
     if nested.layout != torch.jagged or nested.dim() != 3 or not isinstance(nested.size(2), int):
         raise ValueError("from_jagged: expected a nested tensor [B, *, D] with layout=torch.jagged")
     x, offsets, lengths = nested.values(), nested.offsets().long(), nested.lengths()  # type: ignore[attr-defined]
@@ -137,7 +162,7 @@ def from_jagged(nested: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    """The offsets `[B + 1]` of sequences with these lengths."""
+    """The offsets `[B + 1]` of sequences with these `lengths [B]`: 0, and then their running sum."""
     if not isinstance(lengths, Tensor) or lengths.dim() != 1 or lengths.is_floating_point():
         raise TypeError(f"offsets_of: lengths must be a tensor of integers with one axis, got {lengths!r}")
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))

@@ -45,7 +45,22 @@ def lstm(
     activations: Sequence[str] = ("sigmoid", "tanh", "tanh"),
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns y, h_n and c_n. `b_hh` is added to `bias`. `activations` are for the gates, candidate and cell."""
+    """One LSTM layer of H cells, in one direction. Its output is P wide: H, unless there is a projection.
+
+    Args:
+        x: `[T, B, I]`. With `w_ih=None` it is `[T, B, 4 H]`, already multiplied by the input weights.
+        w_ih, w_hh: `[4 H, I]` and `[4 H, P]`, with the gates in the order i, f, g, o.
+        bias, b_hh: `[4 H]` or None. They add up.
+        h0, c0: the first state, `[B, P]` and `[B, H]`. None is zeros.
+        peepholes: `[3, H]`, the cell's weights in the input, forget and output gates.
+        w_proj: `[P, H]`, the projection.
+        cell_clip: clamps the cell to `[-cell_clip, cell_clip]` at every step.
+        activations: of the gates, the candidate and the cell. Each is "sigmoid", "tanh", "relu" or "identity".
+        options: `lengths`, `reset`, `offsets`, `max_length`, `reverse` and `precision`; see this module's docstring.
+
+    Returns:
+        The outputs `[T, B, P]`, and the last state: `[B, P]` and `[B, H]`.
+    """
     cell = Cell("lstm" if w_proj is None else "lstmp", tuple(activations), cell_clip)
     return _run(cell, x, Weights(w_ih, w_hh, w_proj, bias, b_hh, peepholes), h0, c0, **options)
 
@@ -63,7 +78,18 @@ def gru(
     activations: Sequence[str] = ("sigmoid", "tanh"),
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Returns y and h_n. `reset_after=False` is NERV's and Paddle's GRU; `origin_mode` swaps u and 1 - u."""
+    """One GRU layer of H units, in one direction. Returns the outputs `[T, B, H]` and the last state `[B, H]`.
+
+    Args:
+        x: `[T, B, I]`. With `w_ih=None` it is `[T, B, 3 H]`, already multiplied by the input weights.
+        w_ih, w_hh: `[3 H, I]` and `[3 H, H]`, for the reset gate, the update gate and the candidate, in that order.
+        b_ih, b_hh: `[3 H]` or None.
+        h0: the first state `[B, H]`. None is zeros.
+        reset_after: False gives the GRU of NERV and Paddle, whose reset gate acts before the recurrent GEMM.
+        origin_mode: swaps the update gate u and 1 - u.
+        activations: of the gates and the candidate.
+        options: as in `lstm`.
+    """
     cell = Cell("gru" if reset_after else "gru_before", (*activations, "identity"), None, origin_mode)
     return _run(cell, x, Weights(w_ih, w_hh, None, b_ih, b_hh), h0, None, **options)[:2]
 
@@ -79,7 +105,16 @@ def rnn(
     activation: str = "tanh",
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Returns y and h_n. `b_hh` is added to `bias`."""
+    """One plain recurrent layer of H units. Returns the outputs `[T, B, H]` and the last state `[B, H]`.
+
+    Args:
+        x: `[T, B, I]`. With `w_ih=None` it is `[T, B, H]`, already multiplied by the input weights.
+        w_ih, w_hh: `[H, I]` and `[H, H]`.
+        bias, b_hh: `[H]` or None. They add up.
+        h0: the first state `[B, H]`. None is zeros.
+        activation: "sigmoid", "tanh", "relu" or "identity".
+        options: as in `lstm`.
+    """
     cell = Cell("rnn", ("identity", activation, "identity"))
     return _run(cell, x, Weights(w_ih, w_hh, None, bias, b_hh), h0, None, **options)[:2]
 

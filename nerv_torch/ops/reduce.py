@@ -38,39 +38,54 @@ kernel("tally", "Tensor loss, Tensor? argmax, Tensor? labels, Tensor? mask, Tens
 
 
 def rowsum(x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The sum of each row, as `[R, 1]`."""
+    """The sum of each row of `x [R, C]`, as `[R, 1]`. A given `out` receives it, with no autograd."""
     return _rowsum(x, out=out)
 
 
 def colsum(x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The sum of each column, as `[1, C]`."""
+    """The sum of each column of `x [R, C]`, as `[1, C]`. A given `out` receives it, with no autograd."""
     return _colsum(x, out=out)
 
 
 def rowdot(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`rowsum(a * b)` in one pass."""
+    """`rowsum(a * b)` of matrices `[R, C]`, in one pass, as `[R, 1]`. A given `out` receives it, with no autograd."""
     return _rowdot(beside(b, a), beside(a, b), out=out)
 
 
 def coldot(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`colsum(a * b)` in one pass."""
+    """`colsum(a * b)` of matrices `[R, C]`, in one pass, as `[1, C]`. A given `out` receives it, with no autograd."""
     return _coldot(beside(b, a), beside(a, b), out=out)
 
 
 def rowmax(x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The maximum of each row, as `[R, 1]`. The gradient goes to the first maximum."""
+    """The maximum of each row, as `[R, 1]`.
+
+    Args:
+        x: `[R, C]`. The gradient goes to a row's first maximum.
+        out: receives the result, with no autograd.
+    """
     if out is None and x.requires_grad:
         return _rowmax_idx(x)[0]  # keeps the positions for the backward pass, in place of x
     return _rowmax(x, out=out)
 
 
 def rowmax_idx(x: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """The maximum of each row and the first column that holds it (int64), both `[R, 1]`. NaN is the largest value."""
+    """The maximum of each row and the first column that holds it (int64), both `[R, 1]`.
+
+    Args:
+        x: `[R, C]`. NaN is the largest value.
+        out: receives the two results, with no autograd.
+    """
     return _rowmax_idx(x, out=out)
 
 
 def colsame(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """For each column, the number of rows in which `a` equals `b`, as `[1, C]` in a dtype of 32 bits or more."""
+    """For each column, the number of rows in which `a` equals `b`, as `[1, C]` in a dtype of 32 bits or more.
+
+    Args:
+        a, b: `[R, C]`.
+        out: receives the result.
+    """
     return _colsame(a, b, out=out)
 
 

@@ -37,6 +37,7 @@ def row_conv(x: Tensor, weight: Tensor, offsets: Tensor, *, out: Tensor | None =
         x: the frames `[T, D]` of a ragged batch.
         weight: `[K, D]`, for a frame and the `K - 1` after it.
         offsets: int64 `[B + 1]`, rising from 0 to T.
+        out: receives the result, with no autograd.
     """
     return _conv(x, weight, offsets, False, out=out)
 

@@ -133,7 +133,7 @@ def hsigmoid_loss(
 
 
 def hsigmoid_log_probs(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The log-probabilities `[R, C]` of all the classes, for the arguments of `hsigmoid_loss`."""
+    """The log-probabilities `[R, C]` of all the classes, for the `x`, `weight` and `bias` of `hsigmoid_loss`."""
     return tree_log_probs(linear(x, weight, None if bias is None else bias.flatten()))
 
 

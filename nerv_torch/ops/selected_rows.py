@@ -11,7 +11,12 @@ from .index import check_indices, sum_rows_by_idx, update_select_rows
 
 
 class SelectedRows(NamedTuple):
-    """Row `rows[i]` of a matrix `[height, D]` is `values[i]`. A repeated row means a sum."""
+    """A matrix `[height, D]` that is zero but for some rows: row `rows[i]` is `values[i]`. A repeated row means a sum.
+
+    Attributes:
+        rows: `[N]`, from 0 to `height - 1`.
+        values: `[N, D]`.
+    """
 
     rows: Tensor
     values: Tensor
@@ -23,6 +28,7 @@ class SelectedRows(NamedTuple):
         return SelectedRows(rows, sum_rows_by_idx(self.values, places, rows.shape[0]), self.height)
 
     def to_dense(self) -> Tensor:
+        """The whole matrix `[height, D]`."""
         return sum_rows_by_idx(self.values, self.rows, self.height)
 
     def add(self, other: SelectedRows) -> SelectedRows:

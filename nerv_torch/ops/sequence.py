@@ -54,9 +54,12 @@ _spread = Op(
 
 
 def sequence_pool(x: Tensor, offsets: Tensor, mode: str, *, out: Tensor | None = None) -> Tensor:
-    """One row `[B, D]` for each sequence of n frames, or zeros for an empty one.
+    """One row for each sequence, as `[B, D]`. An empty sequence gives zeros.
 
-    `mode` is "sum", "mean", "sqrt" (the sum over sqrt(n)), "max", "first" or "last".
+    Args:
+        x, offsets: a ragged batch, `[T, D]` and int64 `[B + 1]`.
+        mode: "sum", "mean", "sqrt" (the sum over the square root of the length), "max", "first" or "last".
+        out: receives the result, with no autograd.
     """
     if mode == "max" and out is None and x.requires_grad:
         return _max(x, offsets)[0]  # It keeps the positions for the backward pass, and not x.
@@ -64,7 +67,12 @@ def sequence_pool(x: Tensor, offsets: Tensor, mode: str, *, out: Tensor | None =
 
 
 def sequence_max(x: Tensor, offsets: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """Each sequence's maxima `[B, D]`, and the int32 row of `x` where each first occurs: -1 for an empty sequence."""
+    """Each sequence's maxima `[B, D]`, and the int32 row `[B, D]` of `x` where each first occurs, or -1 if it is empty.
+
+    Args:
+        x, offsets: a ragged batch, `[T, D]` and int64 `[B + 1]`.
+        out: receives the two results, with no autograd.
+    """
     return _max(x, offsets, out=out)
 
 
@@ -90,7 +98,12 @@ _softmax_grad = Op("sequence_softmax_grad", "Tensor err, Tensor y, Tensor offset
 
 
 def sequence_softmax(x: Tensor, offsets: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The softmax over the frames of each sequence, for each column. `x` may also be a vector, one score a frame."""
+    """The softmax over the frames of each sequence, for each column. The result is like `x`.
+
+    Args:
+        x, offsets: a ragged batch, `[T, D]` and int64 `[B + 1]`. `x` may also be `[T]`, one score a frame.
+        out: receives the result, with no autograd.
+    """
     if x.dim() == 1:
         return _softmax(x.unsqueeze(1), offsets, out=None if out is None else out.unsqueeze(-1)).squeeze(1)
     return _softmax(x, offsets, out=out)
@@ -117,7 +130,13 @@ _dot = Op(
 
 
 def sequence_scale(x: Tensor, offsets: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Every frame of sequence `b` times `scale[b]`."""
+    """Every frame of sequence `b` times `scale[b]`, as `[T, D]`.
+
+    Args:
+        x, offsets: a ragged batch, `[T, D]` and int64 `[B + 1]`.
+        scale: `[B]`.
+        out: receives the result, with no autograd.
+    """
     return _scale(x, offsets, scale, out=out)
 
 
@@ -133,7 +152,7 @@ def _(needs: Needs, err: Tensor, a: Tensor, b: Tensor, offsets: Tensor) -> tuple
 
 
 def context_padding_rows(start: int, length: int) -> int:
-    """The rows of `context_project`'s padding table."""
+    """The rows of the padding table that `context_project` takes with this `start` and `length`."""
     return max(0, -start) + max(0, start + length - 1)
 
 
@@ -169,10 +188,13 @@ context_padding_grad = Op(
 def context_project(
     x: Tensor, offsets: Tensor, start: int, length: int, padding: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """`[T, length * D]`: block `j` of frame `t` is frame `t + start + j` of its sequence.
+    """Each frame with its neighbours, as `[T, length * D]`: block `j` of frame `t` is frame `t + start + j`.
 
-    Frames beyond a sequence are zeros, or rows of `padding [context_padding_rows(start, length), D]`: first those that
-    stand before a sequence, then those after it.
+    Args:
+        x, offsets: a ragged batch, `[T, D]` and int64 `[B + 1]`.
+        padding: `[context_padding_rows(start, length), D]`, the frames that stand before a sequence, and then those
+            after it. Without it they are zeros.
+        out: receives the result, with no autograd.
     """
     if padding is not None and padding.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
         padding = padding.to(x.dtype)

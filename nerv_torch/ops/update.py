@@ -50,11 +50,15 @@ def momentum_update(
 ) -> None:
     """`velocity = momentum velocity + clamp(grad, -clip, clip)`, then `weight = (weight - step velocity) keep`.
 
-    `rule` is float64 `(step, momentum, keep, clip)` on the weight's device; `keep` counts as 1 without `decay`. `copy`
-    receives the new weight in bfloat16. Nothing changes unless every value of `guard` (float64) is finite.
-
     An element of `grad` that is not finite counts as zero, and is then an error, raised as that of a bad index is. If
     `rule` has a fifth element, that is set to 1 instead.
+
+    Args:
+        grad, weight, velocity: `[R, C]`. The last two change in place.
+        rule: float64 `(step, momentum, keep, clip)`, on the weight's device.
+        decay: if False, `keep` counts as 1.
+        copy: `[R, C]`, which receives the new weight in bfloat16.
+        guard: float64 values, such as losses. Nothing changes unless all are finite.
     """
     refuse_tangents("momentum_update", grad, weight, velocity, rule, copy)
     mark_written("momentum_update", weight, velocity, *([] if copy is None else [copy]))
@@ -65,9 +69,13 @@ def momentum_update(
 def update_rows(
     err: Tensor, ids: Tensor, weight: Tensor, rule: Tensor, *, mask: Tensor | None = None, guard: Tensor | None = None
 ) -> None:
-    """The same rule with no velocity and the step `step / (1 - momentum)`, on the rows listed in `ids` alone.
+    """`momentum_update` of the listed rows alone, with no velocity and the step `step / (1 - momentum)`.
 
-    A row's gradient is the sum of the rows of `err` that have its id, leaving out those whose `mask` is False.
+    Args:
+        err, ids: gradients `[N, C]`, and the row `[N]` of the weight that each belongs to. Those of one row add up.
+        weight: `[R, C]`, which changes in place.
+        mask: bool `[N]`, False for the gradients to leave out.
+        rule, guard: as in `momentum_update`.
     """
     refuse_tangents("update_rows", err, weight, rule)
     mark_written("update_rows", weight)

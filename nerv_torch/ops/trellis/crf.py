@@ -136,7 +136,15 @@ def crf_loss_with_grad(
     mask: Tensor | None = None,
     out: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The losses of `crf_loss`, and the gradients of their sum for the emissions and the transitions. No autograd."""
+    """The losses of `crf_loss` and their gradients, with no autograd.
+
+    Args:
+        emissions, tags, transitions, offsets, lengths, starts, mask: as in `crf_loss`.
+        out: receives the three results.
+
+    Returns:
+        The losses `[B]`, and the gradients of their sum, in the shapes of `emissions` and of `transitions`.
+    """
     with torch.no_grad():
         streams, layout = _in_streams("crf_loss", emissions, offsets, lengths, starts, mask)
         tags = _as_streams(moved(tags, emissions))
@@ -170,7 +178,8 @@ def crf_marginals(
 ) -> Tensor:
     """The probability of each tag at each frame, like `emissions`, with zeros in padding. It has no derivative.
 
-    The arguments are those of `crf_loss`.
+    Args:
+        emissions, transitions, offsets, lengths, starts, mask: as in `crf_loss`.
     """
     streams, layout = _in_streams("crf_marginals", emissions, offsets, lengths, starts, mask)
     marginals = _marginals(streams, transitions, *layout)
@@ -189,7 +198,11 @@ def crf_decode(
 ) -> Tensor:
     """Viterbi: the best path's tag at each frame, as int64 `[R]` or `[T, B]`, with -1 in padding.
 
-    The arguments are those of `crf_loss`. A tie goes to the lowest tag, from the last frame backwards.
+    A tie goes to the lowest tag, from the last frame backwards.
+
+    Args:
+        emissions, transitions, offsets, lengths, starts, mask: as in `crf_loss`.
+        out: receives the result.
     """
     streams, layout = _in_streams("crf_decode", emissions, offsets, lengths, starts, mask)
     path = _decode(streams, transitions, *layout, out=None if out is None else _as_streams(out))

@@ -156,9 +156,14 @@ def ctc_loss_with_grad(
     starts: Lengths | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The losses `[B]` of `ctc_loss` and the gradient of their sum, with no autograd.
+    """The losses of `ctc_loss` and their gradient, with no autograd.
 
-    The gradient is zero in rows that belong to no utterance. In `out`, it may be `logits` itself.
+    Args:
+        logits, targets, input_lengths, target_lengths, blank, zero_infinity, norm_by_times, starts: as in `ctc_loss`.
+        out: receives the two results. The gradient may overwrite `logits`.
+
+    Returns:
+        The losses `[B]`, and the gradient of their sum, like `logits`. It is zero in rows that belong to no utterance.
     """
     with torch.no_grad():
         options = blank, zero_infinity, norm_by_times, starts
@@ -198,7 +203,10 @@ def ctc_align(
     *,
     starts: Lengths | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Forced alignment: the most probable path that spells each target. The arguments are those of `ctc_loss`.
+    """Forced alignment: the most probable path that spells each target.
+
+    Args:
+        logits, targets, input_lengths, target_lengths, blank, starts: as in `ctc_loss`.
 
     Returns:
         The class of each frame, as int64 `[T, B]` or `[R]`, and each path's log-probability `[B]`. Padding gets the

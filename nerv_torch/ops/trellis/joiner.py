@@ -159,7 +159,7 @@ def joiner_loss(
         g: `[B, U + 1, H]`, from the predictor.
         weight: `[V, H]`, as in `torch.nn.Linear`. All four have one dtype, or else autocast gives them its own.
         bias: `[V]`, or None.
-        targets: This and the next four are those of `transducer_loss`.
+        targets, logit_lengths, target_lengths, blank, reduction: As in `transducer_loss`.
         activation: "tanh", "relu" or "sigmoid".
 
     Returns:

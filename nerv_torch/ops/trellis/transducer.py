@@ -122,9 +122,11 @@ def transducer_loss_with_grad(
     clamp: float = -1,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The losses `[B]` of `transducer_loss` and the gradient of their sum, with no autograd.
+    """The losses `[B]` of `transducer_loss`, and the gradient of their sum, like `logits`. There is no autograd.
 
-    The gradient in `out` may be `logits` itself, which halves the memory.
+    Args:
+        logits, targets, logit_lengths, target_lengths, blank, clamp: as in `transducer_loss`.
+        out: receives the two results. The gradient may overwrite `logits`, which halves the memory.
     """
     with torch.no_grad():
         logits, *rest = _arguments(logits, blank, targets, logit_lengths, target_lengths)
