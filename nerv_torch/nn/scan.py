@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..ops.recurrent_packing import describe_packed
-from ..ops.scan import stepped
 from ..ops.scan.layout import Layout
 from ..ops.scan.tracer import Call, State, owners, tracer_of
 
@@ -92,7 +91,6 @@ class Scan(torch.nn.Module):
             if lengths.shape != (batch,) or lengths.is_floating_point():
                 raise RuntimeError(f"Scan: lengths must be {batch} integers, got {lengths.dtype} {list(lengths.shape)}")
             lengths = lengths.long().contiguous()
-            x = stepped.where(stepped.live_steps(x, lengths), x)  # A NaN in the padding would reach the gradients.
         reset = None if reset is None else reset.contiguous()
         return x.flatten(0, 1), Layout(steps, batch, steps * batch, self.reverse, lengths, reset)
 

@@ -245,3 +245,27 @@ def test_bad_arguments(options, error, message):
     scan(x)
     with pytest.raises(error, match=message):
         scan(x, **options)
+
+
+class ProjectedWithScalars(nn.Module):
+    """A trained number and a number for each frame, on the side of the projection that has more units."""
+
+    def __init__(self):
+        super().__init__()
+        self.widths, self.gain = [6, 20], nn.Parameter(torch.tensor(0.7))
+        self.w, self.u, self.project = nn.Linear(5, 20), nn.Linear(6, 20), nn.Linear(20, 6)
+
+    def forward(self, x, state):
+        c = self.gain * state[1] + x[:, :1] * torch.tanh(self.w(x) + self.u(state[0]))
+        return self.project(c).tanh(), c
+
+
+def test_scalars_reach_every_unit_before_a_projection(device):
+    compare(ProjectedWithScalars(), device, "fp64", "lengths reset")
+
+
+@pytest.mark.parametrize("layout", ["lengths reset", "packed reverse"])
+def test_padding_is_harmless_to_a_cell_that_is_undefined_at_zero(layout, device):
+    cell = Plain(lambda self, x, h: self.w(x.abs().log()))
+    cell.norm = None
+    compare(cell, device, "fp64", layout)

@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from . import stepped
 from .layout import Layout
-from .loop import cast
 from .snapshot import Snapshot
 from .tracer import Call, Trace, owners, tracer_of
 
@@ -86,7 +85,6 @@ def _trace_ahead(
 def _run_compiled(
     number: int, layout: tuple[Any, ...], x: Tensor, states: Sequence[Tensor], tensors: Sequence[Tensor]
 ) -> list[Tensor]:
-    (cell, dtypes, _), places = _traces[number]
-    assert cell is not None
-    y, final = cell(x, states, [tensors[place] for place in places], Layout(*layout))
-    return [cast(y, dtypes[0]), *map(cast, final, dtypes)]
+    trace, places = _traces[number]
+    y, final = trace.run(x, states, [tensors[place] for place in places], Layout(*layout))
+    return [y, *final]

@@ -127,7 +127,7 @@ class Formulas:
         ends = [*self._sources, *self.extra_operands, *self._middle_nodes]
         sized = [node for node in ends if graph.size(node) > 1 or graph.varies[node] == Varies.BY_STATE]
         links = [(node, source) for node in graph.loop for source in node.all_input_nodes]
-        links = [link for link in links if link[1] in sized or link[1] in graph.loop]
+        links = [link for link in links if link[1] in ends or link[1] in graph.loop]
         links += zip(graph.states, graph.new_states, strict=True)
         inner = {*graph.gemms[0], *self._middle_nodes} if self._middle_nodes else set()
         while more := {node for link in links if inner.intersection(link) for node in link} - inner:

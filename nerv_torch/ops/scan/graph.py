@@ -204,7 +204,7 @@ class StepGraph:
         if any(tensor.shape[:1] != (self.batch,) for tensor in results) or op._schema.is_mutable:
             return False
         if name in ("mm", "embedding"):
-            return with_rows == [node.args[name == "embedding"]]
+            return node.args[name == "mm"] not in with_rows  # which is the weight
         if name in _BY_ROWS or torch.Tag.pointwise in op.tags:
             return all(self.examples[source].dim() == results[0].dim() for source in with_rows)
         if name in _SHAPED:
@@ -231,7 +231,7 @@ class StepGraph:
             return True
         if example.dim() != result.dim() or len(example) != self.batch:
             return False
-        return self.batch > 1 or bool(self.ancestors([source]) & self._statics)
+        return self.batch > 1 or name_of(user) == "copy" or bool(self.ancestors([source]) & self._statics)
 
     def _uncopied(self, node: fx.Node) -> fx.Node:
         """The floating-point value that `node` is a copy of, as autocast makes."""

@@ -14,9 +14,18 @@ Step = Callable[..., Sequence[Tensor]]
 """From a step's input and the states, to the new states."""
 
 
-def live_steps(x: Tensor, lengths: Tensor) -> Tensor:
+def with_harmless_padding(x: Tensor, layout: Layout) -> Tensor:
+    """x with a real frame in its padding. A NaN there, or the `log` of a zero, would reach the weights' gradients."""
+    if layout.lengths is None or layout.starts is not None:
+        return x
+    longest, stream = layout.lengths.max(0, keepdim=True)
+    frame = where(longest > 0, x.detach().index_select(0, stream))
+    return where(_live_steps(layout.steps, layout.lengths).flatten(), x, frame)
+
+
+def _live_steps(steps: int, lengths: Tensor) -> Tensor:
     """bool [steps, batch]"""
-    return torch.arange(x.shape[0], device=x.device)[:, None] < lengths
+    return torch.arange(steps, device=lengths.device)[:, None] < lengths
 
 
 def where(condition: Tensor, value: Tensor, other: Tensor | int = 0) -> Tensor:
@@ -44,9 +53,9 @@ def run(step: Step, x: Tensor, states: Sequence[Tensor], layout: Layout) -> tupl
 def _run_padded(
     step: Step, x: Tensor, states: Sequence[Tensor], lengths: Tensor | None, reset: Tensor | None, reverse: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    live = None if lengths is None else live_steps(x, lengths)
+    live = None if lengths is None else _live_steps(x.shape[0], lengths)
     keeps = None if reset is None else ~(reset if live is None else reset & live)
-    frames, outputs = x.unbind(), []
+    frames, outputs = (x if live is None else where(live, x)).unbind(), []
     for t in range(len(frames))[:: -1 if reverse else 1]:
         if keeps is not None and t + reverse < len(frames):
             states = [where(keeps[t + reverse], state) for state in states]

@@ -56,6 +56,13 @@ class Trace(NamedTuple):
     dtypes: Sequence[torch.dtype] = ()
     refusal: str = ""
 
+    def run(
+        self, x: Tensor, states: Sequence[Tensor], tensors: Sequence[Tensor], layout: Layout, path: str = "fastest"
+    ) -> tuple[Tensor, list[Tensor]]:
+        assert self.cell is not None
+        y, final = self.cell(stepped.with_harmless_padding(x, layout), states, tensors, layout, path)
+        return cast(y, self.dtypes[0]), list(map(cast, final, self.dtypes))
+
 
 class _Compiled(Exception):
     """Leaves the stepped loop after its first step, once that has shown that the cell can be compiled."""
@@ -95,8 +102,7 @@ class Tracer:
             )
         if trace.cell is None:
             return stepped.run(call, x, call.states, layout)
-        y, final = trace.cell(x, call.states, snapshot.tensors, layout, path)
-        return cast(y, trace.dtypes[0]), list(map(cast, final, trace.dtypes))
+        return trace.run(x, call.states, snapshot.tensors, layout, path)
 
     def _step_and_trace(self, key: Any, call: Call, tf32: bool, x: Tensor, *states: Tensor) -> Sequence[Tensor]:
         if key in self._traces:
