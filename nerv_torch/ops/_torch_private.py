@@ -80,11 +80,8 @@ update_flat_weights = find("torch.nn:RNNBase._update_flat_weights", lambda modul
 TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", object)
 decompositions = functools.partial(find, "torch._decomp:decomposition_table", {})
 
-
-def version_of(tensor: Tensor) -> int | None:
-    """How often the tensor has been written into, if that is known."""
-    return None if tensor.is_inference() else getattr(tensor, "_version", None)
-
+# Without this, the first call of an `nn.Scan` fails inside `checkpoint(use_reentrant=False)`.
+saved_tensors_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
 
 # nn/_patches.py looks these up when the first recurrent module is made. Without the first two, torch.compile runs such
 # a module outside its graph. Without the third, torch.jit.script refuses it, and without the fourth prepare_fx does.

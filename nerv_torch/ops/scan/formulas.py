@@ -22,7 +22,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from .._torch_private import decompositions
 from .errors import Unsupported
-from .graph import Evaluator, StepGraph, Varies, name_of
+from .graph import Evaluator, StepGraph, Varies, name_of, op_of
 
 aten = torch.ops.aten
 
@@ -234,10 +234,10 @@ class _OneRow(Evaluator):
 
     def __call__(self, node: fx.Node) -> Any:
         graph = self._graph
-        if node not in self._known and graph.varies[node] < Varies.BY_INPUT:
-            example, number = graph.examples[node], graph.literal(node)
+        if node in graph.literals:
+            example, number = graph.examples[node], graph.literals[node]
             shape = (1, *example.shape[1:]) if graph.varies[node] == Varies.BY_STREAM else example.shape
-            full = torch.full(shape, float(number or 0), dtype=torch.float64, device="cpu")
+            full = torch.full(shape, float(number), dtype=torch.float64, device="cpu")
             return full != 0 if example.dtype == torch.bool else full
         return super().__call__(node)
 
@@ -310,7 +310,7 @@ class _Codes:
         return self.formula(op, *args)
 
     def run(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        op: Any = node.target
+        op = op_of(node)
         name = name_of(node).removesuffix("_")  # The trace follows a tensor that was changed in place.
         name = _SAME_AS.get(name, name)
         if op is operator.getitem or name in _MOVES:
@@ -324,6 +324,8 @@ class _Codes:
             return args[1].expand(args[0].shape)
         if name in ("sum", "amax"):
             return self._reduce(name, args[0], args[1] if len(args) > 1 else None).reshape(node.meta["val"].shape)
+        if name == "add" and node.meta["val"].dtype == torch.bool:
+            name = "logical_or"
         if name == "reciprocal":
             name, args = "div", (1, args[0])
         if name not in PRIMITIVES or set(kwargs) - {"alpha"} or len(args) != _count_operands(name):
@@ -393,6 +395,12 @@ def _decompositions(exact: bool) -> dict[Any, Any]:
         spread = spread * (count / (count - (1 if correction is None else correction)))
         return spread if keepdim else spread.sum(dim)
 
+    def std(*args: Any, **kwargs: Any) -> Tensor:
+        return var(*args, **kwargs).sqrt()
+
+    def with_mean(spread: Any, x: Tensor, dim: Any = None, *, keepdim: bool = False, **rest: Any) -> Any:
+        return spread(x, dim, keepdim=keepdim, **rest), mean(x, dim, keepdim)
+
     def layer_norm(x: Tensor, shape: Sequence[int], weight: None, bias: None, eps: float) -> tuple[Tensor, ...]:
         assert weight is None is bias, "rewrites.py has made them ops of their own"
         dims = list(range(-len(shape), 0))
@@ -411,7 +419,9 @@ def _decompositions(exact: bool) -> dict[Any, Any]:
     return table | {
         aten.mean.dim: mean,
         aten.var.correction: var,
-        aten.std.correction: lambda *args, **kwargs: var(*args, **kwargs).sqrt(),
+        aten.std.correction: std,
+        aten.var_mean.correction: functools.partial(with_mean, var),
+        aten.std_mean.correction: functools.partial(with_mean, std),
         aten.native_layer_norm.default: layer_norm,
         aten.native_layer_norm_backward.default: layer_norm_backward,
     }

@@ -13,25 +13,15 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from . import rewrites
-from .errors import Unsupported
+from .errors import Unsupported, tracing
 
 aten = torch.ops.aten
 
 # Ops that treat each row by itself, although they have neither the `pointwise` tag nor a `dim`.
-_BY_ROWS = {
-    "_to_copy",
-    "alias",
-    "clone",
-    "copy",
-    "detach",
-    "fill",
-    "log_sigmoid_forward",
-    "masked_fill",
-    "_prelu_kernel",
-}
+_BY_ROWS = {"_to_copy", "alias", "clone", "detach", "fill", "log_sigmoid_forward", "masked_fill", "_prelu_kernel"}
 _BY_ROWS |= {"empty_like", "full_like", "ones_like", "zeros_like", "hardtanh", "hardswish", "leaky_relu", "threshold"}
 # Ops whose second argument is the shape of their result.
-_SHAPED = {"view", "_unsafe_view", "expand", "new_empty", "new_full", "new_ones", "new_zeros"}
+_SHAPED = {"view", "_unsafe_view", "expand"}
 _COPIES = {aten._to_copy.default, aten.alias.default, aten.clone.default}
 _VIEWS = {aten.view.default, aten._unsafe_view.default}
 _SPLITS = {aten.split.Tensor, aten.unsafe_split.Tensor}
@@ -58,6 +48,11 @@ def name_of(node: fx.Node) -> str:
     return target if isinstance(target, str) else getattr(target, "overloadpacket", target).__name__
 
 
+def op_of(node: fx.Node) -> Any:
+    """The node's op, in a form that also takes other strides than those of the trace."""
+    return aten.reshape.default if node.target in _VIEWS else node.target
+
+
 class StepGraph:
     """`step(x, *states)` gives the new states. It may use `tensors`, which are static inputs from `first_static` on.
 
@@ -68,9 +63,11 @@ class StepGraph:
         operands: what each stage's GEMMs multiply.
         loop: the other nodes of the time loop.
         inputs, constants: what the loop reads besides its states, with and without a row for each step.
+        literals: the rest of what it reads, each of which is filled with one number that never changes.
         examples: each node's value in the traced step.
     """
 
+    @tracing()
     def __init__(
         self,
         step: Callable[..., Any],
@@ -80,20 +77,20 @@ class StepGraph:
         first_static: int,
     ) -> None:
         self.batch = len(x)
-        self._module = _trace(step, x, states)
-        graph = self._module.graph
-        self.x, *self.states = graph.find_nodes(op="placeholder")
-        self.new_states: list[fx.Node] = list(graph.output_node().args[0])  # type: ignore[arg-type]
-        self.tensors = self._find_tensors(tensors)
+        graph, outside = _trace(step, x, states, tensors)
+        self.x, *self.states = graph.find_nodes(op="placeholder")[: 1 + len(states)]
+        indices = {id(tensor): index for index, tensor in enumerate(tensors)}
+        self.tensors = {node: indices[id(tensor)] for node, tensor in outside.items() if id(tensor) in indices}
         self._statics = {node for node, index in self.tensors.items() if index >= first_static}
-        self.examples: dict[fx.Node, Any] = dict(zip([self.x, *self.states], [x, *states], strict=True))
-        self.varies = {self.x: Varies.BY_INPUT} | dict.fromkeys(self.states, Varies.BY_STATE)
+        self.examples: dict[fx.Node, Any] = dict(zip([self.x, *self.states], [x, *states], strict=True)) | outside
+        self.varies = {node: Varies.BY_CALL if node in self.tensors else Varies.NEVER for node in outside}
+        self.varies |= {self.x: Varies.BY_INPUT} | dict.fromkeys(self.states, Varies.BY_STATE)
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             for node in list(graph.nodes):
-                if node.op in ("get_attr", "call_function"):
+                if node.op == "call_function":
                     self._admit(node)
         graph.eliminate_dead_code()
-        self.new_states = list(graph.output_node().args[0])  # type: ignore[arg-type]
+        self.new_states: list[fx.Node] = list(graph.output_node().args[0])  # type: ignore[arg-type]
         self._split(list(graph.nodes))
 
     def forget_values(self) -> None:
@@ -101,15 +98,13 @@ class StepGraph:
         for node, example in self.examples.items():
             if self.varies[node] > Varies.NEVER:
                 self.examples[node] = example.detach().to("meta") if isinstance(example, Tensor) else None
-        for name in {str(node.target) for node in self.tensors}:
-            delattr(self._module, name)
 
     def size(self, node: fx.Node) -> int:
         """Of one row, or of the whole if it has no rows."""
         example = self.examples[node]
         return math.prod(example.shape[self.varies[node] >= Varies.BY_STREAM :])
 
-    def literal(self, node: fx.Node) -> float | None:
+    def _literal(self, node: fx.Node) -> float | None:
         """The number that fills the node, if that is the same in every call."""
         source: Any = node.args[0] if node.target is over_steps else node
         example = self.examples[source]
@@ -137,27 +132,12 @@ class StepGraph:
             return False
         return zeros[0] if name_of(node) in ("div", "getitem") else name_of(node) in _ZERO_AT_ZERO and all(zeros)
 
-    def _find_tensors(self, tensors: Sequence[Tensor]) -> dict[fx.Node, int]:
-        indices = {id(tensor): index for index, tensor in enumerate(tensors)}
-        found = {}
-        for node in self._module.graph.find_nodes(op="get_attr"):
-            tensor = getattr(self._module, str(node.target))
-            if id(tensor) in indices:
-                found[node] = indices[id(tensor)]
-            elif not all(name_of(user).startswith("lift_fresh") for user in node.users):  # as torch.tensor(0.5) makes
-                raise Unsupported(f"it uses a tensor of shape {list(tensor.shape)} that is not among its variables")
-        return found
-
     def _admit(self, node: fx.Node) -> None:
         """Finds a node's example and what it varies by, and checks that it can run on many steps' rows at once."""
-        if node.op == "get_attr":
-            self.examples[node] = getattr(self._module, str(node.target))
-            self.varies[node] = Varies.BY_CALL if node in self.tensors else Varies.NEVER
-            return
         if node.target is aten.mm.default and self._split_concatenation(node):
             return
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.examples.__getitem__)
-        self.examples[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        self.examples[node] = op_of(node)(*args, **kwargs)
         self.varies[node] = max((self.varies[source] for source in node.all_input_nodes), default=Varies.NEVER)
         if self.varies[node] < Varies.BY_STREAM or node.target is operator.getitem:
             return
@@ -211,10 +191,14 @@ class StepGraph:
             return op is not aten.view.dtype and (name != "expand" or rank == result.dim())
         if name == "native_layer_norm":
             return len(node.args[1]) < rank  # type: ignore[arg-type]
-        given: Any = (
-            dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
-        )
+        given: Any = dict(zip((each.name for each in op._schema.arguments), node.args, strict=False)) | node.kwargs
         dims = given.get("dim", given.get("dims", -1 if name == "glu" else None))
+        if name == "repeat":
+            return rank == result.dim()
+        if name == "permute":
+            return dims[0] % rank == 0
+        if name == "transpose":
+            dims = given["dim0"], given["dim1"]
         if name == "slice" and dims == 0:
             return given.get("end", self.batch) > self.batch
         rank += name in ("stack", "unsqueeze")
@@ -231,7 +215,7 @@ class StepGraph:
             return True
         if example.dim() != result.dim() or len(example) != self.batch:
             return False
-        return self.batch > 1 or name_of(user) == "copy" or bool(self.ancestors([source]) & self._statics)
+        return self.batch > 1 or bool(self.ancestors([source]) & self._statics)
 
     def _uncopied(self, node: fx.Node) -> fx.Node:
         """The floating-point value that `node` is a copy of, as autocast makes."""
@@ -263,7 +247,8 @@ class StepGraph:
         self.loop = [node for node in nodes if node in inside]
         read = [source for node in self.loop for source in node.all_input_nodes] + self.new_states
         outer = [node for node in dict.fromkeys(read) if node not in inside and self.varies[node] < Varies.BY_STATE]
-        outer = [node for node in outer if self.literal(node) is None]
+        self.literals = {node: number for node in outer if (number := self._literal(node)) is not None}
+        outer = [node for node in outer if node not in self.literals]
         self.inputs = [node for node in outer if self.varies[node] >= Varies.BY_STREAM]
         self.constants = [node for node in outer if self.varies[node] < Varies.BY_STREAM]
         if any(self.varies[node] < Varies.BY_STREAM for node in self.new_states):
@@ -292,19 +277,23 @@ class Evaluator:
 
     def _compute(self, node: fx.Node) -> Any:
         example = self._graph.examples[node]
-        if node.op == "get_attr":
+        if node.op == "placeholder":  # a literal tensor
             return example
         args: Any = fx.node.map_arg(node.args, self.__call__)
         if self._graph.varies[node] >= Varies.BY_STREAM and name_of(node) in _SHAPED:
             args = args[0], (args[0].shape[0], *example.shape[1:]), *args[2:]
-        op = aten.reshape.default if node.target in _VIEWS else node.target  # Strides may differ from the trace's.
+        op = op_of(node)
         return self.call(self._overrides.get(op, op), args, node.kwargs and fx.node.map_arg(node.kwargs, self))
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def _trace(step: Callable[..., Any], x: Tensor, states: Sequence[Tensor]) -> fx.GraphModule:
+def _trace(
+    step: Callable[..., Any], x: Tensor, states: Sequence[Tensor], tensors: Sequence[Tensor]
+) -> tuple[fx.Graph, dict[fx.Node, Tensor]]:
+    """A graph with no op in place. Its inputs are x, the states, and then the nodes that come with their tensors."""
+
     def plain_step(*inputs: Tensor) -> list[Tensor]:
         with rewrites.PlainFormulas():
             return list(step(*inputs))
@@ -313,10 +302,20 @@ def _trace(step: Callable[..., Any], x: Tensor, states: Sequence[Tensor]) -> fx.
     examples = [tensor.detach().clone() for tensor in (x, *states)]
     device = x.device.type  # A cast that autocast has cached would look like a tensor from outside.
     autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), False)
-    try:
-        with torch.no_grad(), autocast:
-            module = make_fx(torch.func.functionalize(plain_step), rewrites.DECOMPOSITIONS)(*examples)
-    except RuntimeError as error:  # The same call has just worked without the tracer.
-        raise Unsupported(f"torch cannot trace it: {str(error).splitlines()[0]}") from error
-    module.graph.eliminate_dead_code()
-    return module
+    with torch.no_grad(), autocast:
+        first = make_fx(plain_step)(*examples)
+
+    outside = {node: getattr(first, str(node.target)) for node in first.graph.find_nodes(op="get_attr")}
+    for node, tensor in outside.items():
+        is_literal = all(name_of(user).startswith("lift_fresh") for user in node.users)  # as torch.tensor(0.5) is
+        if not is_literal and not any(tensor is other for other in tensors):
+            raise Unsupported(f"it uses a tensor of shape {list(tensor.shape)} that is not among its variables")
+
+    def replay(inputs: list[Tensor], others: list[Tensor]) -> Any:
+        return fx.Interpreter(first).run(*inputs, initial_env=dict(zip(outside, others, strict=True)))
+
+    # A second trace, because `functionalize` follows only what is made from its arguments, and not into composite ops.
+    with torch.no_grad(), torch.autocast(device, enabled=False):
+        graph = make_fx(torch.func.functionalize(replay), rewrites.DECOMPOSITIONS)(examples, [*outside.values()]).graph
+    graph.eliminate_dead_code()
+    return graph, dict(zip(graph.find_nodes(op="placeholder")[len(examples) :], outside.values(), strict=True))

@@ -16,7 +16,7 @@ from .._library import kernel
 from .._modes import is_ordinary
 from ..product import gemm, matmul
 from ..recurrent_pass import PATHS, empty, padded
-from .errors import Unsupported
+from .errors import Unsupported, tracing
 from .formulas import Blocks, Formulas
 from .graph import Evaluator, StepGraph, Varies, name_of, over_steps
 from .layout import Layout
@@ -51,8 +51,9 @@ class CompiledCell:
         self.device = example.device
         self.dtype = example.dtype if example.is_cuda or example.itemsize > 2 else torch.float32
         exact = self.dtype.itemsize > 2 and not self.tf32
-        self.formulas = Formulas(graph, [self._needs_gradient(node, tensors) for node in graph.inputs], exact)
-        self.passes = Passes(self.formulas)
+        with tracing():
+            self.formulas = Formulas(graph, [self._needs_gradient(node, tensors) for node in graph.inputs], exact)
+            self.passes = Passes(self.formulas)
         self.numbers = [struct.unpack("q", struct.pack("d", number))[0] for number in self.passes.numbers]
         self.allows_reset = all(map(graph.is_zero_for_zero_states, self.formulas.extra_operands))
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import builtins
 import collections
+import dis
 import enum
 import functools
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,19 @@ import torch
 from torch import Tensor
 
 _VALUES = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)  # which have no shape yet
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 # Their functions keep no state, or keep it where observe.py looks.
 _TRUSTED_PACKAGES = frozenset({"torch", "nerv_torch", "builtins", "math", "operator", "_operator", "functools"})
 _TRUSTED_PACKAGES |= {"itertools", "collections", "typing", "abc", "einops"}
 _IMPURE_BUILTINS = (print, open, input, exec, eval, globals, breakpoint)
-_DYNAMIC_LOOKUPS = frozenset({"getattr", "setattr", "vars", "__dict__"})
+# Code that has one of these names can read attributes that it does not name.
+_DYNAMIC_LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "attrgetter", "vars", "__dict__", "asdict", "astuple"})
+_DYNAMIC_LOOKUPS |= {"children", "named_children", "modules", "named_modules", "get_submodule"}
+# Methods that Python calls without the cell's code naming them.
+_OPERATORS = {"__call__", "__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "__contains__"}
+_OPERATORS |= {"__bool__", "__float__", "__index__", "__enter__", "__exit__", "__get__"}
+_OPERATORS |= {f"__{side}{op}__" for side in ("", "r") for op in ("add", "sub", "mul", "truediv", "matmul")}
 
 
 class Snapshot:
@@ -40,8 +48,8 @@ class Snapshot:
     """
 
     def __init__(self, cell: Any, static: tuple[Any, ...], names: set[str]) -> None:
-        self._names, known = names, -1
-        names.update(("forward", "__call__", "parametrizations"))
+        self._cell, self._names, known = cell, names, -1
+        names.add("parametrizations")
         while known < len(names):
             known = len(names)
             self._facts: list[Any] = []
@@ -66,7 +74,8 @@ class Snapshot:
         facts = self._facts
         if isinstance(item, Tensor):
             self.tensors.append(item)
-            facts.append((type(item), item.shape, item.dtype, item.device, item.requires_grad))
+            kind = type(item)
+            facts.append((kind, kind in _LAZY or item.shape, item.dtype, item.device, item.requires_grad))
         elif isinstance(item, torch.jit.ScriptModule):
             self.opaque = self.opaque or f"{name}, a TorchScript module"
         elif isinstance(item, torch.nn.Module):
@@ -75,6 +84,8 @@ class Snapshot:
             facts.append((type(item), len(item)))
             for part in (*item, *item.values()) if isinstance(item, dict) else item:
                 self._visit(part, name)
+            if not _is_trusted(type(item).__module__):
+                self._visit_instance(item)
         elif isinstance(item, types.ModuleType):
             if not _is_trusted(item.__name__):
                 self._visit_named(vars(item))
@@ -83,7 +94,7 @@ class Snapshot:
         elif isinstance(item, types.FunctionType):
             self._visit_function(item)
         elif isinstance(item, (np.ndarray, np.generic)):
-            facts.append((item.shape, item.dtype, item.tobytes()))
+            facts.append((item.shape, item.dtype, np.asarray(item).tobytes()))
         elif isinstance(item, (enum.Enum, slice, np.ufunc)):
             facts.append(repr(item))
         elif (parts := _parts_of_wrapper(item)) is not None:
@@ -92,48 +103,64 @@ class Snapshot:
         elif isinstance(item, type):
             for base in item.__mro__:
                 if not _is_trusted(base.__module__):
-                    self._visit_named(vars(base))
-        elif hasattr(item, "__dict__") and not _is_in_standard_library(item) and not _is_compiled_function(item):
-            self._visit(type(item), name)
-            self._visit_named(vars(item))
-        elif not _is_field(item):
+                    self._visit_named(vars(base), _OPERATORS)
+        elif _shows_its_state(item):
+            self._visit_instance(item)
+        elif not _is_descriptor(item):
             self.opaque = self.opaque or name
 
+    def _visit_instance(self, item: Any) -> None:
+        self._visit(type(item), "")
+        slots = (name for base in type(item).__mro__ for name in vars(base).get("__slots__", ()))
+        self._visit_named({name: getattr(item, name, None) for name in slots} | getattr(item, "__dict__", {}))
+
     def _visit_module(self, module: torch.nn.Module) -> None:
-        # torch's own code is not searched for names, and may read any public attribute.
         attributes, by_torch = vars(module), _runs_torch_code(type(module))
         self._visit(type(module), "")
-        self._visit_named(attributes, by_torch)
+        if not self._scans_own_method(module):
+            self._visit(attributes.get("forward", type(module).forward), "forward")
+        # torch's own code is not searched for names, and may read any public attribute, tensor or child.
+        self._visit_named(attributes, {name for name in attributes if name[0] != "_"} if by_torch else ())
         for part in "_parameters", "_buffers", "_modules":
-            self._visit_named(attributes[part], by_torch)
-        for part in "_forward_pre_hooks", "_forward_hooks":
-            self._visit(tuple(attributes[part].values()), "a hook")
+            if members := attributes[part]:
+                self._visit_named(members, members if by_torch else ())
+        for part in "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks":
+            if attributes[part]:
+                self._visit((part, *attributes[part].values()), "a hook")
+
+    def _scans_own_method(self, module: torch.nn.Module) -> bool:
+        """As in `self.scan = Scan(self.step)`. Its `forward` then calls the scan, and is no part of the cell."""
+        is_owner = module is getattr(self._cell, "__self__", None)
+        return is_owner and any(vars(child).get("cell") is self._cell for child in module.modules())
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        names = _names_in(function.__code__)
-        self._names.update(names)
+        self._names.update(_names_in(function.__code__, "any"))
         self._facts.append(function.__code__)
         self._visit((function.__defaults__, function.__kwdefaults__), function.__name__)
         for name, variable in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._visit(variable.cell_contents if variable != types.CellType() else None, name)
-        for name in names:
+        for name in _names_in(function.__code__, "global"):
             self._visit(function.__globals__.get(name, vars(builtins).get(name)), name)
+        for name in _names_in(function.__code__, "import"):
+            if not _is_trusted(name):
+                self.opaque = self.opaque or f"import {name}"
         self._visit_named(vars(function))
 
-    def _visit_named(self, attributes: Mapping[str, Any], every_public_one: bool = False) -> None:
+    def _visit_named(self, attributes: Mapping[str, Any], also: Container[str] = ()) -> None:
         every_one = not _DYNAMIC_LOOKUPS.isdisjoint(self._names)
         for name, item in list(attributes.items()):
-            if name in self._names or (every_public_one and name[0] != "_") or (every_one and name[:2] != "__"):
+            if name in self._names or name in also or (every_one and name[:2] != "__"):
                 self._facts.append(name)
                 self._visit(item, name)
 
 
-@functools.lru_cache(1024)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (
-        name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names_in(constant)
-    )
-    return (*code.co_names, *inner)
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType, kind: str) -> tuple[str, ...]:
+    """Those that it or an inner function uses. `kind` is "any", "global" or "import"."""
+    opcodes = {"any": ("",), "global": ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"), "import": ("IMPORT_NAME",)}[kind]
+    own = (op.argval for op in dis.get_instructions(code) if op.opcode in dis.hasname and op.opname.startswith(opcodes))
+    inner = (name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part, kind))
+    return tuple(dict.fromkeys((*own, *inner)))
 
 
 @functools.cache
@@ -154,19 +181,18 @@ def _is_trusted_callable(item: Any) -> bool:
     return unbound and item not in _IMPURE_BUILTINS and _is_trusted(getattr(item, "__module__", None))
 
 
-def _is_in_standard_library(item: Any) -> bool:
+def _shows_its_state(item: Any) -> bool:
+    """Not if it is of the standard library, such as a logger, or a function that Cython has compiled."""
     package = type(item).__module__.partition(".")[0]
-    return package in sys.stdlib_module_names and package not in ("types", "argparse", "typing")
+    if package in sys.stdlib_module_names and package not in ("types", "argparse", "typing"):
+        return False
+    is_compiled = callable(item) and isinstance(type(item).__call__, types.WrapperDescriptorType)
+    return not is_compiled and (hasattr(item, "__dict__") or hasattr(type(item), "__slots__"))
 
 
-def _is_compiled_function(item: Any) -> bool:
-    """As Cython makes, which has attributes but hides its state."""
-    return callable(item) and isinstance(type(item).__call__, types.WrapperDescriptorType)
-
-
-def _is_field(item: Any) -> bool:
-    """Whether it is the descriptor of a named tuple's field, whose value is found in the tuple."""
-    return type(item).__name__ == "_tuplegetter"
+def _is_descriptor(item: Any) -> bool:
+    """Whether it is the descriptor of a slot, of a named tuple's field or of a C type's operator. None has a state."""
+    return type(item).__name__ in ("member_descriptor", "_tuplegetter", "wrapper_descriptor")
 
 
 def _parts_of_wrapper(item: Any) -> tuple[Any, ...] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from .._modes import is_ordinary
 from .._torch_private import TorchDispatchMode
 from ..recurrent_traced import cudnn_uses_tf32
 from . import stepped
-from .errors import Unsupported
+from .errors import Unsupported, outside_checkpoint
 from .graph import StepGraph
 from .layout import Layout
 from .loop import CompiledCell, cast
@@ -90,23 +91,19 @@ class Tracer:
         modes = tf32, torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         shapes = [(state.shape, state.dtype) for state in call.states]
         key = snapshot.key, x.shape[1:], x.dtype, x.device, *modes, *shapes
-        if key not in self._traces:
+        if (trace := self._traces.get(key)) is None:
             try:
-                return stepped.run(functools.partial(self._step_and_trace, key, call, tf32), x, call.states, layout)
-            except _Compiled:
-                pass
-        self.last = trace = self._traces[key]
+                return _run_stepped(functools.partial(self._step_and_trace, key, call, tf32), call, x, layout)
+            except _Compiled as compiled:
+                (trace,) = compiled.args
         if trace.cell and layout.reset is not None and not trace.cell.allows_reset:
-            self.last = trace = Trace(
-                None, refusal="after a reset, its first GEMM may multiply something other than zeros"
-            )
+            trace = Trace(None, refusal="after a reset, its first GEMM may multiply something other than zeros")
+        self.last = trace
         if trace.cell is None:
-            return stepped.run(call, x, call.states, layout)
+            return _run_stepped(call, call, x, layout)
         return trace.run(x, call.states, snapshot.tensors, layout, path)
 
     def _step_and_trace(self, key: Any, call: Call, tf32: bool, x: Tensor, *states: Tensor) -> Sequence[Tensor]:
-        if key in self._traces:
-            return call(x, *states)
         take_snapshot = functools.partial(Snapshot, call.cell, call.static, self.names)
         new_states, refusal = observe(lambda: call(x, *states), [x, *states], take_snapshot)
         try:
@@ -114,15 +111,20 @@ class Tracer:
                 raise Unsupported(refusal)
             snapshot = take_snapshot()
             graph = StepGraph(call, x, states, snapshot.tensors, snapshot.first_static)
-            self.last = Trace(CompiledCell(graph, snapshot.tensors, tf32), [state.dtype for state in new_states])
+            trace = Trace(CompiledCell(graph, snapshot.tensors, tf32), [state.dtype for state in new_states])
         except Unsupported as error:
-            self.last = Trace(None, refusal=str(error))
-        if len(self._traces) == _REMEMBERED_TRACES:
-            del self._traces[next(iter(self._traces))]
-        self._traces[key] = self.last
-        if self.last.cell:
-            raise _Compiled
+            trace = Trace(None, refusal=str(error))
+        self._traces = dict([*self._traces.items(), (key, trace)][-_REMEMBERED_TRACES:])
+        if trace.cell:
+            raise _Compiled(trace)
+        self.last = trace
         return new_states
+
+
+def _run_stepped(first: stepped.Step, call: Call, x: Tensor, layout: Layout) -> tuple[Tensor, Sequence[Tensor]]:
+    """`first` takes the first step. Its result may be dropped, so a checkpoint never sees that step."""
+    steps = itertools.chain([outside_checkpoint()(first)], itertools.repeat(call))
+    return stepped.run(lambda *inputs: next(steps)(*inputs), x, call.states, layout)
 
 
 # Kept outside the modules, so that copying or saving one takes no trace along.
@@ -145,6 +147,8 @@ def _refusal(call: Call, x: Tensor, tensors: Sequence[Tensor]) -> str | None:
         return f"there are no kernels for {x.device.type}"
     if TorchDispatchMode is object:
         return "this release of torch has no dispatch modes to watch it with"
+    if any(map(torch.nn.parameter.is_lazy, tensors)):
+        return "its lazy modules were not yet initialized"
     if not is_ordinary((x, *call.states, *tensors)):
         return "the call has a tensor subclass, or runs under torch.func, forward-mode AD or a tracer"
     return None
