@@ -1,14 +1,18 @@
 """What Scan traces, what it refuses to, and that a trace is never stale."""
 
 import copy
+import dataclasses
 import pickle
 import random
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import nerv_torch as nt
 from nerv_torch import extension
@@ -65,9 +69,47 @@ def without_gradient(self, x, h):
         return h * h
 
 
+def clips_gradient(self, x, h):
+    if h.requires_grad:  # It does not at the first step.
+        h.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    return 0
+
+
+def bounds_weight(self, x, h):
+    self.u.weight.data = self.u.weight.data * 0.9
+    return 0
+
+
+def binarizes(self, x, h):
+    weight = self.u.weight.clone()
+    weight.data.sign_()
+    return h @ weight
+
+
+def imports(self, x, h):
+    from random import random
+
+    return random()
+
+
+def long_chain(self, x, h):
+    for _ in range(300):
+        h = h.sin()
+    return h
+
+
 REFUSED = {
+    "reads a tensor's `requires_grad`": [clips_gradient],
+    "sets a tensor's `data`": [bounds_weight],
+    "through `data` or `detach`": [binarizes],
+    "fill_diagonal_": [lambda self, x, h: h @ self.u.weight.clone().fill_diagonal_(0)],
+    "is_grad_enabled": [lambda self, x, h: h * torch.is_grad_enabled()],
+    "values in Python, with tensor": [lambda self, x, h: torch.tensor([[self.count]])],
+    "import random": [imports],
+    "float8": [lambda self, x, h: h.detach().to(torch.float8_e4m3fn).double()],
+    "tracing it failed with RecursionError": [long_chain],
     "changes an attribute": [counts_late, lambda self, x, h: self.seen.append(1) or len(self.seen)],
-    "writes into": [lambda self, x, h: self.count.add_(1).clone()],
+    "writes into": [lambda self, x, h: self.count.add_(1).clone(), lambda self, x, h: self.u.bias.data.neg_() * 1],
     "depend on a tensor's values": [lambda self, x, h: h if x.sum() > 0 else -h],
     "tolist": [lambda self, x, h: x.tolist()[0][0]],
     "random numbers": [lambda self, x, h: F.dropout(h)],
@@ -269,3 +311,136 @@ def test_padding_is_harmless_to_a_cell_that_is_undefined_at_zero(layout, device)
     cell = Plain(lambda self, x, h: self.w(x.abs().log()))
     cell.norm = None
     compare(cell, device, "fp64", layout)
+
+
+class Idioms(nn.Module):
+    """Many ways to write what fits the loops, in one cell, because each cell takes a build."""
+
+    def __init__(self):
+        super().__init__()
+        self.widths, self.input, self.rnn = [6, 6], nn.Linear(5, 6), nn.RNNCell(5, 6)
+        self.heads, self.square = nn.Parameter(torch.randn(2, 3, 3)), nn.Parameter(torch.randn(6, 6))
+        self.pair = nn.utils.parametrizations.weight_norm(nn.Linear(6, 12))
+
+    def forward(self, x, state):
+        h, older = state
+        hollow = self.square.clone()
+        hollow.diagonal().zero_()
+        hollow[1] *= 2
+        total = torch.addmm(self.input(x[None]).unbind()[0], older, hollow, alpha=0.3, beta=0.6)
+        total = total + torch.einsum("hij,bhj->bhi", self.heads, h.view(-1, 2, 3)).flatten(1)
+        pair = self.pair(h)
+        pair[:, :6] += h.new_ones(6)
+        both = torch.zeros(len(x), 12, dtype=x.dtype, device=x.device)
+        both[:, :6], both[:, 6:] = self.rnn(x, h), pair.view(-1, 2, 6).transpose(1, 2)[..., 0]
+        spread, centre = torch.std_mean(total, 1, keepdim=True)
+        outside = torch.where((h > 0.3) + (h.abs() > 0.5), h, 0.0) * (torch.ones_like(h) - pair[:, 6:]).nan_to_num()
+        new = (total - centre) / spread + outside + (both * h.repeat(1, 2)).view(-1, 2, 6).sum(1)
+        return torch.max(new.tanh(), h.new_tensor(-0.5)), h
+
+
+def test_common_idioms_are_compiled():
+    compare(Idioms(), "cpu", "fp64", "lengths reset reverse")
+    compare(Idioms(), "cpu", "fp64", "plain", batch=1)
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    scale: float
+
+
+class Lookup:
+    """As the config objects of many libraries."""
+
+    def __init__(self, **values):
+        object.__setattr__(self, "_values", values)
+
+    def __getattr__(self, name):
+        return self._values[name]
+
+    def __setattr__(self, name, value):
+        self._values[name] = value
+
+
+@pytest.mark.parametrize("kind", [Slots, Lookup, types.SimpleNamespace])
+def test_a_changed_config_is_seen(kind):
+    config = kind(scale=0.0)
+    cell, (x, state) = Plain(lambda self, x, h: config.scale + self.count), inputs()
+    scan = nt.nn.Scan(cell)
+    for config.scale in 0.3, 0.4:
+        torch.testing.assert_close(scan(x, state)[0], own_loop(cell, x, state))
+        assert scan.explain().startswith("Compiled")
+
+
+def test_a_backward_hook_that_comes_after_the_trace_is_called():
+    scan, (x, _), calls = nt.nn.Scan(nn.GRUCell(5, 6).double()), inputs(), []
+    scan(x.requires_grad_())
+    scan.cell.register_full_backward_hook(lambda *_: calls.append(1))
+    scan(x)[0].sum().backward()
+    assert len(calls) == len(x)
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.scan = nn.GRUCell(5, 6).double(), nt.nn.Scan(self.step)
+
+    def step(self, x, state):
+        return (self.gru(x, state[0]),)
+
+    def forward(self, x, state):
+        print(end="")
+        return self.scan(x, state)[0]
+
+
+def test_the_forward_of_a_module_that_scans_its_own_method_is_no_part_of_the_cell():
+    parent, (x, state) = copy.deepcopy(Parent()), inputs()
+    torch.testing.assert_close(parent(x, state), own_loop(parent.step, x, state))
+    assert parent.scan.explain().startswith("Compiled")
+
+
+def test_a_lazy_cell_is_compiled_from_its_second_call():
+    cell, (x, state) = Plain(lambda self, x, h: 0.3 + self.count), inputs()
+    cell.w = nn.LazyLinear(6, dtype=torch.float64)
+    scan = nt.nn.Scan(cell)
+    for path in "Stepped", "Compiled":
+        torch.testing.assert_close(scan(x, state)[0], own_loop(cell, x, state))
+        assert scan.explain().startswith(path)
+
+
+@pytest.mark.parametrize(
+    ("path", "extra"), [("Compiled", lambda self, x, h: 0.3 + self.count), ("Stepped", lambda self, x, h: F.dropout(h))]
+)
+def test_the_first_call_in_a_checkpoint(path, extra):
+    cell, (x, state), results = Plain(extra), inputs(), []
+    scan = nt.nn.Scan(cell)
+    for run in lambda x: scan(x, state)[0], lambda x: own_loop(cell, x, state):
+        torch.manual_seed(1)
+        results.append(torch.autograd.grad(checkpoint(run, x, use_reentrant=False).sum(), cell.u.weight))
+    torch.testing.assert_close(*results)
+    assert scan.explain().startswith(path)
+
+
+def test_first_calls_in_several_threads():
+    scan, xs = nt.nn.Scan(nn.GRUCell(5, 6).double()), [inputs(4, batch)[0] for batch in (2, 3, 3, 4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(scan, xs))
+    for x, result in zip(xs, results, strict=True):
+        torch.testing.assert_close(result, scan(x), rtol=0, atol=0)
+        assert scan.explain().startswith("Compiled")
+
+
+def test_float64_inside_a_float32_cell_is_not_rounded():
+    cell = nn.GRUCell(5, 6)
+    scan = nt.nn.Scan(lambda x, state: (cell(x, state[0]), state[1] + 1e-12))
+    _, (_, total) = scan(torch.randn(4, 3, 5), (torch.zeros(3, 6), torch.ones(3, 6).double()))
+    torch.testing.assert_close(total - 1, torch.full_like(total, 4e-12), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_every_stream_starts_from_the_cells_own_initial_state(reverse):
+    gru, (x, (first,)) = nn.GRUCell(5, 6).double(), inputs(6)
+    scan = nt.nn.Scan(lambda x, h: gru(x, first if h is None else h), reverse)
+    lengths, reset = [6, 2, 4], torch.zeros(6, 3, dtype=torch.bool)
+    reset[[2, 5], 0] = reset[3:5, 2] = reset[2, 1] = True
+    torch.testing.assert_close(scan(x, None, lengths, reset), scan(x, first, lengths, reset))

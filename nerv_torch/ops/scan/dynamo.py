@@ -73,9 +73,8 @@ def _trace_ahead(
         return None
     tensors = Snapshot(call.cell, call.static, tracer.names).tensors
     if any(id(tensors[index]) not in places for index in trace.cell.graph.tensors.values()):
-        tracer.last = Trace(
-            None, refusal="under torch.compile, it uses a tensor that is no parameter, buffer or static"
-        )
+        refusal = "under torch.compile, it uses a tensor that is no parameter, buffer or static"
+        tracer.last = Trace(None, refusal=refusal)
         return None
     _traces.append((trace, [places.get(id(tensor), 0) for tensor in tensors]))
     return len(_traces) - 1

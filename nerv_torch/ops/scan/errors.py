@@ -18,8 +18,11 @@ class Unsupported(Exception):
 @contextlib.contextmanager
 def outside_checkpoint() -> Iterator[None]:
     """Hides the tensors that autograd saves from `torch.utils.checkpoint`, whose second run must save the same ones."""
-    keep = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    with keep if saved_tensors_hooks(False) else contextlib.nullcontext():
+    if not saved_tensors_hooks(False):
+        yield
+        return
+    pack = torch.enable_grad()(torch.Tensor.detach)  # observe.py would take an op under no_grad for the cell's.
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         yield
 
 

@@ -243,9 +243,10 @@ class _OneRow(Evaluator):
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         dtype = kwargs.get("dtype") or torch.float64
-        if op is aten._to_copy.default and (dtype.is_floating_point or dtype == torch.bool):
+        is_float = dtype.is_floating_point and dtype.itemsize > 1  # A cast to 8 bits is there to round.
+        if op is aten._to_copy.default and (is_float or dtype == torch.bool):
             return args[0] != 0 if dtype == torch.bool else args[0].double() if "dtype" in kwargs else args[0]
-        if not dtype.is_floating_point:
+        if not is_float:
             raise Unsupported(f"{op} makes a value of {dtype} from the state")
         if op in (aten._softmax.default, aten._log_softmax.default):
             args = *args[:2], False

@@ -22,6 +22,8 @@ _BY_ROWS = {"_to_copy", "alias", "clone", "detach", "fill", "log_sigmoid_forward
 _BY_ROWS |= {"empty_like", "full_like", "ones_like", "zeros_like", "hardtanh", "hardswish", "leaky_relu", "threshold"}
 # Ops whose second argument is the shape of their result.
 _SHAPED = {"view", "_unsafe_view", "expand"}
+# Ops that only change the shape, if their result has as many elements as their operand.
+_RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "select", "unbind"}
 _COPIES = {aten._to_copy.default, aten.alias.default, aten.clone.default}
 _VIEWS = {aten.view.default, aten._unsafe_view.default}
 _SPLITS = {aten.split.Tensor, aten.unsafe_split.Tensor}
@@ -134,6 +136,8 @@ class StepGraph:
 
     def _admit(self, node: fx.Node) -> None:
         """Finds a node's example and what it varies by, and checks that it can run on many steps' rows at once."""
+        if name_of(node) == "as_strided_scatter":
+            raise Unsupported("it writes through as_strided or fill_diagonal_, whose trace has a wrong gradient")
         if node.target is aten.mm.default and self._split_concatenation(node):
             return
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.examples.__getitem__)
@@ -143,11 +147,8 @@ class StepGraph:
             return
         if not self._keeps_rows(node):
             raise Unsupported(f"{node.target} is not an operation on each stream's row by itself")
-        example = self.examples[node]
         for source in [] if name_of(node) in ("mm", "embedding") else node.all_input_nodes:
-            if self._has_row_for_each_stream(
-                source, example[0] if isinstance(example, (tuple, list)) else example, node
-            ):
+            if self._has_row_for_each_stream(source, node):
                 with node.graph.inserting_before(node):
                     marker = node.graph.call_function(over_steps, (source,))
                 node.replace_input_with(source, marker)
@@ -176,6 +177,7 @@ class StepGraph:
         return True
 
     def _keeps_rows(self, node: fx.Node) -> bool:
+        """Whether each row of the result is made from that row of the operands alone."""
         op: Any = node.target
         name, result = name_of(node), self.examples[node]
         results = [result] if isinstance(result, Tensor) else result[:1]
@@ -205,8 +207,10 @@ class StepGraph:
         dims = [dims] if isinstance(dims, int) else dims
         return bool(dims) and all(dim % rank for dim in dims) and not name.startswith(("index", "gather", "scatter"))
 
-    def _has_row_for_each_stream(self, source: fx.Node, result: Tensor, user: fx.Node) -> bool:
-        example = self.examples[source]
+    def _has_row_for_each_stream(self, source: fx.Node, user: fx.Node) -> bool:
+        """Whether an operand that is the same at every step has them. If not, `user` broadcasts it."""
+        example, result = self.examples[source], self.examples[user]
+        result = result if isinstance(result, Tensor) else result[0]
         if self.varies[source] >= Varies.BY_STREAM:
             return False
         if name_of(user) not in _BY_ROWS and torch.Tag.pointwise not in user.target.tags:  # type: ignore[union-attr]
@@ -255,6 +259,7 @@ class StepGraph:
             raise Unsupported("it returns a state that depends neither on its input nor on its state")
 
     def _is_free(self, node: fx.Node) -> bool:
+        """Whether it cuts a value into equal parts, or adds a bias to a GEMM's result."""
         source: Any = node.args[0]
         if node.target is operator.getitem:
             return source.target in _SPLITS and self._is_free(source)
@@ -317,5 +322,23 @@ def _trace(
     # A second trace, because `functionalize` follows only what is made from its arguments, and not into composite ops.
     with torch.no_grad(), torch.autocast(device, enabled=False):
         graph = make_fx(torch.func.functionalize(replay), rewrites.DECOMPOSITIONS)(examples, [*outside.values()]).graph
+    _join_reshapes(graph)
     graph.eliminate_dead_code()
     return graph, dict(zip(graph.find_nodes(op="placeholder")[len(examples) :], outside.values(), strict=True))
+
+
+def _join_reshapes(graph: fx.Graph) -> None:
+    """Makes each chain of them one view or none, so that a cell may call a layer for sequences on `x[None]`."""
+    for node in list(graph.nodes):
+        op: Any = node.args[0] if node.target is operator.getitem else node
+        if op.op != "call_function" or name_of(op) not in _RESHAPES or op.target is aten.view.dtype:
+            continue
+        source, value = op.args[0], node.meta["val"]
+        if not isinstance(value, Tensor) or value.numel() != source.meta["val"].numel():
+            continue
+        source = source.args[0] if source.target is aten.view.default else source
+        if source.meta["val"].shape != value.shape:
+            with graph.inserting_before(node):
+                source = graph.call_function(aten.view.default, (source, list(value.shape)))
+            source.meta["val"] = value
+        node.replace_all_uses_with(source)

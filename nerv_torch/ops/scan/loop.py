@@ -50,6 +50,9 @@ class CompiledCell:
         self.graph, self.tf32 = graph, tf32 and example.dtype == torch.float32
         self.device = example.device
         self.dtype = example.dtype if example.is_cuda or example.itemsize > 2 else torch.float32
+        made = [graph.examples[node] for node in graph.loop if isinstance(graph.examples[node], Tensor)]
+        if self.dtype != torch.float64 and any(tensor.dtype == torch.float64 for tensor in made):
+            raise Unsupported(f"it computes in both float64 and {example.dtype}, and the loops have one precision")
         exact = self.dtype.itemsize > 2 and not self.tf32
         with tracing():
             self.formulas = Formulas(graph, [self._needs_gradient(node, tensors) for node in graph.inputs], exact)

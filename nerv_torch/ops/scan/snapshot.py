@@ -48,7 +48,7 @@ class Snapshot:
     """
 
     def __init__(self, cell: Any, static: tuple[Any, ...], names: set[str]) -> None:
-        self._cell, self._names, known = cell, names, -1
+        self._cell, self.names, known = cell, names, -1
         names.add("parametrizations")
         while known < len(names):
             known = len(names)
@@ -134,7 +134,7 @@ class Snapshot:
         return is_owner and any(vars(child).get("cell") is self._cell for child in module.modules())
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        self._names.update(_names_in(function.__code__, "any"))
+        self.names.update(_names_in(function.__code__, "any"))
         self._facts.append(function.__code__)
         self._visit((function.__defaults__, function.__kwdefaults__), function.__name__)
         for name, variable in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -147,9 +147,9 @@ class Snapshot:
         self._visit_named(vars(function))
 
     def _visit_named(self, attributes: Mapping[str, Any], also: Container[str] = ()) -> None:
-        every_one = not _DYNAMIC_LOOKUPS.isdisjoint(self._names)
+        every_one = not _DYNAMIC_LOOKUPS.isdisjoint(self.names)
         for name, item in list(attributes.items()):
-            if name in self._names or name in also or (every_one and name[:2] != "__"):
+            if name in self.names or name in also or (every_one and name[:2] != "__"):
                 self._facts.append(name)
                 self._visit(item, name)
 

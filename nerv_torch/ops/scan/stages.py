@@ -113,11 +113,10 @@ class Pass:
         if value in self.bound[s]:
             return self.bound[s][value]
         if s == 1 and self._needs(value) == {0} and (value in first.names or value in self.bound[0]):
-            first.updates.append(
-                f"u.state[{self.state_count}] = {self.name(value, 0)};"
-            )  # handed over in a spare state
+            spare = f"u.state[{self.state_count}]"  # hands the value over to the second stage
             self.state_count += 1
-            return f"u.state[{self.state_count - 1}]"
+            first.updates.append(f"{spare} = {self.name(value, 0)};")
+            return spare
         if value.op == "number":
             return _LITERALS.get(value.args[0]) or f"options.number[{_place_in(self._numbers, value.args[0])}]"
         if value.op in ("state", "constant"):

@@ -54,6 +54,14 @@ def _run_padded(
     step: Step, x: Tensor, states: Sequence[Tensor], lengths: Tensor | None, reset: Tensor | None, reverse: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     live = None if lengths is None else _live_steps(x.shape[0], lengths)
+    if reverse and not states and live is not None and lengths is not None:
+        # Only the first step gets None, so every stream must start there: each is reversed within its length.
+        times = torch.arange(x.shape[0], device=x.device)[:, None]
+        mirror = torch.where(live, lengths - 1 - times, times), torch.arange(x.shape[1], device=x.device)
+        y, states = _run_padded(
+            step, x[mirror], (), lengths, None if reset is None else reset[mirror].roll(1, 0), False
+        )
+        return y[mirror], states
     keeps = None if reset is None else ~(reset if live is None else reset & live)
     frames, outputs = (x if live is None else where(live, x)).unbind(), []
     for t in range(len(frames))[:: -1 if reverse else 1]:
