@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -123,7 +123,7 @@ class Tracer:
 
 def _run_stepped(first: stepped.Step, call: Call, x: Tensor, layout: Layout) -> tuple[Tensor, Sequence[Tensor]]:
     """`first` takes the first step. Its result may be dropped, so a checkpoint never sees that step."""
-    steps = itertools.chain([outside_checkpoint()(first)], itertools.repeat(call))
+    steps: Iterator[stepped.Step] = itertools.chain([outside_checkpoint()(first)], itertools.repeat(call))
     return stepped.run(lambda *inputs: next(steps)(*inputs), x, call.states, layout)
 
 
