@@ -9,7 +9,7 @@ import contextlib
 import functools
 import pkgutil
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -82,6 +82,12 @@ decompositions = functools.partial(find, "torch._decomp:decomposition_table", {}
 
 # Without this, the first call of an `nn.Scan` fails inside `checkpoint(use_reentrant=False)`.
 saved_tensors_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
+
+
+def is_torch_compiled(item: Any) -> bool:
+    """Whether it is a function that `torch.compile` has made. Without the attribute, none is."""
+    return isinstance(item, FunctionType) and hasattr(item, "_torchdynamo_orig_callable")
+
 
 # nn/_patches.py looks these up when the first recurrent module is made. Without the first two, torch.compile runs such
 # a module outside its graph. Without the third, torch.jit.script refuses it, and without the fourth prepare_fx does.

@@ -98,11 +98,16 @@ def long_chain(self, x, h):
     return h
 
 
+SPARSE = torch.eye(6).double().to_sparse()
 REFUSED = {
     "reads a tensor's `requires_grad`": [clips_gradient],
     "sets a tensor's `data`": [bounds_weight],
     "through `data` or `detach`": [binarizes],
     "fill_diagonal_": [lambda self, x, h: h @ self.u.weight.clone().fill_diagonal_(0)],
+    "sparse": [lambda self, x, h: h @ SPARSE],
+    "operator cond|requires_grad": [
+        lambda self, x, h: torch.cond(h.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), (h,))
+    ],
     "is_grad_enabled": [lambda self, x, h: h * torch.is_grad_enabled()],
     "values in Python, with tensor": [lambda self, x, h: torch.tensor([[self.count]])],
     "import random": [imports],
@@ -444,3 +449,19 @@ def test_every_stream_starts_from_the_cells_own_initial_state(reverse):
     lengths, reset = [6, 2, 4], torch.zeros(6, 3, dtype=torch.bool)
     reset[[2, 5], 0] = reset[3:5, 2] = reset[2, 1] = True
     torch.testing.assert_close(scan(x, None, lengths, reset), scan(x, first, lengths, reset))
+
+
+def test_a_deep_network_on_the_input():
+    gru, (x, (h,)) = nn.GRUCell(5, 6).double(), inputs()
+    deep = nn.Sequential(*[nn.Tanh()] * 400)
+    scan = nt.nn.Scan(lambda x, h: gru(deep(x), h))
+    torch.testing.assert_close(scan(x, h), nt.nn.Scan(gru)(deep(x), h))
+    assert scan.explain().startswith("Compiled")
+
+
+def test_a_compiled_function_in_a_cell_stays_compiled():
+    sine = torch.compile(lambda h: h.sin(), backend="eager", fullgraph=True)
+    cell, (x, state) = Plain(lambda self, x, h: sine(h)), inputs()
+    scan = nt.nn.Scan(cell)
+    torch.testing.assert_close(scan(x, state)[0], own_loop(cell, x, state))
+    assert "torch.compile has wrapped" in scan.explain()

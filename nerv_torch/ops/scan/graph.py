@@ -65,6 +65,7 @@ class StepGraph:
         operands: what each stage's GEMMs multiply.
         loop: the other nodes of the time loop.
         inputs, constants: what the loop reads besides its states, with and without a row for each step.
+        before_loop: the nodes that make the inputs, in order.
         literals: the rest of what it reads, each of which is filled with one number that never changes.
         examples: each node's value in the traced step.
     """
@@ -255,6 +256,8 @@ class StepGraph:
         outer = [node for node in outer if node not in self.literals]
         self.inputs = [node for node in outer if self.varies[node] >= Varies.BY_STREAM]
         self.constants = [node for node in outer if self.varies[node] < Varies.BY_STREAM]
+        before = self.ancestors(self.inputs)
+        self.before_loop = [node for node in nodes if node in before]
         if any(self.varies[node] < Varies.BY_STREAM for node in self.new_states):
             raise Unsupported("it returns a state that depends neither on its input nor on its state")
 
@@ -312,6 +315,8 @@ def _trace(
 
     outside = {node: getattr(first, str(node.target)) for node in first.graph.find_nodes(op="get_attr")}
     for node, tensor in outside.items():
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            raise Unsupported("it uses a sparse or packed weight")
         is_literal = all(name_of(user).startswith("lift_fresh") for user in node.users)  # as torch.tensor(0.5) is
         if not is_literal and not any(tensor is other for other in tensors):
             raise Unsupported(f"it uses a tensor of shape {list(tensor.shape)} that is not among its variables")

@@ -73,8 +73,8 @@ class CompiledCell:
         parts += [f"{rounds} round(s) of sums over units" for stage in stages if (rounds := len(stage.rounds))]
         widths = " and ".join(str(stage.width) for stage in stages)
         dtype = "tf32" if self.tf32 else str(self.dtype).removeprefix("torch.")
-        before = graph.ancestors(graph.inputs) - {graph.x}
-        hoisted = ", ".join(sorted({name_of(node) for node in before if graph.varies[node] == Varies.BY_INPUT}))
+        names = {name_of(node) for node in graph.before_loop if graph.varies[node] == Varies.BY_INPUT}
+        hoisted = ", ".join(sorted(names))
         step = f"a step has {' and '.join(parts)}, on {widths} units in {dtype}"
         return step + f". Before the loop, for all steps at once: {hoisted}" * bool(hoisted)
 
@@ -100,6 +100,8 @@ class CompiledCell:
         hoisted = Evaluator(graph, known | {graph.x: x}, overrides)
         weights = [self._weight(stage, hoisted) for stage in range(len(graph.gemms))]
         constants = map(self._as_vector, map(hoisted, graph.constants), cell.constants)
+        for node in graph.before_loop:  # On demand, a deep network would pass Python's recursion limit.
+            hoisted(node)
         inputs = map(self._as_matrix, map(hoisted, graph.inputs), cell.inputs)
         at_start = Evaluator(graph, known | dict(zip(graph.states, states, strict=True)), {})
         initial = [

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._torch_private import TorchDispatchMode
+from .._torch_private import TorchDispatchMode, is_torch_compiled
 from .snapshot import Snapshot
 
 _READS_VALUES = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "data_ptr", "__dlpack__"})
@@ -48,11 +48,20 @@ class _Calls(TorchFunctionMode):
 
 
 class _Ops(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # `torch.cond` compiles its branches.
+
     def __init__(self, found: list[str]) -> None:
         super().__init__()
         self._found, self._grad_enabled, self.written = found, torch.is_grad_enabled(), list[Any]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(func, "_schema"):
+            self._found.append(f"it has the control flow operator {func}")
+            return func(*args, **(kwargs or {}))
         if torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags:
             self._found.append(f"its Python or its shapes depend on a tensor's values, through {func}")
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -69,6 +78,10 @@ def observe(
 ) -> tuple[Any, str | None]:
     """The result of `step()`, and why it cannot be traced, if it cannot. `inputs` are the tensors that it passes on."""
     before, found = take_snapshot(), list[str]()
+    if any(
+        map(is_torch_compiled, before.objects())
+    ):  # Dynamo would give such a function up for good if it were watched.
+        return step(), "it calls a function that torch.compile has wrapped"
     calls, ops = _Calls(found), _Ops(found)
     with calls, ops:
         result = step()

@@ -61,6 +61,10 @@ class Snapshot:
             self._visit(static, "a static input")
         self.key = tuple(self._facts)
 
+    def objects(self) -> list[Any]:
+        """All that were found, except numbers, strings and the like."""
+        return [item for _, item in self._seen.values()]
+
     def _visit(self, item: Any, name: str) -> None:
         if type(item) in _VALUES:
             self._facts.append(item if type(item) is not float else item.hex())  # 1.0 is not 1, and NaN is itself
@@ -89,7 +93,7 @@ class Snapshot:
         elif isinstance(item, types.ModuleType):
             if not _is_trusted(item.__name__):
                 self._visit_named(vars(item))
-        elif _is_trusted_callable(item):
+        elif _is_trusted_callable(item) or isinstance(item, torch.jit.ScriptFunction):
             facts.append(item)
         elif isinstance(item, types.FunctionType):
             self._visit_function(item)
