@@ -80,6 +80,12 @@ update_flat_weights = find("torch.nn:RNNBase._update_flat_weights", lambda modul
 TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", object)
 decompositions = functools.partial(find, "torch._decomp:decomposition_table", {})
 
+# Without these, `nn.Scan` misses a hook for all modules that is registered after its first call.
+global_module_hooks = [
+    find(f"torch.nn.modules.module:_global_{kind}_hooks", {})
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+
 # Without this, the first call of an `nn.Scan` fails inside `checkpoint(use_reentrant=False)`.
 saved_tensors_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
 

@@ -25,6 +25,10 @@ def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, trainin
     # cuDNN has a persistent kernel for small layers in strict float32, where ours go step by step.
     if dtype is torch.float32 and hidden <= (64 if training else 384) and not cudnn_uses_tf32():
         return True
+    # In inference that kernel takes up to 128 units in one launch for a layer, whatever their alignment. Ours has four.
+    short = steps <= (100 if hidden < 96 else 24) and batch <= 64 and 48 <= hidden <= 128 and mode in ("LSTM", "GRU")
+    if short and dtype in (torch.float16, torch.float32) and not (training or autocast or packed):
+        return True
     one_packed_step = packed and steps == 1 and not training
     if dtype is torch.bfloat16 or (hidden * dtype.itemsize % 16 and not one_packed_step):
         return False  # cuDNN's best kernels take neither.

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from nerv_torch import extension, nn, ops
-from nerv_torch.ops import _torch_private
+from nerv_torch.ops import _torch_private, recurrent_cudnn
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Torch's, about deprecation, tracing and oneDNN.
 
@@ -370,3 +370,21 @@ def test_a_private_name_that_disappears_stops_neither_the_import_nor_eager_use()
     names = [*PRIVATE, "torch._dynamo.config:allow_rnn"]
     result = subprocess.run([sys.executable, "-c", WITHOUT_A_NAME, *names], capture_output=True, text=True, check=True)
     assert result.stdout.split() == names, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("hidden", "steps", "dtype", "training", "to_cudnn"),
+    [
+        (66, 24, torch.float16, False, True),
+        (128, 8, torch.float32, False, True),
+        (128, 100, torch.float32, False, False),
+        (200, 8, torch.float16, False, False),
+        (66, 24, torch.bfloat16, False, False),
+        (66, 24, torch.float16, True, False),
+    ],
+)
+def test_short_inference_of_small_layers_goes_to_cudnn(hidden, steps, dtype, training, to_cudnn, monkeypatch):
+    monkeypatch.setattr(extension, "gpu", lambda _: extension.Gpu(90, True, True, True, 132, 227 << 10))
+    monkeypatch.setattr(recurrent_cudnn, "cudnn_uses_tf32", lambda: True)
+    x = torch.empty(0, dtype=dtype)
+    assert recurrent_cudnn.is_faster("GRU", x, hidden, steps, 4, training, packed=False) == to_cudnn

@@ -126,6 +126,7 @@ REFUSED = {
     "batch_norm": [lambda self, x, h: self.w(self.norm(x))],
     "no_grad or in an autograd.Function": [lambda self, x, h: HalfGradient.apply(h), without_gradient],
     "register_hook": [hooks],
+    "rounds a value": [lambda self, x, h: h.float().double()],
     "mean.dim is not an operation on each stream's row": [lambda self, x, h: h.mean(0)],
     "cumsum|different units": [lambda self, x, h: h.cumsum(1), lambda self, x, h: h.flip(1)],
     "three GEMMs": [lambda self, x, h: self.u(self.u(self.u(h).tanh()).tanh())],
@@ -227,6 +228,20 @@ def test_a_reset_is_stepped_where_the_first_gemm_would_not_get_zeros():
     cell.norm = None
     compare(cell, "cpu", "fp64", "packed reverse")
     assert "after a reset" in compare(cell, "cpu", "fp64", "lengths reset", compiled=False).explain()
+
+
+def test_a_hook_for_all_modules_is_seen_after_the_trace():
+    cell, (x, state) = Plain(), inputs()
+    scan = nt.nn.Scan(cell)
+    scan(x, state)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, y: -y if module is cell.u else y):
+        torch.testing.assert_close(scan(x, state)[0], own_loop(cell, x, state))
+
+
+def test_padding_gives_a_stepped_cell_no_nan():
+    cell, (x, state) = Plain(lambda self, x, h: self.w(x.log()) + h.cumsum(1)), inputs()
+    y = nt.nn.Scan(cell)(x.abs(), state, [2, 4, 0])[0]
+    assert torch.autograd.grad(y.sum(), cell.w.weight)[0].isfinite().all()
 
 
 def test_without_a_compiler_it_steps_and_says_so(monkeypatch):

@@ -20,6 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch_private import global_module_hooks
+
 _VALUES = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)  # which have no shape yet
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
@@ -57,6 +59,7 @@ class Snapshot:
             self.tensors: list[Tensor] = []
             self.opaque: str | None = None
             self._visit(cell, "the cell")
+            self._visit([hook for hooks in global_module_hooks for hook in hooks.values()], "a global hook")
             self.first_static = len(self.tensors)
             self._visit(static, "a static input")
         self.key = tuple(self._facts)

@@ -16,11 +16,13 @@ Step = Callable[..., Sequence[Tensor]]
 
 def with_harmless_padding(x: Tensor, layout: Layout) -> Tensor:
     """x with a real frame in its padding. A NaN there, or the `log` of a zero, would reach the weights' gradients."""
-    if layout.lengths is None or layout.starts is not None:
-        return x
-    longest, stream = layout.lengths.max(0, keepdim=True)
-    frame = where(longest > 0, x.detach().index_select(0, stream))
-    return where(_live_steps(layout.steps, layout.lengths).flatten(), x, frame)
+    return x if layout.lengths is None or layout.starts is not None else _fill_padding(x, layout.steps, layout.lengths)
+
+
+def _fill_padding(rows: Tensor, steps: int, lengths: Tensor) -> Tensor:
+    longest, stream = lengths.max(0, keepdim=True)
+    frame = where(longest > 0, rows.detach().index_select(0, stream))
+    return where(_live_steps(steps, lengths).flatten(), rows, frame)
 
 
 def _live_steps(steps: int, lengths: Tensor) -> Tensor:
@@ -63,7 +65,8 @@ def _run_padded(
         )
         return y[mirror], states
     keeps = None if reset is None else ~(reset if live is None else reset & live)
-    frames, outputs = (x if live is None else where(live, x)).unbind(), []
+    x = x if lengths is None else _fill_padding(x.flatten(0, 1), x.shape[0], lengths).reshape(x.shape)
+    frames, outputs = x.unbind(), []
     for t in range(len(frames))[:: -1 if reverse else 1]:
         if keeps is not None and t + reverse < len(frames):
             states = [where(keeps[t + reverse], state) for state in states]
