@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear, logsigmoid
 
 from ._library import kernel
+from ._modes import check_one_device
 from ._op import Needs, Op, beside
 
 # The sources in csrc/selected say what the arguments hold.
@@ -134,12 +135,13 @@ def hsigmoid_loss(
 
 def hsigmoid_log_probs(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The log-probabilities `[R, C]` of all the classes, for the `x`, `weight` and `bias` of `hsigmoid_loss`."""
+    check_one_device("hsigmoid_log_probs", (x, weight, bias))
     return tree_log_probs(linear(x, weight, None if bias is None else bias.flatten()))
 
 
 def tree_log_probs(scores: Tensor) -> Tensor:
     """The same, from the scores `[R, C - 1]` of the inner nodes. It goes down the tree a level at a time."""
-    inner = scores.shape[1]
+    inner = int(scores.shape[1])
     levels = [scores.new_zeros(scores.shape[0], 1)]
     for depth in range(tree_depth(inner + 1)):
         nodes = scores[:, 2**depth - 1 : 2 ** (depth + 1) - 1]

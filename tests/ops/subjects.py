@@ -50,7 +50,9 @@ def from_module(name, make, *shapes):
 
     def function(*args):
         for key, value in zip(state, args[len(shapes) :], strict=True):  # functional_call refuses jit.trace
-            (module._parameters if key in module._parameters else module._buffers)[key] = value
+            path, _, name = key.rpartition(".")
+            owner = module.get_submodule(path)
+            (owner._parameters if name in owner._parameters else owner._buffers)[name] = value
         return module(*args[: len(shapes)])
 
     return Subject(
@@ -91,6 +93,17 @@ def rnn(x, w_hh, reset):
     return ops.recurrent.rnn(x, None, w_hh, activation="identity", reset=reset)
 
 
+class TanhCell(torch.nn.Module):
+    """Torch's own cells add in place, which is wrong for an input of a wrapper subclass even without a Scan."""
+
+    def __init__(self):
+        super().__init__()
+        self.input, self.hidden = torch.nn.Linear(2, 3), torch.nn.Linear(3, 3, bias=False)
+
+    def forward(self, x, h):
+        return torch.tanh(self.input(x) + self.hidden(h))
+
+
 M, IMAGE, OFFSETS, STEPS = (3, 4), (2, 2, 4, 4), [0, 1, 3], (3, 2, 2)
 RESET, RULE = [[True, False], [False, True], [False, True]], [0.5, 0.25, 0.75, 2.0]
 LABELS, TAGS, CRF = ([[1, 2], [2, 1]], [3, 2], [2, 1]), [[0, 1], [1, 1], [1, 0]], ((3, 2), (4, 2), OFFSETS)
@@ -118,6 +131,10 @@ SUBJECTS = [
         "transducer_loss_with_grad", ops.transducer_loss_with_grad, given((2, 3, 3, 4), *LABELS), differentiable=False
     ),
     Subject("joiner_loss", ops.joiner_loss, given((2, 3, 2), (2, 3, 2), (4, 2), (4,), *LABELS)),
+    Subject("row_conv", ops.row_conv, given(M, (2, 4), OFFSETS)),
+    Subject("selective_fc", ops.selective_fc, given(M, [[0, 4], [2, -1], [2, 2]], (5, 4), (5,))),
+    Subject("hsigmoid_loss", ops.hsigmoid_loss, given(M, [0, 4, 2], (4, 4), (4,))),
+    Subject("hsigmoid_log_probs", ops.hsigmoid_log_probs, given(M, (4, 4), (4,))),
     updating(ops.momentum_update, M, M, M, RULE),
     updating(ops.update_rows, M, [2, 0, 2], M, RULE),
     updating(ops.update_select_rows, M, M, [2, 0, 2], 0.5, 0.25),
@@ -126,6 +143,7 @@ SUBJECTS = [
     from_module("GRU", lambda: nn.GRU(2, 3), STEPS, (1, 2, 3)),
     from_module("GRU-lengths", lambda: nn.GRU(2, 3), STEPS, None, [1, 3], RESET),
     from_module("RNN", lambda: nn.RNN(2, 3), (3, 2)),
+    from_module("Scan", lambda: nn.Scan(TanhCell()), STEPS, (2, 3)),
     from_module("CTCLoss", nn.CTCLoss, (3, 2, 3), *LABELS),
     from_module("CRF", lambda: nn.CRF(2), STEPS, TAGS, RESET),
     from_module("Activation", lambda: nn.Activation("tanh"), IMAGE),

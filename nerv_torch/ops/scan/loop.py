@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ... import extension
 from .._library import kernel
-from .._modes import is_ordinary
+from .._modes import is_ordinary, refuse_tangents
 from ..product import gemm, matmul
 from ..recurrent_pass import PATHS, empty, padded
 from .errors import Unsupported, tracing
@@ -206,6 +206,7 @@ class _TimeLoop(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("a compiled Scan has no second derivative; call the cell in a loop of your own")
+        refuse_tangents("Scan's backward pass", *gradients)
         call: _Call = ctx.call
         cell, passes, rows, batch = call.cell, call.cell.passes, call.layout.rows, call.layout.batch
         weights, constants, inputs, (saved, *operands) = call.divide(ctx.saved_tensors)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._modes import is_ordinary
+from .._modes import check_one_device, is_ordinary
 from .._torch_private import TorchDispatchMode
 from ..recurrent_traced import cudnn_uses_tf32
 from . import stepped
@@ -82,6 +82,9 @@ class Tracer:
         if layout.rows == 0 and call.states:
             return call.states[0].new_empty(0, *call.states[0].shape[1:]), call.states
         snapshot = Snapshot(call.cell, call.static, self.names)
+        tensors = x, *call.states, *snapshot.tensors
+        if any(tensor.is_meta for tensor in tensors):  # Torch's GEMMs take the mix, and return unwritten memory.
+            check_one_device("Scan", [tensor for tensor in tensors if tensor.dim()])
         if refusal := _refusal(call, x, snapshot.tensors):
             self.last = Trace(None, refusal=refusal)
             return stepped.run(call, x, call.states, layout)
