@@ -1,4 +1,4 @@
-"""Draws the README's chart from the tables of docs/performance.md: `python -m benchmarks._chart`."""
+"""Draws the README's chart from the tables of docs/performance-rows.md: `python -m benchmarks._chart`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ PRECISIONS = ("tf32", "bf16", "fp16")
 def ratios() -> dict[str, dict[str, float]]:
     """For each case, each precision's ratio to the best peer."""
     found: dict[str, dict[str, float]] = {}
-    for section in (DOCS / "performance.md").read_text().split("\n## CPU")[0].split("\n### "):
+    for section in (DOCS / "performance-rows.md").read_text().split("\n## CPU")[0].split("\n### "):
         title, _, table = section.partition("\n\n")
         if title not in TABLES:
             continue
