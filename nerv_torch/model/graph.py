@@ -21,7 +21,14 @@ from ..recipe.schema import Table
 from .modules import LayerBuilder
 
 MAX_LAYERS = 10_000
-LAYERS = LayerBuilder(Layer, LAYER_TYPES)
+# Stored models rely on these names being ours. Add no more: a user may have a layer of any other name.
+_RESERVED = """
+    activation affine batch_norm bias block_softmax combiner concat context_projection conv cos_sim
+    cross_map_norm dropout duplicate elem_mul embedding gelu global_pool graph gru identity layer_norm
+    length_norm lstm lstm_gate lstmp maxout mse parametric_relu pool projection relu repeat residual rnn select
+    sequence_pool sequence_softmax sigmoid silu softmax softmax_ce stack tanh tdnn window
+"""
+LAYERS = LayerBuilder(Layer, LAYER_TYPES, frozenset(_RESERVED.split()))
 
 
 def build(description: Mapping[str, Any], key: str = "model") -> Any:

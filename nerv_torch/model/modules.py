@@ -41,6 +41,9 @@ class LayerBuilder(Builder[Layer]):
                 ) from None
             raise unknown from None
 
+    def defines(self, name: str) -> bool:
+        return super().defines(name) or any(finder.defines(name) for finder in _FINDERS)
+
 
 def _arguments(module: Callable[..., Any]) -> Mapping[str, Any]:
     recurrent = inspect.isclass(module) and issubclass(module, nn.RNNBase)  # these take *args

@@ -6,7 +6,7 @@ import contextlib
 import difflib
 import inspect
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -47,10 +47,14 @@ class Builder(Generic[T]):
 
     A `type` is a name in `types`, or else one from `import_file`: a subclass of `base`, or a function whose result is
     annotated as one. Nothing else is ever called, whatever a model file names.
+
+    An imported file cannot take a `reserved` name, and by default all of `types` are reserved. It can take any other,
+    so that a new built-in type never changes the meaning of a model that a user has stored.
     """
 
     base: type[Any]
     types: Mapping[str, Callable[..., T]]
+    reserved: Container[str] | None = None
 
     def __call__(self, table: Mapping[str, Any], key: str) -> T:
         """The object that `table` describes. `key` is the table's place in the recipe, for errors."""
@@ -60,7 +64,7 @@ class Builder(Generic[T]):
     def find(self, name: object, key: str) -> Callable[..., T]:
         """The class or function that the table at `key` names as its `type`."""
         import_inherited()
-        if isinstance(name, str) and name in self.types:
+        if isinstance(name, str) and name in self.types and not self._is_taken(name):
             return self.types[name]
         imported = {known: found for known in IMPORTED if (found := set(filter(self._makes, IMPORTED[known])))}
         if not isinstance(name, str) or name not in imported:
@@ -72,6 +76,13 @@ class Builder(Generic[T]):
         if len(imported[name]) > 1:
             raise RecipeError(f"{key}.type: several imported files define {name!r}")
         return imported[name].pop()
+
+    def defines(self, name: str) -> bool:
+        """Whether an imported file has a maker of this kind and name."""
+        return any(map(self._makes, IMPORTED.get(name, ())))
+
+    def _is_taken(self, name: str) -> bool:
+        return self.reserved is not None and name not in self.reserved and self.defines(name)
 
     def _makes(self, maker: Callable[..., Any]) -> bool:
         return issubclass(result_class(maker), self.base)

@@ -11,7 +11,8 @@ from .evaluators import EVALUATOR_TYPES, NDCG, ChunkF1, Evaluator
 from .evaluators.sequences import ErrorRate, marks_chunks
 from .rules import as_table
 
-EVALUATORS = Builder(Evaluator, EVALUATOR_TYPES)
+_RESERVED = "auc", "chunk", "edit_distance", "frame_error", "precision_recall", "sequence_error", "sum"
+EVALUATORS = Builder(Evaluator, EVALUATOR_TYPES, _RESERVED)
 
 
 def make_evaluators(recipe: Recipe, model: Model | None = None, loss: LossLayer | None = None) -> list[Evaluator]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
 from nerv_torch.cli import main
@@ -16,6 +17,7 @@ from nerv_torch.data.transforms import TRANSFORM_TYPES
 from nerv_torch.io import read_kaldi
 from nerv_torch.model import graph
 from nerv_torch.recipe import RecipeError, import_file, user_code
+from nerv_torch.train.metrics import EVALUATORS
 from nerv_torch.train.synthetic import write_corpus
 
 LAYERS = """
@@ -152,6 +154,39 @@ def test_a_table_calls_only_what_makes_a_layer(name):
     import_file("layers.py")
     with pytest.raises(RecipeError, match=f"not '{name}'"):
         graph.build({"type": name, "id": "a"})
+
+
+NAMESAKES = """
+import torch
+import nerv_torch.layers as L
+from nerv_torch.train.evaluators import Evaluator
+
+def power(x) -> torch.Tensor:
+    return x * x
+
+def scaling(id, dim) -> L.TanhLayer:
+    return L.TanhLayer(id, dim)
+
+def relu(id, dim) -> L.TanhLayer:
+    return L.TanhLayer(id, dim)
+
+def rank(scores):
+    return scores.argsort()
+
+class ndcg(Evaluator):
+    pass
+"""
+
+
+def test_a_users_layer_keeps_its_name_unless_that_is_reserved():
+    Path("namesakes.py").write_text(NAMESAKES)
+    own = import_file("namesakes.py")
+    squares = graph.build({"type": "power", "id": "a", "dim_in": 2})
+    assert squares.module(torch.tensor([[2.0, -3.0]])).tolist() == [[4, 9]]
+    assert graph.LAYERS.find("scaling", "model") is own.scaling
+    assert EVALUATORS.find("ndcg", "train.evaluators") is own.ndcg
+    for name in ("relu", "rank"):  # The first is reserved, and the user's second makes no layer.
+        assert graph.LAYERS.find(name, "model") is graph.LAYER_TYPES[name]
 
 
 def test_a_file_runs_once_and_a_name_in_two_files_is_refused():
