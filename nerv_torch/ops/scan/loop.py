@@ -54,8 +54,9 @@ class CompiledCell:
         if self.dtype != torch.float64 and any(tensor.dtype == torch.float64 for tensor in made):
             raise Unsupported(f"it computes in both float64 and {example.dtype}, and the loops have one precision")
         casts = [graph.examples[node] for node in graph.loop if node.target is aten._to_copy.default]
-        if any(tensor.is_floating_point() and tensor.itemsize < example.itemsize for tensor in casts):
-            raise Unsupported(f"it rounds a value to fewer bits than {example.dtype}, and the loops have one precision")
+        for made_as in (tensor.dtype for tensor in casts if tensor.is_floating_point()):
+            if made_as.itemsize < example.itemsize:
+                raise Unsupported(f"it rounds a value to fewer bits, as {made_as}, and the loops have one precision")
         exact = self.dtype.itemsize > 2 and not self.tf32
         with tracing():
             self.formulas = Formulas(graph, [self._needs_gradient(node, tensors) for node in graph.inputs], exact)
