@@ -29,6 +29,7 @@ _WHOLE = 300.0  # the seconds of one read, where the caller wants all
 _RATES = range(1_000, 768_001)
 _PLACEHOLDER = 10**9  # a data size of 0, or of this many bytes or more, was written before the length was known
 _MAX_HEADER = _MAX_BLOCK = 1 << 24  # bytes; samples of all the channels
+_MAX_OGG_PAGE = 27 + 255 + 255 * 255
 _SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 _CUT_SHORT = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)  # libsndfile's log
 _IN_ARCHIVE = re.compile(r"(.+):([0-9]{1,18})")
@@ -120,6 +121,15 @@ def _states_no_length(mp3: str) -> bool:
         return not re.search(b"Xing|Info", file.read(64))
 
 
+def _ends_inside_a_page(ogg: str) -> bool:
+    """An Ogg file states no length, but each page does: its 27-byte header ends with the count of its segment sizes."""
+    with open(ogg, "rb") as file:
+        file.seek(max(os.path.getsize(ogg) - _MAX_OGG_PAGE, 0))
+        tail = file.read()
+    page = tail[max(tail.rfind(b"OggS\0"), 0) :]
+    return page.startswith(b"OggS") and (len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]))
+
+
 def _open_seekable(path: str, stack: contextlib.ExitStack) -> _File:
     file = stack.enter_context(_File(os.fsencode(path)))
     if file.format == "MP3" and _states_no_length(path):
@@ -166,6 +176,8 @@ def _open_file(path: str, raw_rate: int | None, stack: contextlib.ExitStack) -> 
                 stated, found = map(int, sizes.groups())
                 if 1.01 * found < stated < _PLACEHOLDER:  # a converter that writes to a pipe estimates the size
                     raise FormatError(f"{path} is cut short: it has {found} of its {stated} bytes of audio")
+            if file.format == "OGG" and _ends_inside_a_page(path):
+                raise FormatError(f"{path} is cut short: its last Ogg page is not whole")
             if file.frames:  # or else its length may be a placeholder
                 return file
     elif (inside := _IN_ARCHIVE.fullmatch(path)) and os.path.isfile(inside[1]):

@@ -149,12 +149,14 @@ def test_a_wav_in_a_kaldi_archive(tmp_path):
         (b"\0\0\0 ftypM4A " + bytes(100), "not WAV, FLAC, MP3"),
         (encoded(tone(16000))[:20000], "cut short"),
         (encoded(tone(16000, 3), format="MP3")[:4000], "cut short"),
+        (encoded(tone(16000, 9), format="OGG")[:-100], "cut short"),
+        (encoded(tone(16000, 9), format="OGG", subtype="OPUS")[:-100], "cut short"),
         (encoded(tone(16000))[:30], "cannot be read as audio"),
         (encoded(tone(16000), format="FLAC")[:5000], "cannot be read as audio"),
         (encoded(np.array([0, np.nan]), subtype="FLOAT"), "not finite"),
         (encoded(tone(16000), rate=1), "1 Hz"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_file_is_named(tmp_path, data, message):
     (tmp_path / "bad.wav").write_bytes(data)
