@@ -11,6 +11,7 @@ import click
 
 from ..devices import is_out_of_memory
 from ..extension.toolchain import BuildError
+from ..io.source import reason
 from ..recipe import import_file
 from ..train import RunError
 from . import options
@@ -56,10 +57,8 @@ class Commands(click.Group):
             if is_out_of_memory(error):
                 cause = str(error).strip().partition("\n")[0]
                 message = f"out of memory ({cause})" if cause else "out of memory"
-            elif isinstance(error, OSError) and error.filename and error.strerror:
-                message = f"{error.filename}: {error.strerror}"
             elif isinstance(error, ValueError | OSError | RunError | BuildError):
-                message = str(error)
+                message = reason(error)
             else:
                 raise
             raise click.ClickException("\n".join([message, *getattr(error, "__notes__", ())])) from None

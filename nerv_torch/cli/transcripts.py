@@ -18,6 +18,7 @@ import click
 from ..infer import Recognizer, Transcript
 from ..infer.formats import FORMATS
 from ..io.corpus import Utterance, read_corpus
+from ..io.source import reason
 from ..io.streams import create_file
 from ..train.display import Display
 
@@ -88,8 +89,7 @@ def run_all(
     def report(error: Exception) -> None:
         nonlocal failed
         failed += 1
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
-        click.echo(f"error: {cause}", err=True)
+        click.echo(f"error: {reason(error)}", err=True)
 
     def counted() -> Iterator[Transcript]:
         nonlocal seconds

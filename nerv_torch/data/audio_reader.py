@@ -10,9 +10,9 @@ from typing import IO
 import numpy as np
 
 from ..io.audio import Command, read_audio
-from ..io.audio_workers import AudioWorkers, Decoded, Request, Wait, decode, reason
+from ..io.audio_workers import AudioWorkers, Decoded, Request, Wait, decode
 from ..io.corpus import Utterance
-from ..io.source import Array, FormatError
+from ..io.source import Array, FormatError, reason
 from .piped_audio import PipedAudio
 from .reader import Reader, Slots, UtteranceError
 from .tokens import Tokens, UnknownError

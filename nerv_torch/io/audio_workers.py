@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .audio import read_audio
-from .source import Array, FormatError
+from .source import Array, FormatError, reason
 
 # Its stand-in for the top package keeps that package's `__init__`, which imports torch, from running.
 _PROGRAM = """
@@ -52,11 +52,6 @@ class Decoded(NamedTuple):
 
 
 Wait = Callable[[], list[Decoded]]
-
-
-def reason(error: Exception) -> str:
-    """The message of an error from reading audio, with no error number."""
-    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
 
 
 def decode(requests: Sequence[Request], file: int | None, read: Callable[..., Array] = read_audio) -> list[Decoded]:

@@ -33,6 +33,13 @@ class EntryError(FormatError):
     """One entry of a table is unusable, although its file is sound and the other entries can be read."""
 
 
+def reason(error: BaseException) -> str:
+    """An error's message. That of a file's error is its name and the cause, with no error number."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
 def show(data: bytes) -> str:
     """A short, printable form of some bytes, for a message."""
     return repr(data[:40])[1:] + ("..." if len(data) > 40 else "")

@@ -15,6 +15,11 @@ class Totals(NamedTuple):
     correct: int
     frames: int
 
+    @property
+    def accuracy(self) -> float:
+        """In per cent."""
+        return 100 * self.correct / max(self.frames, 1)
+
 
 class Ledger:
     """The float64 sums of the loss layers with these `names`: `totals` since they were reset, and the latest step's.

@@ -97,7 +97,7 @@ class SoftmaxCELayer(LossLayer):
         return {2: self.dim_in[0]}
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        return {"accuracy": 100 * totals.correct / max(totals.frames, 1)}
+        return {"accuracy": totals.accuracy}
 
     @property
     def total_ce(self) -> float:

@@ -17,7 +17,7 @@ from .layer import Dims, Errors, Layer
 from .params import BiasParam, LinearTransParam, Param
 from .weight import Slot
 
-_SLOTS = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")  # in the order of `recurrent_pass.Weights`
+SLOTS = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")  # in the order of `recurrent_pass.Weights`
 
 
 class RecurrentOptions(TypedDict, total=False):
@@ -179,7 +179,7 @@ class RecurrentLayer(Layer):
 
     def _slots_of(self, level: str) -> list[str]:
         """In the order of the op's weights, with an empty name for each that the cell lacks."""
-        names = (slot + level + direction for direction in self._directions for slot in _SLOTS)
+        names = (slot + level + direction for direction in self._directions for slot in SLOTS)
         return [name if name in self.weights else "" for name in names]
 
     def _by_steps(self, matrix: Tensor) -> Tensor:

@@ -126,7 +126,7 @@ class CRFLayer(SequenceLossLayer):
         return {"transitions": Slot(self.dim_in[0] + 2, self.dim_in[0], spread=0.1)}
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        return {"accuracy": 100 * totals.correct / max(totals.frames, 1)}
+        return {"accuracy": totals.accuracy}
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         axis, transitions, (starts, frames, lasts) = self.context.axis, self.weights["transitions"].trans, self._spans()

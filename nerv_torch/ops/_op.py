@@ -37,6 +37,11 @@ def beside(x: Tensor, other: Tensor) -> Tensor:
     return other
 
 
+def sum_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which kernels add up `x`: that of losses, of weights' gradients and of what is saved."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
 def like(x: Tensor, *_: Any) -> Tensor:
     """The output of an op whose result has the shape and dtype of its first argument."""
     return torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from ._library import kernel
-from ._op import Needs, Op, like
+from ._op import Needs, Op, like, sum_dtype
 
 _FRAMES = "Tensor? offsets, Tensor? begin, Tensor? end"
 _write = kernel("row_conv", f"Tensor x, Tensor weight, {_FRAMES}, bool adjoint, Tensor(a!) out")
@@ -16,18 +15,16 @@ _conv = Op(
     "row_conv",
     "Tensor x, Tensor weight, Tensor offsets, bool adjoint=False",
     like,
-    write=lambda x, weight, offsets, adjoint, out: _write(x, weight.to(_wide(x)), offsets, None, None, adjoint, out),
+    write=lambda x, weight, offsets, adjoint, out: _write(
+        x, weight.to(sum_dtype(x)), offsets, None, None, adjoint, out
+    ),
 )
 _weight_grad = Op(
     "row_conv_weight_grad",
     "Tensor err, Tensor x, Tensor offsets, SymInt length",
-    lambda err, x, offsets, length: x.new_empty(length, x.shape[1], dtype=_wide(x)),
+    lambda err, x, offsets, length: x.new_empty(length, x.shape[1], dtype=sum_dtype(x)),
     write=lambda err, x, offsets, length, out: _write_grad(err, x, length, offsets, None, None, out.view(1, -1)),
 )
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def row_conv(x: Tensor, weight: Tensor, offsets: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn.functional import linear, logsigmoid
 
 from ._library import kernel
 from ._modes import check_one_device
-from ._op import Needs, Op, beside
+from ._op import Needs, Op, beside, sum_dtype
 
 # The sources in csrc/selected say what the arguments hold.
 _DECISIONS = "Tensor(a!) ids, Tensor(b!) signs"
@@ -23,10 +23,6 @@ _update = kernel(
     "Tensor? factors, Tensor x, Tensor ids, Tensor order, Tensor(a!) weight, Tensor(b!)? bias, Tensor(c!)? rule, "
     "bool decay, Tensor? guard",
 )
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def sort_ids(ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +43,7 @@ def _write_outer(factors: Tensor, x: Tensor, ids: Tensor, values: Tensor, order:
 _dot = Op(
     "dot_selected",
     "Tensor x, Tensor weight, Tensor? bias, Tensor ids, bool sparse",
-    lambda x, weight, bias, ids, sparse: x.new_empty(ids.shape, dtype=_wide(x)),
+    lambda x, weight, bias, ids, sparse: x.new_empty(ids.shape, dtype=sum_dtype(x)),
     write=lambda x, weight, bias, ids, sparse, out: _write_dots(x, weight, bias, ids, out),
 )
 _sum = Op(
@@ -59,7 +55,7 @@ _sum = Op(
 _outer = Op(
     "outer_selected",
     "Tensor factors, Tensor x, Tensor ids, Tensor sorted_ids, Tensor order, SymInt height",
-    lambda factors, x, ids, values, order, height: x.new_empty(height, x.shape[1], dtype=_wide(x)),
+    lambda factors, x, ids, values, order, height: x.new_empty(height, x.shape[1], dtype=sum_dtype(x)),
     write=_write_outer,
 )
 _paths = Op(

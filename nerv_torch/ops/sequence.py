@@ -10,13 +10,9 @@ import torch
 from torch import Tensor
 
 from ._library import bare, kernel
-from ._op import Needs, Op, like
+from ._op import Needs, Op, like, sum_dtype
 
 POOL_MODES = {name: code for code, name in enumerate(["sum", "mean", "sqrt", "max", "first", "last"])}
-
-
-def _accumulator(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _per_sequence(x: Tensor, offsets: Tensor, *_: object) -> Tensor:
@@ -124,7 +120,7 @@ _scale = Op("sequence_scale", "Tensor x, Tensor offsets, Tensor scale", like)
 _dot = Op(
     "sequence_dot",
     "Tensor a, Tensor b, Tensor offsets",
-    lambda a, b, offsets: a.new_empty(offsets.shape[0] - 1, 1, dtype=_accumulator(a)),
+    lambda a, b, offsets: a.new_empty(offsets.shape[0] - 1, 1, dtype=sum_dtype(a)),
     write=_write_dots,
 )
 
@@ -178,7 +174,7 @@ context_padding_grad = Op(
     "context_padding_grad",
     f"Tensor err, {_CONTEXT}",
     lambda err, offsets, start, length: err.new_empty(
-        context_padding_rows(start, length), err.shape[1] // length, dtype=_accumulator(err)
+        context_padding_rows(start, length), err.shape[1] // length, dtype=sum_dtype(err)
     ),
     write=_write_table_grad,
 )

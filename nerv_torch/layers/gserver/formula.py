@@ -101,7 +101,7 @@ class CostLayer(FormulaLayer, LossLayer):
         self.targets = self.float32_ports = tuple(range(max(ports, 2), len(dim_in) + 1))
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        return {"accuracy": 100 * totals.correct / max(totals.frames, 1)} if self._accuracy else {}
+        return {"accuracy": totals.accuracy} if self._accuracy else {}
 
     def predictions(self, input: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """For a pair of scores, their difference. With no labels, zeros."""

@@ -31,7 +31,7 @@ _IR_VERSION = 8  # the oldest that has this opset, so that old runtimes read the
 
 
 def to_onnx(model: Model, output: str | None = None) -> onnx.ModelProto:
-    """The graph that docs/transcribing.md describes. Raises ValueError, with the layer's name, if it has no such form.
+    """The graph that docs/onnx.md describes. Raises ValueError, with the layer's name, if it has no such form.
 
     Args:
         output: "loglikes", "posteriors" or "network". By default the first if there are class counts, else the last.

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...io.source import Array
 from ...layers import GRULayer, LSTMLayer, RNNLayer
-from ...layers.recurrent import RecurrentLayer
+from ...layers.recurrent import SLOTS, RecurrentLayer
 from .builder import END, Builder, Signal
 
 Weights = Mapping[str, Array]
@@ -18,13 +18,11 @@ Weights = Mapping[str, Array]
 
 def recurrent(g: Builder, layer: RecurrentLayer, weights: Weights, x: Signal) -> str:
     """Each direction of each level is a node of its own."""
-    rows, sides = x.name, ["", "_reverse"] if layer.bidirectional else [""]
-    widths = {"h": layer.dim_out[0] // len(sides)} | ({"c": layer.cell_dim} if isinstance(layer, LSTMLayer) else {})
-    for level in ["", *(f"_l{number}" for number in range(1, layer.num_layers))]:
+    rows, widths = x.name, layer._state_widths
+    for level in layer._levels:
         parts = []
-        for side in sides:
-            slots = ("ltp", "ltp_rec", "ltp_proj", "bp", "bp_rec", "peepholes")
-            own = {slot: weights[slot + level + side] for slot in slots if slot + level + side in weights}
+        for side in layer._directions:
+            own = {slot: weights[slot + level + side] for slot in SLOTS if slot + level + side in weights}
             states, keepers = zip(*(g.state(name + level, width) for name, width in widths.items()), strict=True)
             backwards = layer.reverse or bool(side)
             scanned = isinstance(layer, LSTMLayer) and ("ltp_proj" in own or layer.cell_clip is not None)

@@ -78,9 +78,7 @@ def observe(
 ) -> tuple[Any, str | None]:
     """The result of `step()`, and why it cannot be traced, if it cannot. `inputs` are the tensors that it passes on."""
     before, found = take_snapshot(), list[str]()
-    if any(
-        map(is_torch_compiled, before.objects())
-    ):  # Dynamo would give such a function up for good if it were watched.
+    if any(map(is_torch_compiled, before.objects())):  # Watching it would make Dynamo give it up for good.
         return step(), "it calls a function that torch.compile has wrapped"
     calls, ops = _Calls(found), _Ops(found)
     with calls, ops:

@@ -85,7 +85,7 @@ class Tracer:
         tensors = x, *call.states, *snapshot.tensors
         if any(tensor.is_meta for tensor in tensors):  # Torch's GEMMs take the mix, and return unwritten memory.
             check_one_device("Scan", [tensor for tensor in tensors if tensor.dim()])
-        if refusal := _refusal(call, x, snapshot.tensors):
+        if refusal := _refusal(call, x, tensors):
             self.last = Trace(None, refusal=refusal)
             return stepped.run(call, x, call.states, layout)
 
@@ -141,7 +141,7 @@ def tracer_of(owner: Any) -> Tracer:
 
 
 def _refusal(call: Call, x: Tensor, tensors: Sequence[Tensor]) -> str | None:
-    """A reason for the stepped loop that needs no trace."""
+    """A reason for the stepped loop that needs no trace. `tensors` are all of the call's, with x and the states."""
     if not call.states:
         return "it was given no initial state"
     if any(state.dim() != 2 or not state.is_floating_point() or state.numel() == 0 for state in call.states):
@@ -152,7 +152,7 @@ def _refusal(call: Call, x: Tensor, tensors: Sequence[Tensor]) -> str | None:
         return "this release of torch has no dispatch modes to watch it with"
     if any(map(torch.nn.parameter.is_lazy, tensors)):
         return "its lazy modules were not yet initialized"
-    if not is_ordinary((x, *call.states, *tensors)):
+    if not is_ordinary(tensors):
         return "the call has a tensor subclass, or runs under torch.func, forward-mode AD or a tracer"
     return None
 

@@ -57,11 +57,6 @@ def check_reduction(name: str, reduction: str, choices: Sequence[str] = ("none",
         raise ValueError(f"{name}: reduction must be one of {', '.join(choices)}; got {reduction!r}")
 
 
-def sum_dtype(scores: Tensor) -> torch.dtype:
-    """The dtype of losses, and of all that is saved."""
-    return torch.float64 if scores.dtype == torch.float64 else torch.float32
-
-
 def gradient_like(scores: Tensor) -> Tensor:
     """Laid out as `scores` if it can be, so that the gradient of a transposed batch needs no copy either."""
     return torch.empty_like(scores) if scores.stride(-1) == 1 else scores.new_empty(scores.shape)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._library import kernel
-from .._op import Needs, Op
-from ._arguments import Lengths, device_lengths, expects_backward, gradient_like, moved, sum_dtype
+from .._op import Needs, Op, sum_dtype
+from ._arguments import Lengths, device_lengths, expects_backward, gradient_like, moved
 
 # The kernels take emissions [T, B, K], and csrc/trellis/batch.h tells how these three place the sequences in them.
 _LAYOUT = "Tensor? lengths, Tensor? starts, Tensor? mask"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._library import kernel
-from .._op import Needs, Op
+from .._op import Needs, Op, sum_dtype
 from ._arguments import (
     Lengths,
     check_reduction,
@@ -18,7 +18,6 @@ from ._arguments import (
     gradient_like,
     moved,
     on_host,
-    sum_dtype,
 )
 
 

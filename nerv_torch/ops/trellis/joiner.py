@@ -17,11 +17,11 @@ from torch import Tensor
 
 from .._library import bare, kernel
 from .._modes import check_one_device
-from .._op import Needs, Op
+from .._op import Needs, Op, sum_dtype
 from .._torch_private import fp32_precision
 from ..activation import ACTIVATIONS
 from ..product import gemm
-from ._arguments import Lengths, check_reduction, expects_backward, sum_dtype
+from ._arguments import Lengths, check_reduction, expects_backward
 from .transducer import TRANSCRIPTS, class_of_blank, transcripts_of, write_arcs, write_gradient, write_losses
 
 PIECE_BYTES = 420 << 20  # of hidden values and logits; large enough that the GEMMs and the sweeps fill an H100

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._library import kernel
-from .._op import Needs, Op
+from .._op import Needs, Op, sum_dtype
 from ._arguments import (
     Lengths,
     check_reduction,
@@ -16,7 +16,6 @@ from ._arguments import (
     expects_backward,
     gradient_like,
     moved,
-    sum_dtype,
 )
 
 Transcripts = tuple[Tensor, Tensor, Tensor]
