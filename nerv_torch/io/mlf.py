@@ -16,7 +16,8 @@ from .streams import PathLike, line_error, open_file, split_fields, text_lines
 MAX_FRAMES = 1 << 24  # of one utterance: 46 hours at 10 ms
 
 _TIME = re.compile(r"[-+]?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")
-_STRING = re.compile(rb"""(["'])((?:\\.|(?!\1)[^\\])*+)\1|(?:\\.|\S)++""")
+# Each quote has its own branch, since Python 3.11.2 mismatches a lookahead inside a possessive repeat.
+_STRING = re.compile(rb"""'((?:\\.|[^'\\])*+)'|"((?:\\.|[^"\\])*+)"|(?:\\.|\S)++""")
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
 _PATTERN = re.compile(r"""[^"]*"([^"]+)"(.*)|([^"\s#]\S*)""")
 _WILDCARD = re.compile(r"[*?]")
@@ -33,7 +34,7 @@ def _strings(line: str) -> list[str]:
     """A line's fields by HTK's rules: either quote encloses one, and a backslash escapes a character or octal byte."""
     if "\\" not in line and '"' not in line and "'" not in line:
         return split_fields(line)
-    fields = (match[2] if match[1] else match[0] for match in _STRING.finditer(line.encode(errors="surrogateescape")))
+    fields = (match[match.lastindex or 0] for match in _STRING.finditer(line.encode(errors="surrogateescape")))
     return [_ESCAPE.sub(_unescape, field).decode(errors="surrogateescape") for field in fields]
 
 
