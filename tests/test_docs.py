@@ -1,6 +1,7 @@
 """The manual's examples and tutorials run, its links lead somewhere, and it leaves no layer type or recipe key out."""
 
 import gzip
+import importlib
 import inspect
 import re
 import subprocess
@@ -140,20 +141,35 @@ def test_every_recipe_key_has_a_meaning(section):
 
 
 def public_members():
-    for name, module in ("ops", nt.ops), ("nn", nt.nn), ("io", nt.io):
-        yield from ((f"{name}.{member}", getattr(module, member)) for member in module.__all__)
-    yield from ((name, getattr(nt.ops.recurrent, name)) for name in ("lstm", "gru", "rnn"))
-    yield from ((name, getattr(nt, name)) for name in nt.__all__ if "Matrix" in name and "Param" not in name)
-    yield from ((f"Matrix.{name}", getattr(nt.Matrix, name)) for name in vars(nt.Matrix) if name[0] != "_")
+    """Every exported function and class, and the public methods and properties of those classes."""
+    packages = "", ".ops", ".nn", ".io", ".layers", ".network", ".optim", ".data", ".recipe", ".model", ".infer"
+    packages += ".decode", ".train", ".train.evaluators", ".extension"
+    modules = [importlib.import_module(f"nerv_torch{package}") for package in packages]
+    exported = [getattr(module, name) for module in modules for name in module.__all__]
+    for member in [*exported, nt.ops.recurrent.lstm, nt.ops.recurrent.gru, nt.ops.recurrent.rnn]:
+        if inspect.isfunction(member):
+            yield member.__name__, member, member.__doc__
+        elif inspect.isclass(member):
+            # An argument that a class shares with its base, such as a layer's `id`, may be explained there.
+            generated = (member.__doc__ or "").startswith(f"{member.__name__}(")  # by dataclass or NamedTuple
+            inherited = " ".join(base.__doc__ or "" for base in member.__mro__)
+            yield member.__name__, member, inherited if member.__doc__ and not generated else None
+            for name in vars(member):
+                value, is_new = getattr(member, name), not any(hasattr(base, name) for base in member.__bases__)
+                if name[0] != "_" and is_new and (inspect.isroutine(value) or isinstance(value, property)):
+                    yield f"{member.__name__}.{name}", value, value.__doc__
+
+
+def arguments_of(member):
+    try:
+        return inspect.signature(member).parameters.keys() - {"self", "args", "kwargs", "kw"}
+    except (TypeError, ValueError):  # a property, or a class with a constructor in C
+        return set()
 
 
 def test_docstrings_name_every_argument():
-    missing = []
-    for name, member in public_members():
-        if inspect.isclass(member) and not member.__doc__:
-            missing.append(name)
-        elif inspect.isfunction(member) or inspect.ismethod(member):
-            words = {"self", *re.findall(r"\w+", member.__doc__ or "")}
-            missing += [f"{name}({argument})" for argument in inspect.signature(member).parameters.keys() - words]
-            missing += [] if member.__doc__ else [name]
-    assert missing == []
+    missing = set()
+    for name, member, text in public_members():
+        unnamed = arguments_of(member) - set(re.findall(r"\w+", text or ""))
+        missing |= {f"{name}({argument})" for argument in unnamed} if text else {name}
+    assert sorted(missing) == []

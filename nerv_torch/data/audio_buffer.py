@@ -60,6 +60,8 @@ class AudioBuffer(SeqBuffer):
     """A `SeqBuffer` of whole utterances for an `AudioReader`. The slot "audio" is float32 or wider.
 
     Args:
+        reader: an `AudioReader`, or a subset or mixture of them.
+        transforms, whole, options: `SeqBuffer`'s. Audio takes no transforms, and its utterances are always whole.
         speeds: for speed perturbation. In each epoch, an utterance is played at one of these, drawn from the seed. Each
             is rounded so that a row takes whole samples, so to 1/160 at 16 kHz.
         fits: as in `survey_audio`. An utterance keeps the speed 1 if at another this finds fault with it, or if it

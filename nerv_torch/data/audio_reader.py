@@ -30,7 +30,7 @@ def _default_workers(utterances: int) -> int:
 
 
 class AudioReader(Reader):
-    """Utterances as `io.corpus.read_corpus` lists them. A file is decoded anew whenever it is read.
+    """Reads `utterances`, as `io.corpus.read_corpus` lists them. A file is decoded anew whenever it is read.
 
     The slot "audio" is float32 `[frames, sample_rate / 100]`: a row for each 10 ms, the last one filled with zeros. The
     slot "tokens" has the transcript's classes. An utterance with no speaker has its recording as one. The commands of a
@@ -73,18 +73,21 @@ class AudioReader(Reader):
             self.notes.append(f"{len(silent)} transcripts are empty, such as {silent[0]}'s, and are taken as silence")
 
     def samples(self, index: int) -> Array:
-        """float32 `[n]`. A subclass may override this to augment, but must keep n. No workers are used then."""
+        """The audio of utterance `index`, as float32 `[n]`.
+
+        A subclass may override this to augment, but must keep n. No workers are used then.
+        """
         one = self.utterances[index]
         if self._piped and isinstance(one.audio, Command):
             return self._piped.read(one.audio, one.start, one.end)
         return read_audio(one.audio, self.sample_rate, one.start, one.end)
 
     def transcript(self, index: int) -> Array:
-        """An utterance's classes, with no decoding."""
+        """The classes of utterance `index`. No audio is read."""
         return self._ids[self._edges[:-1][index] : self._edges[1:][index]]
 
     def fault(self, index: int, decoded: Decoded) -> str | None:
-        """Why an utterance whose audio gave that result is unusable, or None."""
+        """Why utterance `index`, whose audio gave the result `decoded`, is unusable; or None."""
         is_mute = not decoded.samples and self.token_lengths[index]
         audio = decoded.error or (f"{self.utterances[index].audio} has no samples for it" if is_mute else None)
         return "; ".join(filter(None, [audio, self._faults.get(index % len(self))])) or None
@@ -102,7 +105,10 @@ class AudioReader(Reader):
         }
 
     def submit(self, places: Sequence[Sequence[int]], file: IO[bytes] | None = None) -> Wait:
-        """Starts `io.audio_workers.decode` of each (index, offset, room). Keep `file` open until the wait is over."""
+        """Starts `io.audio_workers.decode` of each (index, offset, room) in `places`, into `file`.
+
+        Returns a function that waits for the results. Keep `file` open until then.
+        """
         descriptor = None if file is None else file.fileno()
         if not self.workers or self._piped or type(self).samples is not AudioReader.samples:
             return lambda: decode([Request((index,), *place) for index, *place in places], descriptor, self.samples)

@@ -34,10 +34,10 @@ def survey_audio(
     progress: Callable[[int], object] | None = None,
     fits: Callable[[Slots], str | None] | None = None,
 ) -> Survey:
-    """`survey` for an `AudioReader`, or a subset or mixture of them. It also gives the `digests` of both slots.
+    """`survey` for a `reader` that is an `AudioReader`, or a subset or mixture of them.
 
-    It names each unreadable file, missing transcript, and unknown word or character. `fits` gets the transcript, and
-    audio that has its number of rows but no columns.
+    It names each unreadable file, missing transcript, and unknown word or character. The result also has the `digests`
+    of both slots. `skip`, `progress` and `fits` are as in `survey`, but `fits` gets audio with rows and no columns.
     """
     readers, owners, indices = recordings_of(reader)
     hop, problems, notes, lengths = readers[0].hop, [], list(reader.notes), {}

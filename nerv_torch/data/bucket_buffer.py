@@ -43,7 +43,8 @@ def bucket_sizes(steps: Array) -> list[int]:
 class BucketBuffer:
     """A `SeqBuffer` of whole utterances for each of `shapes`, with their batches shuffled together.
 
-    An utterance goes to the shortest shape that holds it. `options` are those of `kind`, the buffers' class.
+    Each utterance of `reader` goes to the shortest shape that holds it. `transforms` and `options` go to `kind`, the
+    buffers' class.
     """
 
     def __init__(

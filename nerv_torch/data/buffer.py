@@ -21,13 +21,22 @@ ArrayName = tuple[str, str]  # of an array in a pool: its part and its slot, or 
 
 
 class Batch(NamedTuple):
-    """Padding holds copies of real frames."""
+    """One mini-batch from a buffer. Its padding holds copies of real frames.
 
-    slots: dict[str, torch.Tensor]  # [B, ...] from a FrmBuffer, [T, B, ...], [S, B, ...] or [L, S * B] from a SeqBuffer
-    lengths: torch.Tensor | None  # int64 [B]: each stream's valid steps; None for a FrmBuffer's full batch
-    reset: torch.Tensor | None  # bool [T, B]: the first step of an utterance
-    mask: torch.Tensor | None  # bool [T, B]: the steps that have a target; None without a target delay
-    frames: int  # how many targets this batch holds
+    Attributes:
+        slots: the data by name. `[B, ...]` from a `FrmBuffer`. From a `SeqBuffer`, `[T, B, ...]` on the time axis,
+            `[S, B, ...]` on the sequence axis, and `[L, S * B]` for transcripts.
+        lengths: int64 `[B]`, each stream's valid steps; None for a `FrmBuffer`'s full batch.
+        reset: bool `[T, B]`, True at the first step of an utterance.
+        mask: bool `[T, B]`, the steps that have a target; None without a target delay.
+        frames: how many targets it holds.
+    """
+
+    slots: dict[str, torch.Tensor]
+    lengths: torch.Tensor | None
+    reset: torch.Tensor | None
+    mask: torch.Tensor | None
+    frames: int
 
 
 @dataclass
@@ -57,12 +66,18 @@ def check_positive(**values: int) -> None:
 
 
 class Buffer(abc.ABC):
-    """Batches as a pure function of the seed, the epoch, the rank and the world size.
+    """Cuts the utterances of `reader` into batches, which depend only on the arguments and the epoch.
 
-    Rank `r` gets the rows `r * batch_size` onwards of the batch that one process would get at `world_size` times
-    the batch size, and reads only the utterances in them. `buffer_size` counts the frames of all ranks together.
-    `targets` are the slots that keep float32 or wider and that a target delay moves: by default those without
-    transforms, other than the first.
+    Args:
+        transforms: a `Pipeline` for each slot that has one.
+        batch_size: the frames or streams in one rank's batch.
+        buffer_size: how many frames are held at a time, by all ranks together.
+        device, dtype: those of the batches.
+        shuffle, seed: whether each epoch has a random order, and the seed of that order.
+        rank, world_size: rank `r` gets the rows `r * batch_size` onwards of the batch that one process would get at
+            `world_size` times the batch size, and reads only the utterances in them.
+        targets: the slots that keep float32 or wider, and that a target delay moves. By default, those without
+            transforms, other than the first.
     """
 
     max_tokens = 0  # the room for a transcript, in a buffer that can hold one

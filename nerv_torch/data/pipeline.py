@@ -34,7 +34,7 @@ def _build(entry: Mapping[str, Any], key: str) -> Transform:
 
 
 class Pipeline:
-    """Transforms, applied in order. Features are float32 throughout, unless they come as float64."""
+    """Applies `transforms` in order. Features are float32 throughout, unless they come as float64."""
 
     def __init__(self, transforms: Iterable[Transform] = ()) -> None:
         self.transforms = list(transforms)
@@ -45,7 +45,7 @@ class Pipeline:
 
     @classmethod
     def from_recipe(cls, entries: Iterable[Mapping[str, Any]] | None) -> Self:
-        """From tables such as `{"type": "splice", "context": 5}`. A `type` may also be an imported class."""
+        """Builds one from `entries` such as `{"type": "splice", "context": 5}`. A type may be an imported class."""
         transforms = [_build(entry, f"data.transforms[{position}]") for position, entry in enumerate(entries or ())]
         with keyed("data.transforms"):
             return cls(transforms)
@@ -65,6 +65,7 @@ class Pipeline:
 
     @classmethod
     def from_state(cls, entries: Iterable[Mapping[str, Any]] | None, arrays: Mapping[str, Array]) -> Self:
+        """Builds one from the `entries` and `arrays` that `state` gave."""
         return cls.from_recipe(
             {
                 **entry,
@@ -80,6 +81,7 @@ class Pipeline:
         return len(self.transforms)
 
     def output_dim(self, dim: int) -> int:
+        """The width of the result, for features of width `dim`."""
         return functools.reduce(lambda dim, transform: transform.output_dim(dim), self.transforms, dim)
 
     @property
@@ -93,6 +95,7 @@ class Pipeline:
 
     @property
     def needs_speaker(self) -> bool:
+        """Whether it starts with a speaker's CMVN, and so needs those statistics."""
         return self._by_speaker(self.transforms[:1])
 
     def __call__(self, x: Array, cmvn: Array | None = None) -> Array:
@@ -106,7 +109,7 @@ class Pipeline:
         return x
 
     def read(self, reader: Reader, index: int, slot: str, features: Array | None = None) -> Array:
-        """One utterance's slot, transformed. Give its `features` if they are already read."""
+        """The `slot` of utterance `index` of `reader`, transformed. Give its `features` if they are already read."""
         try:
             cmvn = reader.cmvn(index, slot) if self.needs_speaker else None
             return self(reader[index][slot] if features is None else features, cmvn)
@@ -130,6 +133,7 @@ class Pipeline:
 
     @property
     def fitted(self) -> bool:
+        """Whether every `Normalize` in it has its shift and scale."""
         return not self._unfitted()
 
     def _unfitted(self) -> list[int]:

@@ -21,7 +21,7 @@ class DataError(ValueError):
 
 
 class UtteranceError(DataError):
-    """One utterance is unusable."""
+    """The utterance `key` is unusable, for that `reason`."""
 
     def __init__(self, key: str, reason: str) -> None:
         super().__init__(key, reason)
@@ -82,7 +82,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def load(self, index: int) -> Mapping[str, Any]:
-        """The slots of one utterance."""
+        """The slots of utterance `index`, by name."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -132,12 +132,12 @@ class Reader(abc.ABC):
         return np.ones(len(self))
 
     def speaker(self, index: int) -> str:
-        """An utterance with no known speaker is its own."""
+        """The speaker of utterance `index`, or its key if none is known."""
         key = self.keys[index]
         return key if self.speakers is None else self.speakers.get(key, key)
 
     def cmvn(self, index: int, slot: str) -> Array:
-        """The statistics of this utterance's speaker, computed from the speaker's sound utterances."""
+        """Kaldi's CMVN statistics of `slot`, over the valid utterances of the speaker of utterance `index`."""
         if self.speakers is None:
             raise DataError('speaker CMVN needs utt2spk or CMVN statistics; or else set per = "utterance"')
         speaker = self.speaker(index)
@@ -155,7 +155,7 @@ class Reader(abc.ABC):
         return self._cmvn[speaker, slot]
 
     def features(self, index: int, slot: str) -> Array:
-        """One slot, which may be there although others are not."""
+        """One `slot` of utterance `index`, which may be there although the others are not."""
         return self[index][slot]
 
     @functools.cached_property
@@ -174,6 +174,7 @@ class Reader(abc.ABC):
         return self, index
 
     def subset(self, indices: Iterable[int]) -> Reader:
+        """A reader of the utterances at `indices`, in that order."""
         return _Subset(self, [int(index) for index in indices])
 
     def with_tokens(self, slots: Collection[str]) -> Reader:
@@ -185,9 +186,9 @@ class Reader(abc.ABC):
         return view
 
     def hold_out(self, fraction: float = 0.1, seed: int = 0, *, by_speaker: bool = True) -> tuple[Reader, Reader]:
-        """Training and validation parts. The second has `fraction` of the speakers, whole, and at least one.
+        """Readers for training and validation. The second has `fraction` of the speakers, and at least one.
 
-        Without `by_speaker`, it has that share of the utterances instead.
+        `seed` chooses them. Without `by_speaker`, it has that share of the utterances instead.
         """
         if not 0 < fraction < 1:
             raise ValueError(f"the fraction held out must be between 0 and 1, not {fraction}")
@@ -249,9 +250,9 @@ class _Subset(_View):
 
 
 class MixedReader(_View):
-    """Several readers with the same slots, shuffled together.
+    """Several `readers` with the same slots, shuffled together.
 
-    A reader of weight 2 is used twice in each training epoch; one of weight 0.5 gives a new random half.
+    `weights` says how much of each a training epoch uses: 2 gives it twice, and 0.5 gives a new random half.
     """
 
     def __init__(self, readers: Sequence[Reader], weights: Sequence[float] | None = None) -> None:

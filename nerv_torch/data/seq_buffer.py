@@ -76,6 +76,8 @@ class SeqBuffer(Buffer):
     A slot in the reader's `per_utterance` is `[max_sequences, B, ...]`: row `s` is for each stream's sequence number
     `s` in the chunk. `max_sequences` defaults to the most that can occur. With `whole`, a lower one is kept to.
     A slot in its `token_slots` needs `whole`, and is `[max_tokens, max_sequences * B]`, with -1 after each transcript.
+
+    `reader`, `transforms` and `options` are those of `Buffer`.
     """
 
     def __init__(

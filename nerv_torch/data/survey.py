@@ -15,7 +15,7 @@ _LISTED = 20  # problems in one message
 
 
 class CorpusError(DataError):
-    """Some utterances are unusable. The message names the first ones, and `problems` holds them all.
+    """Some of `total` utterances are unusable. The message names the first ones, and `problems` holds them all.
 
     `usable` counts the utterances that skipping them would leave.
     """
@@ -32,13 +32,25 @@ class CorpusError(DataError):
 
 @dataclass(frozen=True)
 class Survey:
-    reader: Reader  # the sound utterances, with their lengths known
+    """What one pass over a corpus found.
+
+    Attributes:
+        reader: the valid utterances, with their lengths known.
+        frames: how many frames they have.
+        dims: each slot's width before the transforms; 0 for one integer a frame.
+        class_counts: for each slot of labels, how often each class occurs.
+        problems: the utterances that were left out, with the reasons.
+        notes: remarks for the user.
+        digests: a hash of each slot's content. Only `survey_audio` gives these.
+    """
+
+    reader: Reader
     frames: int
-    dims: dict[str, int]  # each slot's width before the transforms; 0 for one integer a frame
+    dims: dict[str, int]
     class_counts: dict[str, Array]
-    problems: list[UtteranceError]  # the utterances that were left out
+    problems: list[UtteranceError]
     notes: list[str]
-    digests: dict[str, str] = field(default_factory=dict)  # of each slot's content, from `survey_audio`
+    digests: dict[str, str] = field(default_factory=dict)
 
 
 def _dims(slots: Slots) -> dict[str, int]:
@@ -84,10 +96,15 @@ def survey(
     progress: Callable[[int], object] | None = None,
     fits: Callable[[Slots], str | None] | None = None,
 ) -> Survey:
-    """Finds missing keys, unequal lengths and widths, labels outside `classes`, non-finite values and bad entries.
+    """Reads every utterance of `reader` once, to check it and to fit the `transforms`. Returns a `Survey`.
 
-    They raise a `CorpusError`, unless `skip` leaves those utterances out. A corrupt file always raises, at once.
-    `progress` is called with 1 for each utterance. `fits` gives any further reason why an utterance is unusable.
+    It finds missing keys, unequal lengths and widths, labels outside `classes`, non-finite values and bad entries. They
+    raise a `CorpusError`, unless `skip` leaves those utterances out. A corrupt file always raises, at once.
+
+    Args:
+        classes: the number of classes of each slot that holds labels.
+        progress: called with 1 for each utterance.
+        fits: given an utterance's slots, returns any further reason why it is unusable, or None.
     """
     transforms, classes = transforms or {}, classes or {}
     fitters = {slot: Fitter(pipeline) for slot, pipeline in transforms.items() if len(pipeline)}

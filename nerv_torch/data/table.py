@@ -22,12 +22,18 @@ _GLOBAL = ""  # the key of an object that has none
 
 
 class Table(Mapping[str, Value]):
-    """`specifier` is a Kaldi rspecifier, `htk:SCRIPT`, or `mlf:FILE` with a list of `states`.
+    """Random access, by key, to a Kaldi rspecifier, `htk:SCRIPT`, or `mlf:FILE`, which is the `specifier`.
 
-    A plain archive is indexed. A pipe, a gzipped archive or an MLF is read once, now, into a temporary file.
-    Text is read as `dtype`, and `kind` settles what could be a vector or a posterior.
-    With `keyless`, the file may instead be one object with no key, which `find` gives for
-    every name. An unusable entry of a sound file raises `EntryError`, only when it is read.
+    A plain archive is indexed. A pipe, a gzipped archive or an MLF is read once, now, into a temporary file. An
+    unusable entry of a valid file raises `EntryError`, only when it is read.
+
+    Args:
+        base: the folder in which relative paths start.
+        commands: which pipes may run: "none", those in the "specifier" itself, or "all", in script files too.
+        states, frame_period: for an MLF, the file that lists its states, and the frame period in units of 100 ns.
+        dtype: what text is read as.
+        keyless: the file may instead be one object with no key, which `find` gives for every name.
+        kind: settles whether an ambiguous entry is a vector or a posterior.
     """
 
     def __init__(
@@ -130,7 +136,7 @@ class Table(Mapping[str, Value]):
         return len(self._entries)
 
     def aliases(self, key: str) -> list[str]:
-        """The keys that other tables may have for this one. HTK's `*/a` matches the name `data/a`."""
+        """The keys that other tables may have for `key`. HTK's `*/a` matches the name `data/a`."""
         if not isinstance(entry := self._entries[key], htk.ScriptEntry):
             return [key]
         parts = entry.name.split("/")

@@ -31,15 +31,19 @@ def read_speakers(path: PathLike) -> dict[str, str]:
 
 
 class TableReader(Reader):
-    """One table for each slot; see `Table` for the specifiers. The first table's keys are the utterances.
+    """Reads one `Table` for each slot, joined by key. The first table's keys are the utterances.
 
-    `cmvn` is a table of the first slot's statistics, by speaker or by utterance, or a file of global statistics with
-    no key; without it they are computed.
-    A posterior becomes class ids, or soft labels if `classes` gives its slot a width.
-    If `sparse` gives its slot the most ids that a frame may have, it stays sparse: the slot holds the ids, filled up
-    with -1, and the slot `<slot>_values` holds their weights.
-    `per_utterance` has further slots, whose tables hold one vector or class id for each utterance, or else for its
-    speaker, as Kaldi's i-vectors do.
+    Args:
+        slots: each slot's specifier, by name.
+        per_utterance: further slots, whose tables hold one vector or class id for each utterance, or else for its
+            speaker, as Kaldi's i-vectors do.
+        utt2spk: the file that gives each utterance's speaker.
+        cmvn: a table of the first slot's statistics, by speaker or by utterance, or a file of global statistics with no
+            key. Without it they are computed.
+        classes: by slot, a width that makes its posteriors soft labels. Otherwise they become class ids.
+        sparse: by slot, the most ids that a frame may have. Its posteriors then stay sparse: the slot holds the ids,
+            filled up with -1, and the slot `<slot>_values` holds their weights.
+        base, states, frame_period, commands: as in `Table`.
     """
 
     def __init__(
@@ -93,7 +97,10 @@ class TableReader(Reader):
         base: PathLike | None = None,
         commands: Commands = "specifier",
     ) -> Self:
-        """A Kaldi data folder: `feats.scp` as the slot "feats", with `utt2spk` and `cmvn.scp` if they are there."""
+        """Reads a Kaldi data `folder`: `feats.scp` as the slot "feats", with `utt2spk` and `cmvn.scp` if present.
+
+        `labels` is the specifier of the slot "labels". `base` and `commands` are as in `Table`.
+        """
         feats, utt2spk, cmvn = find_tables(folder, base)
         slots = {"feats": feats, **({"labels": labels} if labels else {})}
         return cls(slots, base=base, utt2spk=utt2spk, cmvn=cmvn, commands=commands)

@@ -39,9 +39,10 @@ class WordIds:
 
 
 class ConllReader(Reader):
-    """Each sentence is an utterance, with the slots "words" and "tags".
+    """Reads the CoNLL file at `path`. Each sentence is an utterance, with the slots "words" and "tags".
 
-    `vocabulary` and `tags` list the names by id, and default to those of this file. The columns are `read_conll`'s.
+    `vocabulary` and `tags` list the names by id, and default to those of this file. `word_column` and `tag_column` are
+    as in `io.conll.read_conll`.
     """
 
     def __init__(

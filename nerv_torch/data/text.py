@@ -23,7 +23,7 @@ def _sentences(path: PathLike) -> Iterator[tuple[int, list[str]]]:
 
 
 def build_vocabulary(path: PathLike, size: int | None = None) -> list[str]:
-    """`<eos>`, `<unk>`, then the text's words from the commonest down, to `size` in all."""
+    """`<eos>`, `<unk>`, then the words of the text at `path` from the commonest down, to `size` in all."""
     if size is not None and size < 2:
         raise ValueError(f"a vocabulary needs room for {END} and {UNKNOWN}, not a size of {size}")
     counts = collections.Counter(word for _, words in _sentences(path) for word in words)
@@ -31,10 +31,14 @@ def build_vocabulary(path: PathLike, size: int | None = None) -> list[str]:
 
 
 class TextReader(Reader):
-    """Words between white space, with `<eos>` after each line that is not blank. Every one is predicted once.
+    """Reads the text at `path` for a language model, with `<eos>` after each line that is not blank.
 
-    The slot "next" holds the word to predict and "words" the one before it. Each line is an utterance; or, with
-    `streams`, the text is cut into that many equal ones, so that the state runs on from line to line.
+    The slot "next" holds the word to predict, and "words" the one before it. Every word is predicted once.
+
+    Args:
+        vocabulary: the words by id. By default, `build_vocabulary` of this text.
+        streams: cuts the text into that many equal utterances, so that the state runs on from line to line. By default
+            each line is an utterance.
     """
 
     def __init__(self, path: PathLike, vocabulary: Sequence[str] | None = None, *, streams: int | None = None) -> None:

@@ -25,6 +25,8 @@ def _check_count(name: str, value: Any, least: int, most: float = MAX_CONTEXT) -
 
 
 class Transform(abc.ABC):
+    """A step of a `Pipeline`, which maps one utterance's features `[frames, dim]` to new ones."""
+
     type: ClassVar[str]  # its name in recipes and model files
 
     @abc.abstractmethod
@@ -32,6 +34,7 @@ class Transform(abc.ABC):
         """`cmvn` holds the statistics of the utterance's speaker."""
 
     def output_dim(self, dim: int) -> int:
+        """The width of the result, for features of width `dim`."""
         return dim
 
     @property
@@ -42,7 +45,7 @@ class Transform(abc.ABC):
 
 @dataclass(frozen=True)
 class Cmvn(Transform):
-    """Removes the speaker's or the utterance's mean and, on request, scales to unit variance, as `apply-cmvn`."""
+    """Removes the mean `per` speaker or utterance and, with `variance`, scales to unit variance, as `apply-cmvn`."""
 
     type = "cmvn"
     variance: bool = False
@@ -209,6 +212,7 @@ class Normalize(Transform):
         return dim
 
     def arrays(self) -> tuple[Array, Array]:
+        """The shift and the scale, which must have been given or fitted."""
         if self.shift is None or self.scale is None:
             raise ValueError("the normalisation has not been fitted; `survey` does that")
         return self.shift, self.scale
@@ -245,7 +249,10 @@ class Affine(Transform):
 
 @dataclass(frozen=True)
 class Activation(Transform):
-    """With `Affine`, it makes a fixed network in front of a splice, as for Kaldi's stacked bottleneck features."""
+    """Applies `function` to the features: "sigmoid", "tanh", "relu", or "softmax" over each frame.
+
+    With `Affine`, it makes a fixed network in front of a splice, as for Kaldi's stacked bottleneck features.
+    """
 
     type = "activation"
     function: Literal["sigmoid", "tanh", "relu", "softmax"]

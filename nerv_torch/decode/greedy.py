@@ -33,7 +33,10 @@ def token_spans(path: Array, log_probs: Array, blank: int = 0) -> TokenSpans:
 
 
 def greedy_search(log_probs: Any, blank: int = 0) -> TokenSpans:
-    """The tokens of the path that takes the best class at each frame of `[frames, tokens]` log-probabilities."""
+    """The tokens of the path that takes the best class at each frame of `log_probs [frames, tokens]`.
+
+    Repeats are merged, and the class `blank` is left out. Each token comes with its frames and its best score.
+    """
     scores = as_log_probs(log_probs)
     path = scores.argmax(1)
     return token_spans(path, scores[np.arange(len(path)), path], blank)

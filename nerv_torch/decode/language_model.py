@@ -24,7 +24,9 @@ _MARKS = ("<s>", "</s>", "<unk>")
 
 
 class LanguageModel:
-    """A back-off n-gram model of any order. It takes about 27 bytes for each n-gram, and threads may share it.
+    """A back-off n-gram model of any order, from `arpa`, which `io.arpa.read_arpa` gives.
+
+    It takes about 27 bytes for each n-gram, and threads may share it.
 
     Attributes:
         ids: each word's id, without the three marks below.
@@ -58,7 +60,7 @@ class LanguageModel:
 
     @classmethod
     def load(cls, path: PathLike) -> LanguageModel:
-        """From an ARPA file, plain or gzipped."""
+        """Reads the ARPA file at `path`, plain or gzipped."""
         return cls(read_arpa(path))
 
     @classmethod
@@ -67,7 +69,7 @@ class LanguageModel:
         return cls(Arpa(["<unk>"], [Ngrams(np.zeros((1, 1), np.int32), np.zeros((1, 2), np.float32))]))
 
     def log_probability(self, sentence: Sequence[str]) -> float:
-        """The natural log-probability of these words and then `</s>`, after `<s>`. Other words count as `<unk>`."""
+        """The natural log-probability of `sentence` and then `</s>`, after `<s>`. Unknown words count as `<unk>`."""
         ids = [self.ids.get(word, self.unknown) for word in sentence]
         if None in ids:
             return -math.inf

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 
 class Errors(NamedTuple):
-    """The fewest edits that turn references of this total `length` into their hypotheses."""
+    """The fewest `substitutions`, `deletions` and `insertions` that turn references into their hypotheses.
+
+    `length` is that of all the references together.
+    """
 
     length: int = 0
     substitutions: int = 0
@@ -18,6 +21,7 @@ class Errors(NamedTuple):
 
     @property
     def total(self) -> int:
+        """The number of edits."""
         return self.substitutions + self.deletions + self.insertions
 
     @property
@@ -27,7 +31,7 @@ class Errors(NamedTuple):
 
 
 class ErrorRates(NamedTuple):
-    """The errors in all the utterances, and each utterance's word errors by its key."""
+    """The errors in all the `words` and `characters`, and the word errors of each of the `utterances`, by key."""
 
     words: Errors
     characters: Errors
@@ -40,9 +44,10 @@ class ErrorRates(NamedTuple):
 
 
 def error_rates(references: Mapping[str, str], hypotheses: Mapping[str, str]) -> ErrorRates:
-    """Compares transcripts by key. A reference with no hypothesis counts as deleted, and other hypotheses not at all.
+    """Compares `hypotheses` with `references`. Both are transcripts by key.
 
-    Words are parted by white space. For the characters, one space between words counts as a character.
+    A reference with no hypothesis counts as deleted, and a hypothesis with no reference is ignored. White space
+    separates words. For the characters, one space between words counts as a character.
     """
     pairs = {key: (text.split(), hypotheses.get(key, "").split()) for key, text in references.items()}
     utterances = {key: _count(*pair) for key, pair in pairs.items()}

@@ -11,7 +11,7 @@ from ..io.source import Array
 
 
 class Word(NamedTuple):
-    """A word or token, from `start` up to `end`. A search counts in frames, and a recogniser in seconds.
+    """The `text` of a word or token, from `start` up to `end`. A search counts in frames, and a recogniser in seconds.
 
     `confidence` is the geometric mean, over its tokens, of each one's highest probability in any of its frames.
     """

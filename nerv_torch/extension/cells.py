@@ -16,7 +16,10 @@ from .targets import CSRC, Target, cpu_target, cuda_target, visible_architecture
 
 
 def load_cell(source: str, device: torch.device, element_bytes: int) -> int:
-    """The number by which the op `generated_pass` finds the cell. It depends only on the source and the kernels."""
+    """Loads, or builds, a cell's generated `source` for `device` and for values of `element_bytes` bytes.
+
+    Returns the number by which the op `generated_pass` finds it, which depends only on the source and the kernels.
+    """
     return _load(source, _gpu_target(device) if device.type == "cuda" else cpu_target(), element_bytes)
 
 

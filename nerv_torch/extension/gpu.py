@@ -14,13 +14,23 @@ from .targets import OLDEST_ARCHITECTURE, visible_architectures
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
-    """The `has_` flags are those of the code that runs on the card. Under NERV_TORCH_EMULATE, all are the emulated
-    card's, but no limit is above the real card's."""
+    """What the kernels may use on one card.
 
-    architecture: int  # 86 for sm_86
-    has_mma: bool  # tensor cores for bf16 and tf32
-    has_clusters: bool  # thread block clusters and programmatic dependent launch
-    has_wgmma: bool  # Hopper's warpgroup instructions
+    The `has_` flags are those of the code that runs on the card. Under NERV_TORCH_EMULATE, all are the emulated card's,
+    but no limit is above the real card's.
+
+    Attributes:
+        architecture: 86 for sm_86.
+        has_mma: tensor cores for bf16 and tf32.
+        has_clusters: thread block clusters and programmatic dependent launch.
+        has_wgmma: Hopper's warpgroup instructions.
+        sm_count, shared_bytes_per_block: the number of SMs, and the most shared memory that a block may have.
+    """
+
+    architecture: int
+    has_mma: bool
+    has_clusters: bool
+    has_wgmma: bool
     sm_count: int
     shared_bytes_per_block: int
 

@@ -22,12 +22,13 @@ libraries: dict[str, ctypes.CDLL] = {}
 
 
 def cache_folder() -> Path:
+    """Where the kernels that are built on first use are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "torch_extensions")
     return Path(os.environ.get("TORCH_EXTENSIONS_DIR", default), "nerv_torch").absolute()
 
 
 def load(device_type: str) -> None:
-    """Registers the kernels of "cpu" or "cuda". The first op that runs on a device calls this."""
+    """Registers the kernels of `device_type`, "cpu" or "cuda". The first op that runs on a device calls this."""
     with _loading:
         if device_type not in libraries:
             needed = cuda_target() if device_type == "cuda" else cpu_target()

@@ -33,7 +33,7 @@ def describe() -> dict[str, str]:
 
 
 def describe_gpu(index: int) -> str:
-    """The card's name and its facts, or why it cannot be used. Loads, or builds, the CUDA library."""
+    """The name and the facts of GPU `index`, or why it cannot be used. Loads, or builds, the CUDA library."""
     name = torch.cuda.get_device_name(index)
     try:
         facts = gpu(index)

@@ -20,13 +20,17 @@ _BLOCK_SECONDS = 2  # the most that the model gets at once; what follows the end
 
 
 class LiveTranscriber:
-    """Gives each word once it is certain: a word or two later, or at the next pause. Its memory does not grow.
+    """Transcribes audio as it arrives, in bounded memory. `Recognizer.stream` makes one.
 
-    At a pause the model and the search start afresh, as they did for each utterance in training. The words do not
-    depend on how the audio is divided among the calls.
+    It gives each word once it is certain: a word or two later, or at the next pause. At a pause the model and the
+    search start afresh, as they did for each utterance in training. The words do not depend on how the audio is divided
+    among the calls.
 
     Args:
-        stride: the samples to a frame of the model's output.
+        network, search: the model and the search, both in streaming form.
+        blank: the class of CTC's blank.
+        sample_rate: the model's, which the audio must have.
+        stride: how many samples make one frame of the model's output.
     """
 
     def __init__(

@@ -35,13 +35,16 @@ _WINDOW_FRAMES, _WINDOW_VALUES = 2**16, 2**26  # how far the input is read ahead
 
 
 class Predictor:
-    """A model's output for whole utterances, with one row for each frame, or stride of frames, or one in all.
-
-    `loglikes` is the log posterior minus the log prior. `network` is what the loss reads, or what a model without
-    one outputs. With several losses, it is the first in the list of layers; with none, the graph's first output.
-    `path` is a vector of ids: the tokens on CTC's best path, a CRF's best tags, or else each row's best class.
+    """Runs `model` on whole utterances. The result has a row for each frame, or stride of frames, or one in all.
 
     Threads may share a predictor, and take turns. A copy or a pickle holds the model, and none of the buffers.
+
+    Args:
+        output: "network" is the logits of the first loss in the list of layers or, with no loss, the graph's first
+            output. "posteriors" is their softmax, and "loglikes" the log posterior minus the log prior. "path" is a
+            vector of ids: the tokens on CTC's best path, a CRF's best tags, or else each row's best class.
+        device: "auto" takes a GPU if there is one.
+        precision: "fp32", "tf32", "bf16" or "fp64".
     """
 
     def __init__(
@@ -80,7 +83,10 @@ class Predictor:
         return self._run([self._prepare(features, cmvn, others)])[0]
 
     def map(self, utterances: Iterable[Sequence[Any]]) -> Iterator[tuple[str, Array]]:
-        """From `(key, features)`, `(key, features, cmvn)` or with `others` too, each key and its output, in order."""
+        """Yields the key and the output of each of the `utterances`, in order. They run in batches.
+
+        Each is `(key, features)`, `(key, features, cmvn)` or `(key, features, cmvn, others)`.
+        """
         limit = min(_WINDOW_FRAMES, _WINDOW_VALUES // self.dim_out) if self._is_recurrent else 8 * _FRAMES
         keys: list[str] = []
         window: list[list[Tensor]] = []
@@ -97,7 +103,7 @@ class Predictor:
         yield from zip(keys, self._run(window), strict=True)
 
     def stream(self, cmvn: Array | None = None, others: Sequence[Any] = ()) -> Streamer:
-        """For one speaker's utterances, a few frames at a time. `others` are the speaker's vectors, if any."""
+        """A `Streamer` for one speaker's utterances, with that speaker's `cmvn` statistics and vectors `others`."""
         if self._output == "path":
             raise ValueError("a best path needs the whole utterance, so stream another output")
         return Streamer(self, cmvn, others)

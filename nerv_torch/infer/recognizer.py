@@ -54,6 +54,7 @@ class Recognizer:
         lm: an ARPA file. With no lexicon, its words are spelled in the model's characters or subwords.
         greedy: takes each frame's best token, even if the model has a lexicon.
         options: `beam`, `threshold`, `lm_weight` and `word_score`, as for `decode.CtcSearch`.
+        device, precision: as in `Predictor`.
     """
 
     def __init__(
@@ -96,15 +97,18 @@ class Recognizer:
         return next(self._transcribed([self._job(audio, sample_rate)], None))
 
     def transcribe_all(self, recordings: Iterable[Any], on_error: OnError = None) -> Iterator[Transcript]:
-        """`transcribe` for each, in order and in batches. `on_error` gets the error of one that is left out."""
+        """Yields a `Transcript` for each of the `recordings`, in order. They run in batches.
+
+        Each is what `transcribe` takes. With `on_error`, one that fails is left out, and that function gets its error.
+        """
         return self._transcribed(map(self._job, recordings), on_error)
 
     def align(self, audio: Any, text: str, sample_rate: int | None = None) -> Transcript:
-        """The times of the words of `text`, and of their tokens. The other arguments are those of `transcribe`."""
+        """The times of the words of `text`, and of their tokens. `audio` and `sample_rate` are as in `transcribe`."""
         return next(self._aligned([self._job(audio, sample_rate)._replace(text=text)], None))
 
     def align_all(self, utterances: Iterable[Utterance], on_error: OnError = None) -> Iterator[Transcript]:
-        """`align` for each utterance of a corpus, as in `transcribe_all`."""
+        """`align` for each of the `utterances` of a corpus. `on_error` is as in `transcribe_all`."""
         return self._aligned(map(self._job, utterances), on_error)
 
     def stream(self) -> LiveTranscriber:

@@ -23,8 +23,9 @@ _SHORT_STEPS, _LONG_STEPS = 16, 200  # the frames of one pass, without the look-
 
 
 class Streamer:
-    """Gives the rows of one whole pass, whatever the pieces. Each comes once the frames that it needs have arrived.
+    """Runs a `predictor` a few frames at a time. `cmvn` and `others` are as in `Predictor.stream`, which makes one.
 
+    The rows are those of one whole pass, whatever the pieces. Each comes once the frames that it needs have arrived.
     Each streamer has its own state. A copy or a pickle goes on from the same frame, apart from the original.
     """
 

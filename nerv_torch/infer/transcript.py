@@ -18,7 +18,10 @@ _LEAD, _TAIL = 0.05, 0.1
 
 @dataclass
 class Transcript:
-    """The words of one utterance. Times are seconds from the start of its `recording`. `str` gives the text."""
+    """The `words` of the utterance `key`, which lies from `start` to `end` of its `recording`.
+
+    Times are seconds from the start of the recording. An alignment also gives `tokens`. `str` gives the text.
+    """
 
     key: str
     recording: str
@@ -29,6 +32,7 @@ class Transcript:
 
     @property
     def text(self) -> str:
+        """The words, with spaces between them."""
         return " ".join(word.text for word in self.words)
 
     def __str__(self) -> str:

@@ -34,7 +34,7 @@ class Posterior:
 
     @classmethod
     def from_frames(cls, frames: Iterable[Sequence[tuple[int, float]]]) -> Posterior:
-        """From each frame's (class, weight) pairs."""
+        """From `frames`, which has a list of (class, weight) pairs for each frame."""
         frames = list(frames)
         pairs = np.array([pair for frame in frames for pair in frame], np.float64).reshape(-1, 2)
         return cls.from_counts([len(frame) for frame in frames], pairs[:, 0], pairs[:, 1])

@@ -13,7 +13,7 @@ _FROM_TORCH = ("gelu", "silu")
 
 
 class ActivationLayer(Layer):
-    """Any function from the table of activations, or "gelu" or "silu", by name."""
+    """Applies `activation` to each element of `[rows, dim]`. It is a name in `ops.ACTIVATIONS`, "gelu" or "silu"."""
 
     native = True
     in_place = True
@@ -44,32 +44,42 @@ class ActivationLayer(Layer):
 
 
 class SigmoidLayer(ActivationLayer):
+    """The sigmoid of each element of `[rows, dim]`."""
+
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, dim, "sigmoid")
 
 
 class TanhLayer(ActivationLayer):
+    """The tanh of each element of `[rows, dim]`."""
+
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, dim, "tanh")
 
 
 class ReluLayer(ActivationLayer):
+    """The ReLU of each element of `[rows, dim]`."""
+
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, dim, "relu")
 
 
 class GeluLayer(ActivationLayer):
+    """The GELU of each element of `[rows, dim]`."""
+
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, dim, "gelu")
 
 
 class SiluLayer(ActivationLayer):
+    """The SiLU, `x * sigmoid(x)`, of each element of `[rows, dim]`."""
+
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, dim, "silu")
 
 
 class SoftmaxLayer(Layer):
-    """The softmax of each row."""
+    """The softmax of each row of `[rows, dim]`."""
 
     native = True
 

@@ -17,7 +17,11 @@ from .weight import Slot, Weight, glorot
 
 
 class AffineLayer(Layer):
-    """`sum x_i @ W_i + b`. `gain` scales the Glorot range of new weights; deep sigmoid stacks want 4."""
+    """A fully connected layer: `sum x_i @ W_i + b`, from inputs `[rows, dim_in[i]]` to `[rows, dim_out]`.
+
+    The weights are `ltp` or, with several inputs, `ltp1`, `ltp2`..., and the bias is `bp`. `gain` scales the Glorot
+    range of new weights; deep sigmoid stacks want 4.
+    """
 
     native = True
     fusion = "affine"
@@ -62,7 +66,7 @@ class AffineLayer(Layer):
     # The parts, which a plan calls with the activations that it has folded in. `delta` is the gradient before them.
 
     def forward(self, input: Tensors, y: Tensor, activation: str) -> None:
-        """`y = activation(sum x_i @ W_i + b)`."""
+        """Writes `y = activation(sum input[i] @ W_i + b)`."""
         bias, code = self.weights["bp"].trans if self.biased else None, activation_code(activation)
         first, plain = self._factors[0].operand, bias is None and activation == "linear"
         if len(input) == 1 and not self.diagonal and fuses_gemm(self.context, first, y, plain=plain):
@@ -81,7 +85,10 @@ class AffineLayer(Layer):
     def pass_gradient(
         self, delta: Tensor, next_bp_err: Errors, input: Tensors, through: Mapping[int, str] | None = None
     ) -> None:
-        """Gives the inputs' gradients, taken back `through` the activations that gave them, by port."""
+        """Writes the gradients of `input` into `next_bp_err`, from `delta`, the gradient before the activation.
+
+        `through` names, by port, the activation that produced an input. Its derivative is applied in the same GEMM.
+        """
         for port, (dx, x, weight) in enumerate(zip(next_bp_err, input, self._factors, strict=True), 1):
             if dx is not None and port in self.diagonal:
                 torch.mul(delta, weight.trans, out=dx)
@@ -89,7 +96,7 @@ class AffineLayer(Layer):
                 self._multiply_back(delta, weight.operand, x, (through or {}).get(port, "linear"), dx)
 
     def add_gradients(self, delta: Tensor, input: Tensors, skip: Container[Weight] = ()) -> None:
-        """Adds to the gradient of each weight that is not in `skip`."""
+        """Adds `input[i].T @ delta` to the gradient of each weight that is not in `skip`."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
             if port in self.diagonal:
                 weight.add_colsum(x * delta)
@@ -107,7 +114,7 @@ class AffineLayer(Layer):
         }
 
     def update_in_turn(self, delta: Tensor, input: Tensors, updater: MomentumUpdater) -> None:
-        """`add_gradients` and the update together. Each gradient's memory is free for the next weight's."""
+        """`add_gradients(delta, input)` and `updater`'s step, one weight at a time, so that they share one buffer."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
             if port in self.diagonal and not weight.frozen:
                 weight.add_colsum(x * delta)
@@ -122,7 +129,10 @@ class AffineLayer(Layer):
             updater.apply(bias)
 
     def updates_in_one_pass(self, rows: int, updater: MomentumUpdater) -> bool:
-        """Whether `update_in_one_pass` pays, and applies: to dense, decaying weights and a bias, all of one rate."""
+        """Whether `update_in_one_pass` is the faster for that many `rows`, and is possible with `updater`.
+
+        It needs dense, decaying weights and a bias, all with one learning rate.
+        """
         return (
             not self.diagonal
             and all(fuses_update(self.context, weight.trans, rows) for weight in self._factors)
@@ -131,7 +141,7 @@ class AffineLayer(Layer):
         )
 
     def update_in_one_pass(self, delta: Tensor, input: Tensors, updater: MomentumUpdater) -> None:
-        """Like `update_in_turn`, with no gradient ever written to memory."""
+        """`updater`'s step in the epilogue of the GEMM `input[i].T @ delta`, so no gradient is written to memory."""
         bias = self.weights.get("bp")
         for x, weight in zip(input, self._factors, strict=True):
             biases = (bias.trans, bias.velocity) if bias else (None, None)
@@ -155,13 +165,16 @@ class AffineLayer(Layer):
 
 
 class ProjectionLayer(AffineLayer):
-    """`sum x_i @ W_i`."""
+    """An `AffineLayer` with no bias: `sum x_i @ W_i`, from inputs `[rows, dim_in[i]]` to `[rows, dim_out]`."""
 
     biased = False
 
 
 class LSTMGateLayer(AffineLayer):
-    """The sigmoid of an affine layer. An input listed in `diagonal`, counted from 1, has one row as its weight."""
+    """The sigmoid of an `AffineLayer`, from inputs `[rows, dim_in[i]]` to `[rows, dim_out]`.
+
+    An input listed in `diagonal`, counted from 1, is multiplied elementwise by a row of weights, as a peephole is.
+    """
 
     activation = "sigmoid"
 

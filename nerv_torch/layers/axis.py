@@ -32,6 +32,7 @@ class Axis:
             in, and that sequence's steps. `begin` is negative for one that goes on from the last chunk.
         stride: how many frames of the input one step spans.
         per_sequence: whether this is the axis with one row for each sequence.
+        device: where these tensors are.
     """
 
     parent: Axis | None = None
@@ -56,10 +57,12 @@ class Axis:
 
     @property
     def name(self) -> str:
+        """What error messages call this axis."""
         return "time"
 
     @property
     def root(self) -> Axis:
+        """The input's time axis, from which this one derives."""
         return self.parent.root if self.parent else self
 
     @property
@@ -90,7 +93,7 @@ class Axis:
         return root._derived["sequence"]
 
     def tokens(self, name: str, max_tokens: int) -> TokenAxis:
-        """The axis of the transcripts in the input `name`."""
+        """The axis of the transcripts in the input `name`, which have up to `max_tokens` tokens each."""
         sequences = self.sequences()
         sequences._derived[name] = axis = TokenAxis(sequences, name, max_tokens)
         return axis
@@ -122,7 +125,10 @@ class Axis:
             self.tracked = True
 
     def mark(self, lengths: Tensor | None, reset: Tensor | None, scored: Tensor | None) -> None:
-        """Sets the masks, with one kernel. None stands for full streams, no reset, and a label at every step."""
+        """Sets the attributes `lengths`, `reset`, `scored` and `mask` for a new batch, with one kernel.
+
+        None stands for full streams, no reset, and a label at every step.
+        """
         bare.mask_steps(lengths, reset, scored, self.per_sequence, *self._masks, self._guard)
 
     def prepare(self) -> None:

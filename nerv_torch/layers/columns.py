@@ -35,7 +35,7 @@ class ConcatLayer(Layer):
 
 
 class SelectLayer(Layer):
-    """`x[:, columns]`. Columns count from 0, and may repeat."""
+    """`x[:, columns]`, from `[rows, dim_in]` to `[rows, len(columns)]`. Columns count from 0, and may repeat."""
 
     native = True
 
@@ -58,7 +58,7 @@ class SelectLayer(Layer):
 
 
 class BlockSoftmaxLayer(Layer):
-    """A softmax over each run of columns. `blocks` are their widths."""
+    """A softmax over each group of adjacent columns of `[rows, dim]`. `blocks` are the groups' widths."""
 
     native = True
 
@@ -80,7 +80,7 @@ class BlockSoftmaxLayer(Layer):
 
 
 class LengthNormLayer(Layer):
-    """Scales each row to a Euclidean length of 1. A row of zeros stays so."""
+    """Scales each row of `[rows, dim]` to a Euclidean length of 1. A row of zeros stays so."""
 
     native = True
 
@@ -102,7 +102,10 @@ class LengthNormLayer(Layer):
 
 
 class ParametricReluLayer(Layer):
-    """`alpha * x` where `x` is positive, and `beta * x` elsewhere. The two are rows, and start as a plain ReLU."""
+    """`alpha * x` where `x [rows, dim]` is positive, and `beta * x` elsewhere.
+
+    The two parameters have a value for each column, and start as a plain ReLU.
+    """
 
     native = True
 

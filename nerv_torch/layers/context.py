@@ -44,6 +44,12 @@ class Context:
 
     A layer on a cycle is called for one step at a time, and then `steps`, `mask`, `lengths` and `reset` describe that
     step alone. Row `t * batch_size + b` is step `t` of stream `b`.
+
+    Args:
+        device: where the layer's weights and buffers are.
+        precision: "fp32", "tf32", "bf16" or "fp64".
+        batch_size: the number of streams, for a layer used alone. By default each row is a stream.
+        seed: draws new parameters and, unless `dropout_seed` is given, the dropout masks.
     """
 
     def __init__(
@@ -78,13 +84,16 @@ class Context:
         self.rows_alone: int | None = None  # of the call outside a network that `axis` was made for
 
     def for_layer(self, name: str, axis: Axis, input_axes: Sequence[Axis], param_ids: Mapping[str, str]) -> Context:
-        """The context of one of a network's layers."""
+        """The context of the network's layer `name`, which runs on `axis`.
+
+        `input_axes` has the axis of each input, and `param_ids` the ids that the network gives its parameters.
+        """
         context = copy.copy(self)
         context.name, context.axis, context.input_axes, context.param_ids = name, axis, input_axes, param_ids
         return context
 
     def for_rows(self, rows: int) -> Context:
-        """The context of a call outside a network, whose row count gives the shape of the mini-batch."""
+        """The context of a call outside a network, with that many `rows` in its mini-batch."""
         context, streams = copy.copy(self), self._streams or max(rows, 1)
         if rows % streams:
             raise ValueError(f"{rows} rows are not whole steps of {streams} streams")
@@ -96,14 +105,17 @@ class Context:
 
     @property
     def networked(self) -> bool:
+        """Whether the layer is in a network."""
         return self.ledger is not None
 
     @property
     def padded(self) -> bool:
+        """Whether the matrices are a network's, whose rows are padded to an aligned width."""
         return self.run.padded
 
     @property
     def training(self) -> bool:
+        """Whether the layer is in training mode."""
         return self.run.training
 
     @training.setter
@@ -114,10 +126,12 @@ class Context:
 
     @property
     def batch_size(self) -> int:
+        """The number of streams."""
         return self.axis.streams
 
     @property
     def steps(self) -> int:
+        """The number of time steps in this call."""
         return self.axis.steps if self.run.t is None else 1
 
     @property
@@ -144,17 +158,17 @@ class Context:
     # Memory and GEMMs, in the precision
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
-        """A padded matrix, by default of the activations' dtype."""
+        """Zeros `[rows, columns]` with padded rows. `dtype` defaults to that of the activations."""
         return padded_zeros(rows, columns, dtype or self.dtype, self.device)
 
     def multiply(self, x: Tensor, weight: Tensor, out: Tensor, *, transposed: bool = False, add: bool = False) -> None:
-        """`out (+)= x @ weight`, or `x @ weight.T`."""
+        """`out = x @ weight`, or `x @ weight.T` if `transposed`. With `add`, it adds to `out`."""
         if self.padded:
             x, weight, out = widened(x), widened(weight, rows_too=True), widened(out)
         bare.gemm(x, weight.t() if transposed else weight, out, 1.0, float(add), self.tf32)
 
     def correlate(self, x: Tensor, err: Tensor, out: Tensor, *, add: bool) -> None:
-        """`out (+)= x.T @ err`: the gradient of a weight."""
+        """`out = x.T @ err`, which is the gradient of a weight. With `add`, it adds to `out`."""
         if self.padded:
             x, err, out = widened(x), widened(err), widened(out, rows_too=True)
         bare.gemm(x.t(), err, out, 1.0, float(add), self.tf32)

@@ -26,7 +26,7 @@ def _weighted_sum(terms: Tensors, factors: Sequence[float], out: Tensor) -> None
 
 
 class CombinerLayer(Layer):
-    """Each of `copies` outputs is `sum lambdas[i] * x_i`."""
+    """`sum lambdas[i] * x_i`, of one input `[rows, dim]` for each factor. Each of `copies` outputs gets the sum."""
 
     native = True
     fusion = "sum"
@@ -48,7 +48,7 @@ class CombinerLayer(Layer):
 
 
 class DuplicateLayer(CombinerLayer):
-    """Copies its input to each output. In a network it costs nothing."""
+    """Copies its input `[rows, dim]` to each of `copies` outputs. In a network it costs nothing."""
 
     fusion = "copy"
 
@@ -57,14 +57,14 @@ class DuplicateLayer(CombinerLayer):
 
 
 class IdentityLayer(DuplicateLayer):
-    """Copies its input. In a network it costs nothing."""
+    """Copies its input `[rows, dim]`. In a network it costs nothing."""
 
     def __init__(self, id: str, dim: int) -> None:
         super().__init__(id, dim, 1)
 
 
 class ElemMulLayer(Layer):
-    """`x1 * x2`."""
+    """The elementwise product of two inputs `[rows, dim]`."""
 
     native = True
 
@@ -90,7 +90,7 @@ class _RowLayer(Layer):
 
 
 class BiasLayer(_RowLayer):
-    """`x + bias`."""
+    """Adds the parameter `bias` to each row of `[rows, dim]`. It is frozen by default."""
 
     native = True
 
@@ -107,7 +107,7 @@ class BiasLayer(_RowLayer):
 
 
 class WindowLayer(_RowLayer):
-    """`x * window`."""
+    """Multiplies each row of `[rows, dim]` elementwise by the parameter `window`. It is frozen by default."""
 
     native = True
 
@@ -126,7 +126,7 @@ class WindowLayer(_RowLayer):
 
 
 class DropoutLayer(Layer):
-    """In training, zeroes each element with probability `rate` and scales the rest by `1 / (1 - rate)`.
+    """In training, zeroes each element of `[rows, dim]` with probability `rate`, and divides the rest by `1 - rate`.
 
     The mask is a function of the context's seed and step count, so the backward pass draws it again.
     """

@@ -34,6 +34,9 @@ class FbankLayer(Layer):
     The sample rate is `100 * dim_in`, and there are `dim_out` bins. A frame starts at its row and ends within the next
     two, or in zeros beyond the sequence. An energy below `floor` counts as that. The default is about the rounding
     noise of 16-bit audio, so that digital silence is no outlier; Kaldi's is 1.2e-7.
+
+    `low_freq` and `high_freq` are the edges of the mel filters, in Hz. A `high_freq` of 0 or less is relative to the
+    Nyquist frequency.
     """
 
     native = whole_chunk = finds_sequences = True
@@ -80,7 +83,7 @@ class FbankLayer(Layer):
 
 
 class CmvnLayer(Layer):
-    """Subtracts each sequence's mean from each column and, with `variance`, divides by the standard deviation.
+    """Subtracts each sequence's mean from `[rows, dim]` and, with `variance`, divides by its standard deviation.
 
     If `causal`, a frame has the statistics of the frames up to it, so the layer streams. The variance of n frames is
     `(sum((x - mean)^2) + 1) / (n + 1)`, which stays positive at a sequence's start and in silence.
@@ -133,11 +136,11 @@ class CmvnLayer(Layer):
 
 
 class SpecAugmentLayer(Layer):
-    """In training, sets some bands of columns and some spans of frames of each sequence to zero. Normalise before it.
+    """In training, zeroes some bands of columns and spans of frames in each sequence of `[rows, dim]`.
 
-    Each of `freq_masks` bands is up to `freq_width` columns wide, by default a fifth of them. Each of `time_masks`
-    spans has up to `time_width` frames, and up to `time_share` of its sequence's. Widths and positions are uniform,
-    and follow from the network's seed and step, as dropout does.
+    Normalise before it. Each of `freq_masks` bands is up to `freq_width` columns wide, by default a fifth of them. Each
+    of `time_masks` spans has up to `time_width` frames, and up to `time_share` of its sequence's. Widths and positions
+    are uniform, and follow from the network's seed and step, as dropout does.
     """
 
     native = whole_chunk = finds_sequences = True

@@ -33,7 +33,7 @@ class Connection(NamedTuple):
 
 
 class LayerRepo(Mapping[str, Layer]):
-    """Layers by id."""
+    """A mapping from id to `Layer`, which starts with `layers`."""
 
     def __init__(self, layers: Iterable[Layer] | Mapping[str, Layer] = ()) -> None:
         self._layers: dict[str, Layer] = {}
@@ -41,11 +41,13 @@ class LayerRepo(Mapping[str, Layer]):
             self.add(layer)
 
     def add(self, layer: Layer) -> None:
+        """Adds `layer`. An id that is already here is a ValueError."""
         if layer.id in self._layers:
             raise ValueError(f"two layers have the id {layer.id!r}")
         self._layers[layer.id] = layer
 
     def get_layer(self, id: str) -> Layer:
+        """The layer with that `id`."""
         return self._layers[id]
 
     __getitem__ = get_layer
@@ -58,10 +60,13 @@ class LayerRepo(Mapping[str, Layer]):
 
 
 class GraphLayer(Layer):
-    """`connections` holds `("a[1]", "b[2]", shift)` triples; `<input>` and `<output>` are the graph's own ports.
+    """A layer made of `layers`, wired by `connections`.
 
-    Their widths follow from the wiring, so `dim_in` and `dim_out` are needed only where that leaves one open.
-    `axes` gives each input's axis in a network: "time", the default, "sequence" for one row a sequence, or "tokens".
+    Args:
+        connections: triples such as `("a[1]", "b[2]", shift)`: output 1 of `a` goes to input 2 of `b`, `shift` steps
+            later. `<input>` and `<output>` are the graph's own ports.
+        dim_in, dim_out: the widths of those ports. They are needed only where the wiring leaves one open.
+        axes: each input's axis in a network: "time", the default, "sequence" for one row a sequence, or "tokens".
     """
 
     def __init__(

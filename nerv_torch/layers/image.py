@@ -43,7 +43,15 @@ class _WindowLayer(Layer):
 
 
 class ConvLayer(_WindowLayer):
-    """Convolution into `channels` channels. Column `o` of `ltp` is channel `o`'s filter, flattened."""
+    """A 2-D or 3-D convolution of the image that each row of `[rows, dim_in]` holds, flattened.
+
+    Column `o` of `ltp` is output channel `o`'s filter. The attribute `shape_out` is the next layer's `shape`.
+
+    Args:
+        shape: the input's `[channels, height, width]` or `[channels, depth, height, width]`.
+        channels: how many the output has.
+        kernel, stride, padding, dilation, groups: as in `torch.nn.Conv2d`.
+    """
 
     native = True
 
@@ -126,7 +134,11 @@ class ConvLayer(_WindowLayer):
 
 
 class PoolLayer(_WindowLayer):
-    """The maximum of each window, or its mean with the padding left out. `stride` defaults to `kernel`."""
+    """Pools windows of the image that each row of `[rows, dim_in]` holds. `shape` is as in `ConvLayer`.
+
+    `mode` is "max", or "avg" for the mean with the padding left out. `kernel`, `stride` and `padding` are as in
+    `torch.nn.MaxPool2d`.
+    """
 
     native = True
 
@@ -183,7 +195,10 @@ class _ChannelLayer(Layer):
 
 
 class MaxoutLayer(_ChannelLayer):
-    """The maximum over each run of `groups` adjacent channels."""
+    """The maximum of each `groups` adjacent channels, from `[rows, dim_in]` to `[rows, dim_in / groups]`.
+
+    A row holds `channels` feature maps, one after another. By default each column is a channel.
+    """
 
     native = True
 
@@ -202,7 +217,10 @@ class MaxoutLayer(_ChannelLayer):
 
 
 class CrossMapNormLayer(_ChannelLayer):
-    """`x (1 + alpha sum x^2)^-beta`, over windows of `size` channels."""
+    """Local response normalisation of `[rows, dim]`: `x (1 + alpha sum x^2)^-beta`, summed over `size` channels.
+
+    A row holds `channels` feature maps, one after another. By default each column is a channel.
+    """
 
     native = True
 
@@ -224,9 +242,14 @@ class CrossMapNormLayer(_ChannelLayer):
 
 
 class BatchNormLayer(_ChannelLayer):
-    """Normalises each channel over the valid rows of the chunk, and in evaluation by its running statistics.
+    """Batch normalisation of `[rows, dim]`, over the valid rows of the chunk.
 
-    Those are the slots `mean` and `variance`, and keep the share `momentum` of themselves at each step.
+    In evaluation it uses the running statistics, which are the parameters `mean` and `variance`.
+
+    Args:
+        channels: how many feature maps a row holds, one after another. By default each column is a channel.
+        momentum: the share of the running statistics that each step keeps.
+        epsilon: added to the variance.
     """
 
     native = True

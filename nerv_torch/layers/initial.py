@@ -13,10 +13,10 @@ from .weight import Slot
 
 
 class InitialStateLayer(Layer):
-    """Adds an initial state at each sequence's first step, where the delayed value at its first input is zero.
+    """Adds an initial state to `[rows, dim]` at each sequence's first step, where a delayed value is zero.
 
     Args:
-        given: the initial state is a second input, usually with a row for each sequence, and not the slot `bias`.
+        given: the initial state is a second input, usually with a row for each sequence, and not the parameter `bias`.
         reverse: adds it at each sequence's last step, for a cycle that runs backwards.
     """
 

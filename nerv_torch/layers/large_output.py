@@ -116,13 +116,17 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
 
 
 class HSigmoidLayer(DecisionLossLayer):
-    """`ops.hsigmoid_loss`: the exact negative log-probability under a binary tree with `num_classes` leaves."""
+    """`ops.hsigmoid_loss`: the exact negative log-probability under a binary tree with `num_classes` leaves.
+
+    The inputs are `x [rows, dim]`, the class ids and, if `weighted`, a factor on each row's loss.
+    """
 
     def slots(self) -> dict[str, Slot]:
         return table_slots(self.num_classes - 1, self.dim_in[0])
 
     @property
     def decisions(self) -> int:  # type: ignore[override]
+        """The depth of the tree."""
         return tree_depth(self.num_classes)
 
     def logits(self, x: Tensor, weights: Mapping[str, Weight], context: Context) -> Tensor:
@@ -135,7 +139,8 @@ class HSigmoidLayer(DecisionLossLayer):
 class NCELayer(DecisionLossLayer):
     """Noise-contrastive estimation: tells each label from `samples` classes that its row draws from the `noise`.
 
-    In evaluation its loss is the cross-entropy of the full softmax.
+    The inputs are `x [rows, dim]`, ids below `num_classes` and, if `weighted`, a factor on each row's loss. In
+    evaluation its loss is the cross-entropy of the full softmax.
 
     Args:
         noise: "uniform"; "zipf", which is `log((c + 2) / (c + 1))` and suits classes listed from the commonest down; or

@@ -34,16 +34,20 @@ def as_ids(column: Tensor) -> Tensor:
 
 
 class Layer:
-    """Maps matrices of widths `dim_in` to matrices of widths `dim_out`, a row for each step of an axis.
+    """Maps matrices of widths `dim_in` to matrices of widths `dim_out`, with a row for each step of an axis.
 
-    A subclass writes `propagate` and `back_propagate`, and `slots` if it has parameters. `params` gives slots other
-    ids than `<layer id>_<slot>`, which is how layers share one. `frozen` is True, False, or the slots to freeze.
+    A subclass writes `propagate` and `back_propagate`, and `slots` if it has parameters.
 
     A `native` layer, as the built-in ones are, is capturable, accepts None for an input's gradient that nobody reads,
     and gives `Context.multiply` only the network's padded matrices.
 
     `native`, `capturable`, `in_place` and `fusion` are promises about those two methods. A subclass inherits them
     unless it overrides one of the methods, and then has only those that it states itself.
+
+    Args:
+        id: the layer's name in its graph. It comes first for every kind of layer.
+        params: other ids for its parameters than `<layer id>_<slot>`, by slot. Layers that give one id share it.
+        frozen: True, False, or the slots whose parameters training leaves alone.
     """
 
     matrices: ClassVar[bool] = False  # the two methods receive NERV matrices in place of tensors
@@ -107,7 +111,7 @@ class Layer:
         return {slot: self.param_ids.get(slot, f"{self.id}_{slot}") for slot in self.slots()}
 
     def freezes(self, name: str, slot: Slot) -> bool:
-        """Whether training leaves a slot's parameter alone, by this layer's choice."""
+        """Whether training leaves alone the parameter of `slot`, which is called `name`, by this layer's choice."""
         frozen = slot.frozen if self.frozen is None else self.frozen
         return frozen if isinstance(frozen, bool) else name in frozen
 
@@ -120,7 +124,7 @@ class Layer:
         return axis
 
     def init(self, params: Mapping[str, Param] | None = None, context: Context | None = None) -> None:
-        """Copies the layer's parameters to the device, creating those that `params` lacks, and clears its state."""
+        """Copies the parameters to `context`'s device, creating those that `params` lacks, and clears the state."""
         if not isinstance(params, Mapping | None):
             raise TypeError(f"params must be a ParamRepo, as from ParamRepo.load(path), or None; not {params!r:.80}")
         self.context = context or Context()
@@ -137,15 +141,19 @@ class Layer:
         self.weights = {name: self._bind(name, ids[name], slot, params) for name, slot in slots.items()}
 
     def propagate(self, input: Tensors, output: Tensors) -> None:
-        """Overwrites `output`."""
+        """The forward pass: reads a matrix for each port from `input`, and overwrites those in `output`."""
         raise NotImplementedError(f"{self} has no propagate method")
 
     def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
-        """From the outputs' gradients `bp_err`, overwrites the inputs' in `next_bp_err`, and adds to the weights'."""
+        """The backward pass, after `propagate(input, output)`.
+
+        From the outputs' gradients `bp_err`, it overwrites the inputs' gradients `next_bp_err`, and adds to the
+        weights' gradients.
+        """
         raise NotImplementedError(f"{self} has no back_propagate method")
 
     def update(self, rule: SGD) -> None:
-        """Applies the gradients gathered since the last update."""
+        """Applies `rule` to the gradients gathered since the last update."""
         weights = [weight for weight in dict.fromkeys(self.weights.values()) if not weight.frozen]
         updater = self.context.run.updater or self._updater_alone(rule, weights)
         for weight in weights:
@@ -160,7 +168,10 @@ class Layer:
         return ParamRepo(weight.to_param() for weight in dict.fromkeys(self.weights.values()))
 
     def scratch(self, name: str, width: int | None, dtype: torch.dtype | None = None) -> Tensor:
-        """A matrix, or a vector if `width` is None, with a row for each input row. It lasts until the backward pass."""
+        """The buffer `name`, `[rows, width]`, or `[rows]` if `width` is None. It lasts until the backward pass.
+
+        `dtype` defaults to that of the activations.
+        """
         context = self.context
         rows = context.axis.rows
         if name not in self._scratch or len(self._scratch[name]) != rows:
@@ -172,7 +183,10 @@ class Layer:
         return context.rows_of(self._scratch[name])
 
     def carried(self, name: str, steps: int, width: int, dtype: torch.dtype) -> Tensor:
-        """`state[name]`, with `steps` rows for each stream. Outside a network, other streams start it afresh."""
+        """`state[name]`, of `dtype` and shape `[steps * streams, width]`.
+
+        Outside a network, it starts again from zeros when the number of streams changes.
+        """
         rows = steps * self.context.batch_size
         if name not in self.state or len(self.state[name]) != rows:
             self.state[name] = torch.zeros(rows, width, dtype=dtype, device=self.context.device)

@@ -9,7 +9,10 @@ import torch
 
 
 class Totals(NamedTuple):
-    """A loss layer's sums. `frames` counts its rows that had a label, which on the sequence axis are sequences."""
+    """A loss layer's sums: of its `loss`, of the rows that were `correct`, and of the `frames` that had a label.
+
+    On the sequence axis, those rows are sequences.
+    """
 
     loss: float
     correct: int

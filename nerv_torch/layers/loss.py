@@ -32,7 +32,7 @@ class LossLayer(Layer):
         self.totals, self.step_loss = ledger.totals[name], ledger.step_losses[name]
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        """What the trainer reports besides the mean loss. A schedule can follow one that is called "accuracy"."""
+        """What the trainer reports from `totals`, besides the mean loss. A schedule can follow "accuracy"."""
         return {}
 
     def predictions(self, input: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -44,7 +44,7 @@ class LossLayer(Layer):
         return None
 
     def tally(self, loss: Tensor, argmax: Tensor | None = None, labels: Tensor | None = None) -> None:
-        """Adds the valid rows' losses to the totals, and counts those whose `argmax` is the label."""
+        """Adds the valid rows of `loss [rows]` to the totals, and counts those where `argmax` equals `labels`."""
         bare.tally(
             loss.reshape(-1).to(self.context.master_dtype),
             argmax,
@@ -62,6 +62,7 @@ class LossLayer(Layer):
 
     @property
     def total_frames(self) -> int:
+        """How many rows with a label it has seen."""
         return self.read_totals().frames
 
     def _losses(self, output: Tensor) -> Tensor:
@@ -78,9 +79,10 @@ class LossLayer(Layer):
 
 
 class SoftmaxCELayer(LossLayer):
-    """`-sum y log softmax(x)`. The second input is `y`, or if `compressed` a column of class ids.
+    """The cross-entropy `-sum y log softmax(x)` of the logits `x [rows, dim]`, as `[rows, 1]`.
 
-    `label_smoothing` is torch's: that share of `y` is spread evenly over the classes.
+    The second input is `y [rows, dim]` or, if `compressed`, a column of class ids. `label_smoothing` is torch's: that
+    share of `y` is spread evenly over the classes.
     """
 
     native = True
@@ -101,10 +103,12 @@ class SoftmaxCELayer(LossLayer):
 
     @property
     def total_ce(self) -> float:
+        """The sum of the losses so far."""
         return self.read_totals().loss
 
     @property
     def total_correct(self) -> int:
+        """How many rows so far had their label as the best class."""
         return self.read_totals().correct
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:
@@ -127,7 +131,7 @@ class SoftmaxCELayer(LossLayer):
                 err.mul_(weight)
 
     def score(self, input: Sequence[Tensor], output: Tensor, grad: Tensor | None) -> None:
-        """The losses, the best classes and, if asked for, the gradient, in one pass over the logits."""
+        """Writes the losses of `input` into `output` and, in the same pass, the logits' gradient into `grad`."""
         losses, labels, share = self._losses(output), self._labels(input), self.label_smoothing
         logits, scored = input[0], self.context.axis.scored
         if share and not self.compressed:
@@ -138,7 +142,7 @@ class SoftmaxCELayer(LossLayer):
         self._publish(losses, output)
 
     def count(self, input: Sequence[Tensor], output: Tensor) -> None:
-        """Adds what `score` found to the totals."""
+        """Adds to the totals what `score(input, output, ...)` found."""
         self.tally(self._losses(output), self._argmax, self._labels(input) if self.compressed else input[1].argmax(1))
 
     def _labels(self, input: Sequence[Tensor]) -> Tensor:
@@ -150,7 +154,7 @@ class SoftmaxCELayer(LossLayer):
 
 
 class MSELayer(LossLayer):
-    """Each row's mean of `(x1 - x2)^2`."""
+    """Each row's mean of `(x1 - x2)^2`, from two inputs `[rows, dim]` to `[rows, 1]`."""
 
     native = True
     reads_logits = False
@@ -160,6 +164,7 @@ class MSELayer(LossLayer):
 
     @property
     def total_mse(self) -> float:
+        """The sum of the losses so far."""
         return self.read_totals().loss
 
     def propagate(self, input: Sequence[Tensor], output: Sequence[Tensor]) -> None:

@@ -31,7 +31,7 @@ class ModuleLayer(Layer):
 
     Args:
         module: a module or function; or a module's class, which is then made from `options` with the network's seed.
-        dim_out: by default, found by running the module once.
+        dim_in, dim_out: the widths of the inputs and outputs. By default `dim_out` is found by running the module once.
         reads: "rows" gives it `[rows, D]`, and it must treat each row alone. "sequences" gives it `[N, T, D]`, one
             sequence to a row with zeros after it, and it returns `[N, T, D]`; with "pool" it returns `[N, D]`. The
             default is "sequences" if it has an argument `lengths`, which gets int64 `[N]`, or is one of torch's

@@ -38,7 +38,7 @@ class NormChain:
 
 
 class LayerNormLayer(Layer):
-    """`(x - mean) / sqrt(variance + epsilon) * scale + bp` over each row, in one pass, as `torch.nn.LayerNorm`."""
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bp` over each row of `[rows, dim]`, as `torch.nn.LayerNorm`."""
 
     native = True
     fusion = "layer_norm"
@@ -73,7 +73,10 @@ class LayerNormLayer(Layer):
     def forward(
         self, chain: NormChain, x: Tensor, y: Tensor, residual: Tensor | None = None, stacked: Tensor | None = None
     ) -> None:
-        """`y` gets the chain's result before its window, and `stacked` the window's."""
+        """Runs `chain`, this layer and its fused neighbours, on `x` and the `residual`, in one kernel.
+
+        `y` gets the result before the chain's window over frames, and `stacked` the result after it.
+        """
         history = chain.window and chain.window.history()
         bare.layer_norm(*self._arguments(chain, x), self.epsilon, residual, history, y, stacked)
 
@@ -87,12 +90,22 @@ class LayerNormLayer(Layer):
         stacked_grad: Tensor | None = None,
         x_is_relu: bool = False,
     ) -> None:
-        """From up to two gradients of `y` and that of `stacked`, gives those of `x` and the residual, and `sums`."""
+        """The backward pass of `forward(chain, x, ...)`.
+
+        Args:
+            grads, stacked_grad: up to two gradients of `y`, which are added, and the gradient of `stacked`.
+            input_grads: receive the gradients of `x` and of the residual.
+            sums: from `new_partial_sums`; receives the parameters' gradients.
+            x_is_relu: `x` came from a ReLU, whose derivative is applied too.
+        """
         given, wanted = [*grads, None, None][:2], [*input_grads, None][:2]
         bare.layer_norm_grad(*self._arguments(chain, x), x_is_relu, *given, stacked_grad, *wanted, sums.flatten(1))
 
     def new_partial_sums(self, rows: int) -> Tensor:
-        """[n, 3, width]: n parts each of the scale's gradient, the bias's, and the column sums of the input's."""
+        """A buffer `[n, 3, dim]` for a backward pass over that many `rows`.
+
+        It holds n partial sums each of the scale's gradient, the bias's gradient, and the rows of the input's gradient.
+        """
         scale = self.weights["scale"].trans
         most = extension.gpu(scale.device).sm_count if scale.is_cuda else CPU_PARTIAL_SUMS
         return scale.new_empty(min(rows // ROWS_IN_A_PARTIAL_SUM + 1, most), 3, self.dim_in[0])

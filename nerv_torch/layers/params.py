@@ -14,9 +14,13 @@ from ..io.streams import PathLike
 
 
 class Param:
-    """A matrix `trans` with an id. It may be given as a tensor, a matrix or an array; a vector becomes one row.
+    """A parameter: the matrix `trans`, under the name `id`.
 
-    `rate` is a factor on its learning rate.
+    Args:
+        trans: a tensor, NERV matrix or array. A vector becomes one row.
+        info: any metadata, which is kept in a NERV chunk file's header.
+        frozen: whether training leaves it alone.
+        rate: a factor on its learning rate.
     """
 
     type: ClassVar[str] = "nerv.MatrixParam"
@@ -36,17 +40,17 @@ class Param:
 
 
 class MatrixParam(Param):
-    """Any matrix."""
+    """A `Param` of any shape."""
 
 
 class LinearTransParam(MatrixParam):
-    """A `dim_in x dim_out` weight."""
+    """A `Param` that is a weight, `[dim_in, dim_out]`."""
 
     type = "nerv.LinearTransParam"
 
 
 class BiasParam(MatrixParam):
-    """A row that gets no weight decay."""
+    """A `Param` that is one row, and gets no weight decay."""
 
     type = "nerv.BiasParam"
 
@@ -81,7 +85,10 @@ def _from_chunk(chunk: Chunk, path: PathLike) -> Param:
 
 
 class ParamRepo(Mapping[str, Param]):
-    """Parameters by id. `foreign` holds a file's chunks of other types, which `save` writes back as they were."""
+    """A mapping from id to `Param`, which starts with `params`.
+
+    The attribute `foreign` holds a file's chunks of other types, which `save` writes back as they were.
+    """
 
     def __init__(self, params: Iterable[Param] | Mapping[str, Param] = ()) -> None:
         self._params: dict[str, Param] = {}
@@ -90,13 +97,14 @@ class ParamRepo(Mapping[str, Param]):
             self.add(param)
 
     def add(self, param: Param) -> None:
+        """Adds `param`. An id that is already here is a ValueError."""
         if param.id in self._params or param.id in self.foreign:
             raise ValueError(f"two parameters have the id {param.id!r}")
         self._params[param.id] = param
 
     @classmethod
     def load(cls, *paths: PathLike, dtype: torch.dtype = torch.float32) -> ParamRepo:
-        """The parameters of one or more NERV chunk files, as float32 or float64."""
+        """The parameters of the NERV chunk files at `paths`, in `dtype`, which is float32 or float64."""
         repo = cls()
         for path in paths:
             for id, chunk in read_nerv(path, torch.empty(0, dtype=dtype).numpy().dtype).items():
@@ -109,7 +117,7 @@ class ParamRepo(Mapping[str, Param]):
         return repo
 
     def save(self, path: PathLike) -> None:
-        """Writes a NERV chunk file, whole or not at all."""
+        """Writes a NERV chunk file at `path`, whole or not at all."""
         write_nerv(path, [*map(_to_chunk, self.values()), *self.foreign.values()])
 
     def __getitem__(self, id: str) -> Param:

@@ -11,7 +11,10 @@ from .layer import Errors, Layer, Tensors
 
 
 class ClipGradientLayer(Layer):
-    """Clamps each element of the gradient to `[-threshold, threshold]`, so put it after the layer to protect."""
+    """Passes `[rows, dim]` on, and clamps each element of its gradient to `[-threshold, threshold]`.
+
+    Put it after the layer to protect.
+    """
 
     native = in_place = True
 
@@ -30,9 +33,9 @@ class ClipGradientLayer(Layer):
 
 
 class PrintLayer(Layer):
-    """Prints a summary of its valid rows' `values` and `gradients` on stderr, and the first `rows` of them.
+    """Passes `[rows, dim]` on, and prints a summary of the valid rows' `values` and `gradients` on stderr.
 
-    It waits for the device, so a network that has one uses no CUDA graph.
+    It prints the first `rows` rows too. It waits for the device, so a network that has one uses no CUDA graph.
     """
 
     def __init__(self, id: str, dim: int, *, values: bool = True, gradients: bool = False, rows: int = 4) -> None:

@@ -200,7 +200,10 @@ def _in_torch_layout(slots: Sequence[str], matrices: Mapping[str, Tensor]) -> li
 
 
 class RNNLayer(RecurrentLayer):
-    """`h = activation(x @ W + h' @ U + b)`, with sigmoid, tanh or relu. `options` are those of `RecurrentLayer`."""
+    """`h = activation(x @ W + h' @ U + b)`, from `[rows, dim_in]` to `[rows, dim_out]`.
+
+    `activation` is "sigmoid", "tanh" or "relu". `options` are those of `RecurrentLayer`.
+    """
 
     gates = 1
 
@@ -216,7 +219,11 @@ class RNNLayer(RecurrentLayer):
 
 
 class GRULayer(RecurrentLayer):
-    """NERV's reset-before GRU, with gates r, u, k. With `reset_after` it is torch's, and has a second bias `bp_rec`."""
+    """NERV's GRU, from `[rows, dim_in]` to `[rows, dim_out]`. Its gates are reset, update and candidate.
+
+    The reset gate applies before the recurrent GEMM. With `reset_after` it applies after, as in torch, and there is a
+    second bias, `bp_rec`. `options` are those of `RecurrentLayer`.
+    """
 
     gates = 3
 
@@ -236,7 +243,14 @@ class GRULayer(RecurrentLayer):
 
 
 class LSTMLayer(RecurrentLayer):
-    """Gates i, f, g, o, and by default `peepholes`: a row each for i, f and o. A new forget bias is `forget_bias`."""
+    """An LSTM with gates i, f, g, o, from `[rows, dim_in]` to `[rows, dim_out]`.
+
+    Args:
+        peepholes: the gates i, f and o also read the cell, each through a row of weights.
+        cell_clip: clamps the cell to `[-cell_clip, cell_clip]`.
+        forget_bias: the value of a new forget gate's bias.
+        options: those of `RecurrentLayer`.
+    """
 
     gates = 4
 
@@ -269,7 +283,10 @@ class LSTMLayer(RecurrentLayer):
 
 
 class LSTMPLayer(LSTMLayer):
-    """An LSTM of `cell_dim` cells, whose output is projected to `dim_out` by `ltp_proj` before it feeds back."""
+    """An LSTM of `cell_dim` cells with a projection, from `[rows, dim_in]` to `[rows, dim_out]`.
+
+    The output is projected by `ltp_proj` before it feeds back. `options` are those of `LSTMLayer`.
+    """
 
     def __init__(self, id: str, dim_in: Dims, dim_out: Dims, *, cell_dim: int, **options: Unpack[LSTMOptions]) -> None:
         super().__init__(id, dim_in, dim_out, **options)

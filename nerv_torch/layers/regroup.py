@@ -91,7 +91,10 @@ class _RegroupLayer(Layer):
 
 
 class SeqConcatLayer(_RegroupLayer):
-    """Each sequence of the first input, followed in time by that of the second. They may be on any two axes."""
+    """Each sequence of the first input, followed in time by that of the second.
+
+    Both have width `dim`, and they may be on any two axes.
+    """
 
     own_axis_ports = (2,)
 
@@ -112,9 +115,9 @@ class SeqConcatLayer(_RegroupLayer):
 
 
 class SubSeqLayer(_RegroupLayer):
-    """`size` frames of each sequence from `offset` on, or as many as it has there.
+    """`size` frames of each sequence of `[rows, dim]`, from `offset` on, or as many as it has there.
 
-    The second and third inputs are the offset and the size: one id for each sequence.
+    The second and third inputs are the offset and the size: one integer for each sequence.
     """
 
     id_ports = own_axis_ports = (2, 3)
@@ -136,7 +139,7 @@ class SubSeqLayer(_RegroupLayer):
 
 
 class SeqReshapeLayer(_RegroupLayer):
-    """Each sequence's values, in order, as frames of `dim_out`. Zeros fill up the last."""
+    """Each sequence's frames of width `dim_in`, read in order as frames of width `dim_out`. Zeros fill up the last."""
 
     def __init__(self, id: str, dim_in: int, dim_out: int) -> None:
         super().__init__(id, [dim_in], [dim_out])

@@ -78,9 +78,10 @@ class RowSparseLayer(Layer):
 
 
 class SelectiveFCLayer(RowSparseLayer):
-    """The `selected` columns that its second input names, of an affine layer with `num_classes` outputs.
+    """Computes only some outputs of an affine layer with `num_classes` of them, as `[rows, selected]`.
 
-    Column `k` of a row is `x . ltp[id] + bp[id]` for its id number `k`, or 0 if that is -1.
+    The inputs are `x [rows, dim]` and the ids `[rows, selected]`. Each id gives `x . ltp[id] + bp[id]`, or 0 if it is
+    -1.
     """
 
     native, fusion = True, "row_sparse"
@@ -114,7 +115,7 @@ class SelectiveFCLayer(RowSparseLayer):
 
 
 class SparseAffineLayer(RowSparseLayer):
-    """`x @ ltp + bp` for a sparse `x` with `size` columns, which is never made dense.
+    """`x @ ltp + bp`, as `[rows, dim_out]`, for a sparse `x [rows, size]` that is never made dense.
 
     `dim_in` is `K` for sets of up to K ids, filled up with -1, whose columns of `x` are 1. With `[K, K]`, the second
     input holds their values. An id that a row repeats counts each time.

@@ -42,7 +42,7 @@ class _SequenceLayer(Layer):
 
 
 class GlobalPoolLayer(_SequenceLayer):
-    """Pools each sequence to one row, on the sequence axis. `mode` is one of those of `ops.sequence_pool`."""
+    """Pools each sequence of `[rows, dim]` to one row, on the sequence axis. `mode` is as in `ops.sequence_pool`."""
 
     native = True
 
@@ -75,7 +75,7 @@ class GlobalPoolLayer(_SequenceLayer):
 
 
 class RepeatLayer(Layer):
-    """Gives each sequence's row to every one of its frames, on the input's time axis.
+    """Gives each sequence's row of width `dim` to every one of its frames, on the input's time axis.
 
     A network adds one by itself wherever a layer joins a sequence's value with frames.
     """
@@ -99,7 +99,7 @@ class RepeatLayer(Layer):
 
 
 class SequencePoolLayer(_SequenceLayer):
-    """Pools each sequence, and gives the result to every one of its frames."""
+    """Pools each sequence of `[rows, dim]`, and gives every frame the result. `mode` is as in `ops.sequence_pool`."""
 
     native = True
 
@@ -119,7 +119,7 @@ class SequencePoolLayer(_SequenceLayer):
 
 
 class SequenceSoftmaxLayer(_SequenceLayer):
-    """The softmax over the frames of each sequence, for each column."""
+    """The softmax over the frames of each sequence, for each column of `[rows, dim]`."""
 
     native = True
 

@@ -9,7 +9,7 @@ from .layer import Errors, Layer, Tensors
 
 
 class CosSimLayer(Layer):
-    """`scale` times the cosine between the rows of its two inputs, as one column."""
+    """`scale` times the cosine between the rows of two inputs `[rows, dim]`, as `[rows, 1]`."""
 
     native = True
 

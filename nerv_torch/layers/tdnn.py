@@ -21,7 +21,7 @@ MAX_REACH = 1 << 20  # frames to either side
 
 
 class StackLayer(Layer):
-    """Puts `length` frames side by side, at every `stride`-th frame `t` of a sequence.
+    """Puts `length` frames of `[rows, dim_in]` side by side, at every `stride`-th frame `t` of a sequence.
 
     They are the frames `t + start + j * dilation`, or zeros beyond the sequence. `stride` defaults to `length`, which
     is frame stacking. A sequence of n frames gives `ceil(n / stride)` rows. Past frames carry over between chunks.
@@ -57,7 +57,7 @@ class StackLayer(Layer):
         self.carry(input[0])
 
     def gather(self, x: Tensor, y: Tensor) -> None:
-        """The half of the forward pass that later layers wait for."""
+        """Writes the windows of `x` into `y`: the half of the forward pass that later layers wait for."""
         axis, strided = self.context.axis, self._strided()
         history = self.history() if self._carries() else None
         table = self.weights["padding"].operand if self.weights else None
@@ -65,7 +65,7 @@ class StackLayer(Layer):
         bare.stack_frames(x, axis.begin, axis.end, *taps, history, table, y)
 
     def carry(self, x: Tensor) -> None:
-        """The other half: keeps the past frames for the next chunk."""
+        """The other half of the forward pass: keeps the last frames of `x` for the next chunk."""
         if self._carries() and (history := self.history()) is not None:
             bare.keep_history(x, self.context.axis.ends, history)
 
@@ -88,10 +88,10 @@ class StackLayer(Layer):
 
 
 class ContextProjectionLayer(StackLayer):
-    """Paddle's: frames `t + start` to `t + start + length - 1` side by side.
+    """Paddle's context window: frames `t + start` to `t + start + length - 1` of `[rows, dim_in]`, side by side.
 
-    Those beyond the sequence are zeros or, with `trainable_padding`, rows of the slot `padding`. A chunk's edge ends a
-    sequence, except in streaming, where the network is given `advance`.
+    Those beyond the sequence are zeros or, with `trainable_padding`, rows of the parameter `padding`. A chunk's edge
+    ends a sequence, except in streaming, where the network is given `advance`.
     """
 
     native = True
@@ -133,10 +133,11 @@ class ContextProjectionLayer(StackLayer):
 
 
 class TDNNLayer(GraphLayer):
-    """A convolution along time: an affine layer over `kernel` frames, `dilation` apart, at every `stride`-th frame.
+    """A convolution along time, from `[rows, dim_in]` to `[rows / stride, dim_out]`.
 
-    The window is centred on its frame or, if `causal`, ends there. Block `j` of the rows of `ltp` is for frame `j` of
-    the window. It is a `StackLayer` and an `AffineLayer`, so it has all the affine layer's fusions.
+    It is an affine layer over `kernel` frames, `dilation` apart, at every `stride`-th frame. The window is centred on
+    its frame or, if `causal`, ends there. Block `j` of the rows of `ltp` is for frame `j` of the window. It is built
+    from a `StackLayer` and an `AffineLayer`, so it has the affine layer's `gain` and all its fusions.
     """
 
     def __init__(

@@ -11,7 +11,10 @@ from .weight import Slot, glorot
 
 
 class TransposedAffineLayer(Layer):
-    """`x @ ltp.T + bp`, where `ltp` is `dim_out x dim_in`: an embedding's table, or an encoder's weight."""
+    """`x @ ltp.T + bp`, from `[rows, dim_in]` to `[rows, dim_out]`. Without `bias` there is no `bp`.
+
+    `ltp` is `[dim_out, dim_in]`, so it can be an embedding's table, or an encoder's weight.
+    """
 
     native = True
 

@@ -18,20 +18,30 @@ from .params import BiasParam, MatrixParam, Param
 
 @dataclass(frozen=True)
 class Slot:
-    """A parameter that a layer needs. A missing one starts as `fill` plus uniform noise within `spread`."""
+    """A parameter `[rows, columns]` that a layer needs. A missing one starts as `fill`, plus noise within `spread`.
+
+    Args:
+        kind: its class. A `BiasParam` gets no weight decay.
+        frozen: whether training leaves it alone, unless the layer's `frozen` argument says otherwise.
+        operand: GEMMs read it as `Weight.operand`, in the activations' dtype.
+        sparse: the layer gives its gradient through `Weight.add_rows`.
+        statistic: the forward pass writes it, and the update rule never does.
+        like: a torch module's tensor. The weight starts as this, and is contiguous like it.
+    """
 
     rows: int
     columns: int
     kind: type[Param] = MatrixParam
     spread: float = 0.0
     fill: float | Tensor = 0.0
-    frozen: bool = False  # unless the layer's `frozen` argument says otherwise
-    operand: bool = False  # GEMMs read it as `Weight.operand`, in the activations' dtype
-    sparse: bool = False  # the layer gives its gradient through `Weight.add_rows`
-    statistic: bool = False  # the forward pass writes it, and the update rule never does
-    like: Tensor | None = None  # a torch module's tensor: the weight starts as this, and is contiguous like it
+    frozen: bool = False
+    operand: bool = False
+    sparse: bool = False
+    statistic: bool = False
+    like: Tensor | None = None
 
     def draw(self, generator: torch.Generator) -> Tensor:
+        """The values of a new parameter, with the noise from `generator`."""
         if self.like is not None:
             return self.like.detach().reshape(self.rows, self.columns)
         return torch.empty(self.rows, self.columns).uniform_(-self.spread, self.spread, generator=generator) + self.fill
@@ -43,7 +53,10 @@ def glorot(dim_in: int, dim_out: int) -> float:
 
 
 class Weight:
-    """`trans` is the master copy. Gradients add up in `grad` until an update applies and forgets them."""
+    """A `param` on the device of `context`, with its gradient. `like` is as in `Slot`.
+
+    `trans` is the master copy. Gradients add up in `grad` until an update applies and forgets them.
+    """
 
     def __init__(self, param: Param, context: Context, like: Tensor | None = None) -> None:
         self.id, self.kind, self.info, self.rate = param.id, type(param), param.info, param.rate
@@ -61,6 +74,7 @@ class Weight:
         self.pending = False  # whether `accumulator` holds a gradient
 
     def use(self, slot: Slot, frozen: bool) -> None:
+        """Notes that a layer uses this weight for `slot`, and whether it wants it `frozen`."""
         self.statistic |= slot.statistic
         self.frozen |= frozen or slot.statistic
         self.sparse &= slot.sparse
@@ -78,6 +92,7 @@ class Weight:
 
     @property
     def operand(self) -> Tensor:
+        """The values in the activations' dtype, for GEMMs."""
         return self.trans if self.copy is None else self.copy
 
     def refresh(self) -> None:
@@ -86,6 +101,7 @@ class Weight:
             self.copy.copy_(self.trans)
 
     def to_param(self) -> Param:
+        """A copy on the host."""
         values = self.trans.to("cpu", copy=True, memory_format=torch.contiguous_format)
         return self.kind(self.id, values, info=self.info, frozen=self._frozen_at_rest, rate=self.rate)
 
@@ -124,6 +140,7 @@ class Weight:
         return self.accumulator if first else self.trans.new_empty(self.shape)
 
     def add_grad(self, grad: Tensor) -> None:
+        """Adds `grad`, which has the weight's shape, to the gradient."""
         if grad is not self.accumulator:
             self.grad.add_(grad)
 
@@ -134,13 +151,13 @@ class Weight:
             self.pending = True
 
     def add_colsum(self, err: Tensor) -> None:
-        """Adds the sum of the rows."""
+        """Adds the sum of the rows of `err` to the gradient."""
         if not self.frozen:
             bare.colsum(err, total := self.blank_grad())
             self.add_grad(total)
 
     def add_rows(self, ids: Tensor, err: Tensor, mask: Tensor | None) -> None:
-        """Adds row `i` of `err` to row `ids[i]`."""
+        """Adds row `i` of `err` to row `ids[i]` of the gradient, except where `mask [rows]` is False."""
         if self.frozen:
             return
         order = sort_ids(ids if mask is None else torch.where(mask, ids, -1))

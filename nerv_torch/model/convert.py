@@ -124,16 +124,19 @@ def load_model(
     partial: bool = False,
     prepared: bool = False,
 ) -> Model:
-    """A training run's folder, or a model file whose format its content tells. Nothing in it is run.
+    """Reads the model at `path`: a training run's folder, or a file whose content tells its format. Nothing is run.
 
-    A .nerv file takes its wiring from `recipe`, by default the one beside it. For .nerv and nnet1 files the features
-    pass through the recipe's transforms, then Kaldi's `feature_transform`, then the model. What is not given for an
-    nnet1 model comes from the files beside it, as in Kaldi's decoding: cmvn_opts, delta_opts, final.feature_transform
-    and the class counts. `path` may also be the folder that holds those and final.nnet. With `prepared`, the features
-    have already been through CMVN and deltas, so those two files are not read.
+    For .nerv and nnet1 files, the features pass through the recipe's transforms, then Kaldi's feature transform, then
+    the model. What is not given for an nnet1 model comes from the files beside it, as in Kaldi's decoding: cmvn_opts,
+    delta_opts, final.feature_transform and the class counts. `path` may also be the folder that holds those and
+    final.nnet.
 
-    `partial` is for a model that training starts from. If `recipe` has layers, a .nerv file may then hold only some
-    of their parameters, and the model's graph is left empty.
+    Args:
+        recipe: has the wiring of a .nerv file. By default it is the recipe beside that file.
+        feature_transform, class_frame_counts: Kaldi's files of those names.
+        partial: for a model that training starts from. If `recipe` has layers, a .nerv file may then hold only some of
+            their parameters, and the model's graph is left empty.
+        prepared: the features have already been through CMVN and deltas, so cmvn_opts and delta_opts are not read.
     """
     recipe = recipe if recipe is None or isinstance(recipe, Recipe) else Recipe.load(recipe)
     if not (Path(path) / MODEL_FILE).exists():
@@ -203,9 +206,11 @@ def _write_onnx(model: Model, path: PathLike, output: str | None) -> list[str]:
 
 
 def save_model(model: Model, path: PathLike, format: str | None = None, output: str | None = None) -> list[str]:
-    """Writes one of `FORMATS`, by default the one that the name ends in. Gives what the user needs to know.
+    """Writes `model` at `path`, and returns any notes for the user.
 
-    `output` is for ONNX: "loglikes", "posteriors" or "network". The default is the first if there are class counts.
+    Args:
+        format: one of `FORMATS`. By default, the one that the name ends in.
+        output: for ONNX, "loglikes", "posteriors" or "network". The default is the first if there are class counts.
     """
     format = _format_of(path, format)
     if format == "onnx":

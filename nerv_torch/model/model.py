@@ -28,20 +28,36 @@ _TEXT_SETTINGS = {"tags": list[str], "word_column": int, "sample_rate": SampleRa
 
 @dataclass
 class Model:
-    graph: Table  # a full description, with or without losses: see graph.py
+    """A trained model: everything that is needed to run it.
+
+    Attributes:
+        graph: the description of its layers and wiring, with or without the losses. See graph.py.
+        params: its weights.
+        transforms: what the features pass through before the network.
+        class_counts: how often each class occurred in training. They give the priors.
+        target_delay: how many frames its outputs lag behind its inputs.
+        vocabulary, tags: a language model's or a tagger's words, and a tagger's tags, by id.
+        word_column: that of the CoNLL files that a tagger was trained on, if it is not the usual one.
+        tokens: a recogniser's classes, with the lexicon if they are phones.
+        sample_rate: that of a recogniser's audio, in Hz.
+        utterance_seconds: the 95th percentile of the lengths of the recordings that it was trained on.
+    """
+
+    graph: Table
     params: ParamRepo
     transforms: Pipeline = field(default_factory=Pipeline)
     class_counts: np.ndarray | None = None
     target_delay: int = 0
-    vocabulary: list[str] | None = None  # a language model's or a tagger's words, by id
-    tags: list[str] | None = None  # a tagger's, by id
-    word_column: int | None = None  # of the CoNLL files that a tagger was trained on, if it is not the usual one
-    tokens: Tokens | None = None  # a recogniser's classes, with the lexicon if they are phones
-    sample_rate: int | None = None  # of a recogniser's audio, in Hz
-    utterance_seconds: float | None = None  # 95 in 100 of the recordings that it was trained on were no longer
+    vocabulary: list[str] | None = None
+    tags: list[str] | None = None
+    word_column: int | None = None
+    tokens: Tokens | None = None
+    sample_rate: int | None = None
+    utterance_seconds: float | None = None
 
     @property
     def is_language_model(self) -> bool:
+        """Whether it predicts the next word: it has a vocabulary, and no tags."""
         return bool(self.vocabulary) and not self.tags
 
     def build(self) -> GraphLayer:
@@ -58,11 +74,13 @@ class Model:
         return settings | ({"tokens": self.tokens.state()} if self.tokens else {})
 
     def load_text_settings(self, settings: Table) -> None:
+        """Sets what a tagger or a recogniser has besides from `settings`, which `text_settings` gave."""
         for name, kind in _TEXT_SETTINGS.items():
             setattr(self, name, msgspec.convert(settings[name], kind) if name in settings else None)
         self.tokens = Tokens.from_state(settings["tokens"]) if "tokens" in settings else None
 
     def save(self, path: PathLike) -> None:
+        """Writes a safetensors file at `path`, whole or not at all."""
         if Path(path).is_file() and Path(path).name == CHECKPOINT_FILE:
             raise FileExistsError(f"{path} is a run's checkpoint; choose another name for the model")
         transforms, arrays = self.transforms.state()
@@ -85,7 +103,7 @@ class Model:
 
     @classmethod
     def load(cls, path: PathLike) -> Model:
-        """Reads a model file, or the one in a training run's folder."""
+        """Reads the model file at `path`, or the one in that folder of a training run."""
         if (folder := Path(path)).is_dir() and not (path := folder / MODEL_FILE).exists():
             raise FileNotFoundError(f"{folder} is not the folder of a trained model: it has no {MODEL_FILE}")
         header, tensors = storage.read(path, "model")

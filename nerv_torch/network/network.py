@@ -43,13 +43,17 @@ def _outside_autograd(method: Callable[Concatenate[Network, P], R]) -> Callable[
 class Network:
     """Runs `graph` on mini-batches of `chunk_size` steps of `batch_size` streams, with its own copy of `params`.
 
-    `max_sequences` is how many sequences a stream may hold in one chunk, if the graph has other axes than time.
-    `max_tokens` is the longest transcript, if it has an input on the token axis.
-    `seed` draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
-    `predict` starts in evaluation mode, drops the losses and their labels, and outputs what each loss would have read.
-    It needs `params` to be complete, or None.
-    `fuse` is True, False or some of "activation", "cycle", "dropout", "loss", "norm", "update" and "every_cycle".
-    On a GPU, `cuda_graph` replays each step as one graph, and `overlap` runs weight updates beside the backward pass.
+    Args:
+        device: where it runs.
+        precision: "fp32", "tf32", "bf16" or "fp64".
+        max_sequences: how many sequences a stream may hold in one chunk, if the graph has other axes than time.
+        max_tokens: the longest transcript, if the graph has an input on the token axis.
+        seed: draws the parameters that `params` lacks and, unless `dropout_seed` is given, the dropout masks.
+        predict: starts in evaluation mode, drops the losses and their labels, and outputs each loss's logits in its
+            place. `params` must then be complete, or None.
+        fuse: True, False, or some of "activation", "cycle", "dropout", "loss", "norm", "update" and "every_cycle".
+        cuda_graph: on a GPU, replays each step as one CUDA graph.
+        overlap: on a GPU, runs weight updates beside the backward pass.
     """
 
     def __init__(
@@ -92,7 +96,10 @@ class Network:
 
     @_outside_autograd
     def reshaped(self, batch_size: int, chunk_size: int, max_sequences: int = 1, max_tokens: int = 1) -> Network:
-        """A network for mini-batches of another shape. It shares everything but the recurrent state with this one."""
+        """A network that shares everything but the recurrent state with this one, for mini-batches of another shape.
+
+        `batch_size`, `chunk_size`, `max_sequences` and `max_tokens` are as in the constructor.
+        """
         other = copy.copy(self)
         other._shape(None, (chunk_size, batch_size, max_sequences, max_tokens))
         return other
@@ -133,13 +140,16 @@ class Network:
 
     @property
     def training(self) -> bool:
+        """Whether it is in training mode."""
         return self._context.training
 
     def train(self, mode: bool = True) -> Self:
+        """Sets training mode or, if `mode` is False, evaluation mode. Returns the network."""
         self._context.training = mode
         return self
 
     def eval(self) -> Self:
+        """Sets evaluation mode. Returns the network."""
         return self.train(False)
 
     @_outside_autograd
@@ -153,11 +163,15 @@ class Network:
         advance: Any = None,
         differentiable: bool | None = None,
     ) -> list[Tensor]:
-        """The outputs, as new tensors with zeros in the padding.
+        """The forward pass. Returns the outputs, as new tensors with zeros in the padding.
 
-        `lengths` [B] counts each stream's valid steps, `reset` [T, B] marks the first frames of sequences, and `mask`
-        [T, B] is False at valid steps that have no label. `advance` [B] keeps the state after that many steps, so that
-        the rest serve only as look-ahead. `differentiable`, by default true in training mode, allows `back_propagate`.
+        Args:
+            inputs: a tensor for each port: `[T, B, D]` or `[T * B, D]` on the time axis. Ids may leave out `D`.
+            lengths: `[B]`, each stream's valid steps.
+            reset: `[T, B]`, True at the first frame of each sequence.
+            mask: `[T, B]`, False at valid steps that have no label.
+            advance: `[B]`, after how many steps to keep the state. The later steps serve only as look-ahead.
+            differentiable: allows `back_propagate`. By default it is true in training mode.
         """
         program, recording = self._program, self.training if differentiable is None else differentiable
         self._begin(inputs, lengths, reset, mask, advance, recording)
@@ -208,7 +222,7 @@ class Network:
 
     @_outside_autograd
     def update(self, rule: Rule) -> None:
-        """Applies the gradients gathered since the last update, unless one of their losses was not finite."""
+        """Applies `rule` to the gradients gathered since the last update, unless a loss was not finite."""
         self.set_rule(rule)
         self.passes += 1
         plan, learner = self._plan("forward"), self._learner
@@ -226,7 +240,10 @@ class Network:
     def train_step(
         self, inputs: Sequence[Any], rule: Rule, lengths: Any = None, reset: Any = None, mask: Any = None
     ) -> None:
-        """`propagate`, `back_propagate` and `update` in training mode, fused, and with no wait for the device."""
+        """`propagate(inputs, lengths, reset, mask)`, `back_propagate()` and `update(rule)`, in training mode.
+
+        They are fused into one step, which does not wait for the device.
+        """
         learner, executor = self._learner, self._executor
 
         def work() -> None:
@@ -291,6 +308,7 @@ class Network:
         return self._learner.updater.all_finite()
 
     def reset_totals(self) -> None:
+        """Sets the losses' totals to zero, and forgets any steps that were not finite."""
         for layer in self.losses.values():
             layer.totals.zero_()
         self._ledger.weighted.zero_()
@@ -308,7 +326,7 @@ class Network:
             tensor.zero_()
 
     def layer_inputs(self, name: str) -> list[Tensor]:
-        """The buffers that a layer reads, [rows, D]. Their rows outside its axis's `mask` mean nothing."""
+        """The buffers `[rows, D]` that the layer `name` reads. Rows outside its axis's `mask` mean nothing."""
         for node in self._program.graph.nodes:
             if node.name == name:
                 return [self._program.buffers[value] for value in node.inputs]
@@ -323,7 +341,7 @@ class Network:
 
     @_outside_autograd
     def set_params(self, params: Mapping[str, Param]) -> None:
-        """Overwrites every parameter. The momentum stays."""
+        """Overwrites every parameter with its value in `params`. The momentum stays."""
         overwrite({id: weight.trans for id, weight in self.weights.items()}, {id: params[id].trans for id in params})
         self.refresh()
 
@@ -400,7 +418,10 @@ class Network:
         *,
         repeats: int = 5,
     ) -> list[report.LayerTime]:
-        """Each layer's median time in `train_step`, with nothing overlapped. Leaves the network's state as it was."""
+        """Each layer's median time over `repeats` runs of `train_step(inputs, rule, lengths, reset, mask)`.
+
+        Nothing is overlapped, and the network's state is left as it was.
+        """
         self.set_rule(rule)
         state = {name: tensor.to("cpu", copy=True) for name, tensor in self.state_dict().items()}
         try:

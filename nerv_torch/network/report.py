@@ -13,7 +13,7 @@ from .program import Program
 
 
 class LayerTime(NamedTuple):
-    """Seconds in one training step."""
+    """The seconds that the layer `name` takes in the `forward`, `backward` and `update` parts of one step."""
 
     name: str
     forward: float = 0.0

@@ -111,9 +111,9 @@ class Stream:
         self._restart()
 
     def push(self, inputs: Sequence[Any]) -> list[Tensor]:
-        """Takes [frames, D] for each input, and returns [rows now ready, D] for each output.
+        """Takes `[frames, D]` for each of the `inputs`, and returns `[rows now ready, D]` for each output.
 
-        An input on the sequence axis takes its one row, [D] or [1, D], in every push.
+        An input on the sequence axis takes its one row, `[D]` or `[1, D]`, in every push.
         """
         axes, widths = self.network.input_axes, [held.shape[1] for held in self._held]
         pieces = [torch.as_tensor(as_tensor(piece)).detach() for piece in inputs]
@@ -145,7 +145,7 @@ class Stream:
         return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """Goes on from where another stream of the same model was."""
+        """Goes on from `state`, the `state_dict` of another stream of the same model."""
         for name, tensor in self.network.forward_state().items():
             tensor.copy_(state[name])
         self._held = [state[f"held/{port}"].to(held) for port, held in enumerate(self._held)]

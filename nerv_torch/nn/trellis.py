@@ -81,7 +81,10 @@ class CRF(nn.Module):
         return -(losses.sum() if reduction == "sum" else losses.mean())
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
-        """The best tags of each sequence, as lists. This waits for the device, and `best_path` does not."""
+        """The best tags of each sequence, as lists. `emissions` and `mask` are as in `forward`.
+
+        This waits for the device, and `best_path` does not.
+        """
         path = self.best_path(emissions, mask)
         sequences = (path if self.batch_first else path.t()).cpu().numpy()
         live = sequences >= 0
@@ -89,7 +92,7 @@ class CRF(nn.Module):
         return [tags[begin:end] for begin, end in itertools.pairwise([0, *ends])]
 
     def best_path(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The best tags as int64, in the shape of the mask, with -1 where that is zero."""
+        """The best tags for `emissions` as int64, in the shape of `mask`, with -1 where that is zero."""
         self._check(emissions, mask=mask)
         return self._time_first(crf_decode(self._time_first(emissions), self._parameter(), mask=self._live(mask)))
 

@@ -45,7 +45,7 @@ class Rule:
                 raise ValueError(f"the rate of {pattern!r} must be finite and not negative, not {rate}")
 
     def rate_of(self, id: str) -> float:
-        """The factor that `rates` gives a parameter."""
+        """The factor that `rates` gives the parameter `id`."""
         return next((rate for pattern, rate in reversed([*self.rates.items()]) if fnmatchcase(id, pattern)), 1.0)
 
     def structure(self) -> tuple[Any, ...]:
@@ -85,15 +85,19 @@ class SGD(Rule):
         return batch_size * self.accumulate if self.batch_size is None else self.batch_size
 
     def coefficients(self, batch_size: int, rate: float = 1.0) -> tuple[float, float, float, float]:
-        """What the update kernels read: the step, the momentum, the decay factor and the clip."""
+        """What the update kernels read: the step, the momentum, the decay factor and the clip.
+
+        They are for a network of that `batch_size`, and a parameter whose learning rate has the factor `rate`.
+        """
         lrate, clip = self.lrate * rate, math.inf if self.clip is None else self.clip
         return lrate * (1 - self.momentum) / self.divisor(batch_size), self.momentum, 1 - lrate * self.wcost, clip
 
 
 class Optimizer(Rule):
-    """Any `torch.optim` class, stepping on the mean loss over the rows that have a label.
+    """Updates with `kind`, any `torch.optim` class, on the mean loss over the rows that have a label.
 
-    `options` go to that class, and the other arguments are those of `Rule`. `lr` may change between steps at no cost.
+    `lr` and `options` go to that class, and the other arguments are those of `Rule`. `lr` may change between steps at
+    no cost.
     """
 
     def __init__(
@@ -128,7 +132,7 @@ class Optimizer(Rule):
         self.lr = value
 
     def defaults(self, **more: Any) -> dict[str, Any]:
-        """All the options of the class, which checks them."""
+        """All the options of the torch class, given ours and `more`. The class checks them."""
         return self.kind([torch.zeros(1, 1, device="cpu")], **self.options, **more).defaults
 
     def check(self) -> None:

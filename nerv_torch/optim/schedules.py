@@ -37,7 +37,7 @@ class RateSchedule:
         return 0 < self.warmup < 1 or isinstance(self, Cosine | OneCycle)
 
     def rate(self, lrate: float, done: float, total: float) -> float:
-        """The same without the warm-up."""
+        """The rate after `done` of `total`, given the base rate `lrate`, without the warm-up."""
         return lrate
 
     def _warmup(self, total: float) -> float:

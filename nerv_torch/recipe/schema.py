@@ -159,6 +159,12 @@ class Distributed(Section, kw_only=True):
 
 
 class Recipe(Section, kw_only=True):
+    """A training run's settings, as its TOML file has them. docs/recipes.md explains every key.
+
+    The tables are `model`, `data`, `train`, `schedule` and `distributed`. The top-level keys are `seed`, `precision`
+    and `device`.
+    """
+
     model: Architecture
     data: Data = field(default_factory=Data)
     train: Training = field(default_factory=Training)
@@ -170,7 +176,7 @@ class Recipe(Section, kw_only=True):
 
     @classmethod
     def load(cls, path: PathLike, overrides: Iterable[str] = ()) -> Recipe:
-        """Reads a TOML file. Each override is `dotted.key=value`, where a list's entries are counted from 0."""
+        """Reads the TOML file at `path`. Each of `overrides` is `dotted.key=value`; list entries count from 0."""
         with keyed(str(path)):
             table = _parse(Path(path).read_text(encoding="utf-8-sig"))
         overridden(table, overrides)
@@ -179,6 +185,7 @@ class Recipe(Section, kw_only=True):
 
     @classmethod
     def from_dict(cls, table: Mapping[str, Any]) -> Recipe:
+        """The recipe that `table`, a parsed TOML file, describes. A wrong key or value is a `RecipeError`."""
         try:
             return msgspec.convert(table, cls)
         except msgspec.ValidationError as error:
@@ -189,7 +196,11 @@ class Recipe(Section, kw_only=True):
             raise RecipeError(f"{key}: {message}" if key else message) from None
 
     def check_effects(self, speaker_cmvn: bool, warn: Callable[[str], object]) -> None:
-        """Finds keys that would do nothing. Those that were meant to change the features or wiring are errors."""
+        """Gives `warn` a message for each key that would do nothing.
+
+        One that was meant to change the features or wiring is an error. `speaker_cmvn` says whether a transform reads
+        speakers' statistics.
+        """
         data, model = self.data, self.model
         idle = {
             "model.dim_in": model.dim_in and "training takes the widths from the data",

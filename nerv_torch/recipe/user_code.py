@@ -22,11 +22,11 @@ _VARIABLE = "NERV_TORCH_IMPORTS"  # the imported files, as JSON, for child proce
 
 
 def import_file(path: PathLike) -> types.ModuleType:
-    """Runs a Python file once, as `--import` does, and returns it as a module.
+    """Runs the Python file at `path` once, as `--import` does, and returns it as a module.
 
     Each class or function that the file defines can then be a `type` in a recipe or model file, here and in the
-    processes that this one starts. Its name is its own, or a class's `type` attribute if it sets one.
-    The file can import the modules beside it.
+    processes that this one starts. Its name is its own, or a class's `type` attribute if it sets one. The file can
+    import the modules beside it.
     """
     path = Path(path).resolve()
     name = f"{__package__}.imported.file_{hashlib.sha1(bytes(path)).hexdigest()[:12]}"

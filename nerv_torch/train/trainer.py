@@ -40,9 +40,12 @@ _LOOK_SECONDS = 0.5  # between two looks at the loss and the clock, each of whic
 class Trainer:
     """Trains `recipe` in the folder `out`, or resumes the run that is there.
 
-    The recipe's relative paths start at `data`. `train` and `valid`, readers or datasets, replace its corpora.
-    `plan` and `profile` print the step's plan and each layer's time before training. `write_recipe` keeps the recipe
-    in `out`, as recipe.toml.
+    Args:
+        data: the folder in which the recipe's relative paths start.
+        train, valid: readers or datasets that replace its corpora.
+        quiet: prints nothing.
+        plan, profile: print the step's plan, and each layer's time, before training.
+        write_recipe: keeps the recipe in `out`, as recipe.toml.
     """
 
     def __init__(

@@ -39,11 +39,13 @@ class Evaluator:
         reset: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> None:
-        """Adds a batch of logits, [T, B, C] or [B, C], and its labels: one class a frame, or soft labels.
+        """Adds a batch's `output`, which is logits `[T, B, C]` or `[B, C]`, and its `labels`: class ids or soft labels.
 
-        `lengths` [B] counts each stream's valid steps. `reset` [T, B] marks the first frames of sequences, which may
-        run on into the next batch; without it each stream is one whole sequence. Frames whose `mask` [T, B] is
-        False, such as those of a target delay, are left out.
+        Args:
+            lengths: `[B]`, each stream's valid steps.
+            reset: `[T, B]`, True at the first frames of sequences, which may run on into the next batch. Without it,
+                each stream is one whole sequence.
+            mask: `[T, B]`, False for frames to leave out, such as those of a target delay.
         """
         name = type(self).__name__
         if output.dim() != 3 and (self.needs_sequences or output.dim() != 2):
@@ -86,16 +88,21 @@ class Evaluator:
         return (labels.round() if labels.is_floating_point() else labels).squeeze(2).to(torch.int64, copy=True)
 
     def check_labels(self, frames: Frames) -> None:
+        """Raises a ValueError if a label of `frames` is not one of the classes."""
         count = max(frames.classes, 2)  # One column is the score of the second of two classes.
         bad = frames.labels[(frames.labels < 0) | (frames.labels >= count)]
         if len(bad):
             raise ValueError(f"{type(self).__name__}: label {bad[0]} is outside [0, {count})")
 
     def reduce(self, output: Tensor, labels: Tensor) -> Tensor:
-        """A new tensor [T, B] with what `score` needs of the output [T, B, C]. It must not wait for the GPU."""
+        """A new tensor `[T, B]` with what `score` needs of `output [T, B, C]` and `labels`.
+
+        It must not wait for the GPU.
+        """
         return output.argmax(2) if output.size(2) > 1 else (output.squeeze(2) > 0).long()
 
     def score(self, frames: Frames) -> dict[str, float]:
+        """The metrics by name, from the `frames` of all the batches."""
         raise NotImplementedError
 
 

@@ -36,6 +36,8 @@ class ChunkF1(Evaluator):
 
     `names` gives each class a name such as "B-PER" or "O" instead. It may mark ends with E or L, and single words with
     S or U. An I that follows no chunk of its type begins one, as in conlleval.
+
+    Chunks of the `excluded_chunk_types` are not counted.
     """
 
     needs_sequences = True
