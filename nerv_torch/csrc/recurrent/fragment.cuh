@@ -59,6 +59,11 @@ __device__ __forceinline__ float compact_scale(uint32_t largest) {
   return __uint_as_float((127 + 14 + 127 - clamp(largest >> 23, 127u - 40, 254u)) << 23);
 }
 
+// A division would branch, and ptxas would then keep nothing of the time loop in uniform registers.
+__device__ __forceinline__ float inverse_power_of_two(float scale) {
+  return __uint_as_float((2 * 127 << 23) - __float_as_uint(scale));
+}
+
 // `scales` are for the upper and the lower row.
 __device__ __forceinline__ uint2 compact(const uint4& words, float2 scales) {
   const auto pair = [&](uint32_t upper, uint32_t lower) {

@@ -19,11 +19,11 @@ class MmaStage {
   using Gemm = ResidentGemm<T, Config>;
 
  public:
-  __device__ __forceinline__ MmaStage(const Wiring<T>& io, const Share& share, char* weights)
+  __device__ __forceinline__ MmaStage(const Wiring<T>& io, const Share& share, int warp, char* weights)
       : io_(io),
         share_(share),
         gemm_(
-            io.weight, [&](int tile) { return first_row(tile); }, kPaired<S> ? blockIdx.x % 2 : 0, !share.empty(),
+            io.weight, [&](int tile) { return first_row(tile); }, kPaired<S> ? blockIdx.x % 2 : 0, warp, !share.empty(),
             weights) {}
 
   // Calls `body` with this warp's chunks in a round, as a constant. That is 0 if it has no share of K.
@@ -48,7 +48,7 @@ class MmaStage {
       const auto place_of = [&](int tile) {
         return poller.place([&](int slot) {
           const int b = share_.stream(tile, slot), first = b < rows.count ? rows.first : cursor.total_rows();
-          return static_cast<uint32_t>(first + b) * io_.operand.stride + gemm_.column();
+          return offset_of(first + b);
         });
       };
       auto next = place_of(share_.first);
@@ -67,6 +67,15 @@ class MmaStage {
   }
 
  private:
+  // Of this warp's run in a row of the operand. Given plain arithmetic, the compiler adds the column to each kind of
+  // round's lane offsets before the time loop, and two stages then spill those sums.
+  __device__ __forceinline__ uint32_t offset_of(uint32_t row) const {
+    if constexpr (sizeof...(Later) == 0) return row * io_.operand.stride + gemm_.column();
+    uint32_t offset;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(offset) : "r"(row), "r"(io_.operand.stride), "r"(gemm_.column()));
+    return offset;
+  }
+
   // Of the weight, for a tile of 16 units of one part of the partials.
   __device__ int first_row(int tile) const {
     const int part = tile / (kUnits / 16), unit = tile % (kUnits / 16) * 16;

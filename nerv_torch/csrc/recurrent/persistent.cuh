@@ -25,8 +25,9 @@ __device__ __forceinline__ void time_loop(const Programs<T>& programs, const Pla
   if (warp_index() < kMmaWarps) {
     grow_registers<mma_registers(kCompiled, kUnits)>();
     const Share shares[] = {Share(at, kIndex, program.stages[kIndex].width(), program.schedule.batch)...};
+    const int warp = warp_index();  // after a stage's own shuffles, ptxas would no longer know that it is uniform
     run_mma_warp(programs, at, Producer<kUnits>(signals),
-                 MmaStage<T, kUnits, kCompact, S, S...>(program.stages[kIndex], shares[kIndex],
+                 MmaStage<T, kUnits, kCompact, S, S...>(program.stages[kIndex], shares[kIndex], warp,
                                                         shared + at.stages[kIndex].weights_at)...);
   } else {
     shrink_registers<cell_registers(kUnits)>();

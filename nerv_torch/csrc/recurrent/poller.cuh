@@ -38,10 +38,12 @@ class Poller {
   // are complete. Only with kOddEnds may `end` part two chunks that are read together.
   template <bool kOddEnds>
   __device__ __forceinline__ void request(Place place, int end, int first = 0, int count = kChunks) {
+    // A lane's second chunk is taken off `end`. Added to each j, it would cost a register for each.
+    const int swapped = threadIdx.x / 4 % 2, ends[] = {end - swapped, end - 1 + swapped};
     NERV_UNROLL
     for (int j = first; j < first + count; ++j) {
-      const int second = kOddEnds && kTogether == 2 ? (threadIdx.x / 4 ^ j) % 2 : 0;
-      load_relaxed_if(j / kTogether * kTogether + second < end, address(place, j), words_[j]);
+      const int own_end = kOddEnds && kTogether == 2 ? ends[j % 2] : end;
+      load_relaxed_if(j / kTogether * kTogether < own_end, address(place, j), words_[j]);
     }
   }
 

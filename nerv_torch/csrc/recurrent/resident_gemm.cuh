@@ -32,10 +32,10 @@ class ResidentGemm {
 
   // `first_row(m)` starts tile m in `weight`, whose rows or columns are contiguous. `block` is the rank in a pair.
   template <class FirstRow>
-  __device__ __forceinline__ ResidentGemm(const View<const T>& weight, FirstRow first_row, int block, bool wanted,
-                                          char* shared) {
+  __device__ __forceinline__ ResidentGemm(const View<const T>& weight, FirstRow first_row, int block, int warp,
+                                          bool wanted, char* shared) {
     constexpr Budget budget = Config::kBudget;
-    const int warp = warp_index(), chunks = static_cast<int>(weight.cols) / kChunk<T>, full = budget.run_for(chunks);
+    const int chunks = static_cast<int>(weight.cols) / kChunk<T>, full = budget.run_for(chunks);
     const int first_chunk = (block * kMmaWarps + warp) * full;
     run_ = wanted ? clamp(chunks - first_chunk, 0, full) : 0, column_ = first_chunk * kChunk<T>;
     weights_.shared =
@@ -89,7 +89,10 @@ class ResidentGemm {
       constexpr int kRounds = ceil_div(kResident, kChunks * kTiles);  // those with weights in registers: one or two
       if (kRounds == 2 && kChunks < run_) go(std::integral_constant<int, kChunks>{}, kChunks);
 #pragma unroll 1
-      for (int first = kRounds * kChunks; first < run_; first += kChunks) go(std::integral_constant<int, -1>{}, first);
+      for (int first = kRounds * kChunks; first < run_; first += kChunks) {
+        asm("" : "+r"(first));  // or the compiler keeps the address of this loop's first slot through the time loop
+        go(std::integral_constant<int, -1>{}, first);
+      }
     }
     NERV_UNROLL
     for (int i = 0; i < kChains * kTiles; ++i)

@@ -95,7 +95,7 @@ struct ResidentWeights {
     NERV_UNROLL
     for (int m = 0; m < kTiles; ++m) {
       scales[m] = {scale(largest[m][0]), scale(largest[m][1])};
-      inverse_scales[m] = {1 / scales[m].x, 1 / scales[m].y};
+      inverse_scales[m] = {inverse_power_of_two(scales[m].x), inverse_power_of_two(scales[m].y)};
     }
   }
 };
