@@ -5,6 +5,7 @@ is ours: it brings any input to a time-major or packed batch and runs all layers
 `_handover.py` finds that torch's own `forward` serves the call better.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -22,10 +23,19 @@ from ._handover import is_exporting_without_kernels, torch_is_better
 States = Sequence[Tensor]  # (h,) or (h, c)
 Lengths = Tensor | Sequence[int]
 
+_STATES = "h_0", "c_0"
 _NOT_EXPORTABLE = (
     "TorchScript and ONNX get torch's own module, which has none of nerv_torch's extra options, takes no lengths, "
     "reset or nested input, and cannot stand in for a subclass of ours. Use torch.export or torch.compile."
 )
+
+
+def _parameter_names(stems: Sequence[str | None], layers: int, bidirectional: bool) -> list[str | None]:
+    tags = [f"_l{layer}{side}" for layer in range(layers) for side in ("", "_reverse")[: 1 + bidirectional]]
+    return [stem and stem + tag for tag in tags for stem in stems]
+
+
+_remembered_names = functools.cache(_parameter_names)
 
 
 class RecurrentBase(torch.nn.RNNBase):
@@ -64,9 +74,9 @@ class RecurrentBase(torch.nn.RNNBase):
             return self._forward_packed(input, states) if packed else self._forward_jagged(input, states)
         if lengths is not None:
             lengths = torch.as_tensor(lengths, device=input.device)
-        if input.dim() == 3:
+        if input.ndim == 3:
             x = input.transpose(0, 1) if self.batch_first else input
-            self._check(x, states, (x.size(1),))
+            self._check(x, states, (x.shape[1],))
             y, states = self._stack(x, states, lengths, None, reset)
             return y.transpose(0, 1) if self.batch_first else y, states
         if input.dim() != 2:
@@ -112,7 +122,7 @@ class RecurrentBase(torch.nn.RNNBase):
 
         The states are [layers * directions, B, width], or there are none.
         """
-        weights: list[Any] = self._weights()
+        weights = self._weights()
         if weights[0].dtype is not x.dtype and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
             self.check_input(x, None)  # Raises torch's error.
         h0, c0 = (*states, None, None)[:2]
@@ -121,32 +131,31 @@ class RecurrentBase(torch.nn.RNNBase):
         y, h, c = recurrent.run_layers(self._cell(), x, weights, h0, c0, layout, reversals, None, dropout, True)
         return y, (h, c) if self.mode == "LSTM" else (h,)
 
-    def _weights(self) -> list[Tensor | None]:
+    def _weights(self) -> list[Any]:
         """Those of all layers and directions. `getattr` is slow, and only reparametrised ones need it."""
-        stems, parameters = self._weight_names(), self._parameters
-        weights: list[Any] = []
-        for layer in range(self.num_layers):
-            for tag in (f"_l{layer}", f"_l{layer}_reverse")[: 1 + self.bidirectional]:
-                for stem in stems:
-                    name = stem and stem + tag
-                    weights.append(name and (parameters[name] if name in parameters else getattr(self, name)))
-        return weights
+        find = _parameter_names if torch.compiler.is_compiling() else _remembered_names
+        names, parameters = find(self._weight_names(), self.num_layers, self.bidirectional), self._parameters
+        return [name and (parameters[name] if name in parameters else getattr(self, name)) for name in names]
 
     def _check(self, x: Tensor, states: States, batch: tuple[int, ...]) -> None:
         """What the ops cannot word in the caller's terms. They check the rest."""
-        if x.size(-1) != self.input_size:
+        if x.shape[-1] != self.input_size:
             raise RuntimeError(
                 f"{self._get_name()}: input.size(-1) must be equal to input_size. "
                 f"Expected {self.input_size}, got {x.size(-1)}"
             )
         if not states:
             return
-        for name, state, width in zip(("h_0", "c_0"), states, self._state_widths(), strict=False):
-            shape = (self.num_layers * (1 + self.bidirectional), *batch, width)
-            if state.shape != shape:
-                raise RuntimeError(f"{self._get_name()}: Expected {name} of size {shape}, got {tuple(state.shape)}")
-            if state.device != x.device:
-                raise RuntimeError(f"{self._get_name()}: {name} is on {state.device}, but the input is on {x.device}")
+        rows, widths, device = (self.num_layers * (1 + self.bidirectional), *batch), self._state_widths(), x.device
+        for at, state in enumerate(states):
+            if state.shape != (shape := (*rows, widths[at])):
+                raise RuntimeError(
+                    f"{self._get_name()}: Expected {_STATES[at]} of size {shape}, got {tuple(state.shape)}"
+                )
+            if state.device != device:
+                raise RuntimeError(
+                    f"{self._get_name()}: {_STATES[at]} is on {state.device}, but the input is on {device}"
+                )
 
     def extras(self) -> dict[str, Any]:
         """The options in use that torch's module does not have."""
