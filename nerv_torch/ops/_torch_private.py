@@ -73,6 +73,9 @@ assume = find("torch:_check", lambda condition: None)
 # Without this, a stack's activations are freed after its backward pass, and not layer by layer.
 free_saved_tensors = find("torch._C:_FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
 
+# Without this, a recurrent backward pass never overwrites its activations, and takes up to half as much memory again.
+retains_graph = find("torch._C._autograd:_get_current_graph_task_keep_graph", lambda: True)
+
 # Without this, TorchScript may get the weights that a recurrent module had under `functional_call`.
 update_flat_weights = find("torch.nn:RNNBase._update_flat_weights", lambda module: None)
 

@@ -22,7 +22,7 @@ _forward = kernel(
 _backward = kernel(
     "recurrent_backward",
     f"Tensor x, Tensor?[] weights, {_OPTIONS}, Tensor saved, Tensor dy, Tensor? dh_n, Tensor? dc_n, "
-    "Tensor(a!)? dx, Tensor(b!)?[] gradients, Tensor(c!)? dh0, Tensor(d!)? dc0, int run",
+    "Tensor(a!)? dx, Tensor(b!)?[] gradients, Tensor(c!)? dh0, Tensor(d!)? dc0, Tensor(e!)? scratch, int run",
 )
 
 # Each in the order of its enum in csrc/recurrent. A cell has its gates, and whether it saves the planes that
@@ -117,12 +117,16 @@ def batch_size(x: Tensor, lengths: Any, starts: Tensor | None) -> int:
 
 
 def room_to_save(
-    x: Tensor, w_hh: Tensor, settings: Sequence[int], dtype: torch.dtype, batch: int, directions: int = 1
+    x: Tensor, w_hh: Tensor, settings: Sequence[int], dtype: torch.dtype, batch: int, directions: int, spare: bool
 ) -> Tensor:
-    """For the activations that the backward pass needs. csrc/recurrent/direction.h divides it up."""
+    """For the activations that the backward pass needs. csrc/recurrent/direction.h divides it up.
+
+    With `spare` the gates get one more step, which lets the backward pass put their gradients in their place.
+    """
     (gates, extra, middle), (gate_rows, outputs) = _SHAPES[settings[0]], w_hh.shape
     rows, hidden = x.shape[0] * batch if x.dim() == 3 else x.shape[0], padded(gate_rows // gates)
     size = rows * (gates + extra) * hidden + (rows + batch) * (middle * hidden + padded(outputs))
+    size += spare * batch * gates * hidden
     return empty(x, torch.float32 if x.is_cpu and dtype.itemsize < 4 else dtype, directions * size)
 
 
@@ -155,7 +159,7 @@ def forward(
     both directions. Then the second runs the other way, y has both side by side, and states are [2, batch, width].
     """
     settings, clip, directions = cell.settings(reverse, tf32), cell.clip or math.inf, len(weights) // SLOTS
-    activations = room_to_save(x, weights[1], settings, x.dtype, x.size(1), directions) if train else None
+    activations = room_to_save(x, weights[1], settings, x.dtype, x.size(1), directions, False) if train else None
     _forward(x, weights, h0, c0, lengths, reset, None, settings, clip, *out, activations, 0 if directions == 2 else -1)
     return None if activations is None else Saved(x, weights, lengths, reset, settings, clip, activations)
 
@@ -175,5 +179,5 @@ def backward(
         gradients.append(want if isinstance(want, Tensor) else dy.new_empty((*streams, width)) if want else None)
     dx, *d_weights, dh0, dc0 = gradients
     options = lengths, reset, starts, settings, clip
-    _backward(x, weights, *options, activations, dy, dh_n, dc_n, dx, d_weights, dh0, dc0, 0 if both else -1)
+    _backward(x, weights, *options, activations, dy, dh_n, dc_n, dx, d_weights, dh0, dc0, None, 0 if both else -1)
     return Gradients(dx, d_weights, dh0, dc0)

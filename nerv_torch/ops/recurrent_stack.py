@@ -15,10 +15,11 @@ from torch.autograd.function import FunctionCtx
 
 from . import recurrent_unrolled
 from ._library import bare
-from ._torch_private import eager, free_saved_tensors
+from ._torch_private import eager, free_saved_tensors, retains_graph
 from .recurrent_pass import SLOTS, batch_size, empty, has_bfloat16, has_cell, room_to_save
 
 _forward, _backward = eager(bare.recurrent), eager(bare.recurrent_backward)
+_STEPS_THAT_REPAY_A_SPARE = 8  # on average. Every layer pays for the spare step, and only one at a time gains by it
 
 
 class Plan(NamedTuple):
@@ -44,11 +45,18 @@ Layout = tuple[Any, Any, Any]
 
 
 def forward(
-    plan: Plan, x: Tensor, h0: Any, c0: Any, layout: Layout, weights: Sequence[Any], train_from: float
+    plan: Plan,
+    x: Tensor,
+    h0: Any,
+    c0: Any,
+    layout: Layout,
+    weights: Sequence[Any],
+    train_from: float,
+    spare: bool = False,
 ) -> tuple[Tensor, Tensor, Any, list[Any]]:
     """y, h_n, c_n, and a flat list of each layer's input, dropout mask and activations, for the backward pass.
 
-    Layers below `train_from` have only their mask there.
+    Layers below `train_from` have only their mask there. `spare` is that of `room_to_save`.
     """
     (settings, *reverse), clip, dtype, dropout, stacked = plan
     lengths, reset, starts = layout
@@ -67,7 +75,8 @@ def forward(
     for run in range(0, len(weights) // SLOTS, directions):
         x, mask = torch.native_dropout(x, dropout, True) if run and dropout else (x, None)
         own, y = weights[run * SLOTS : (run + directions) * SLOTS], empty(x, dtype, *frames, width)
-        room = room_to_save(x, own[1], settings, dtype, batch, directions) if run >= train_from * directions else None
+        trained = run >= train_from * directions
+        room = room_to_save(x, own[1], settings, dtype, batch, directions, spare) if trained else None
         kept += (None if room is None else x), mask, room
         _forward(x, own, h0, c0, lengths, reset, starts, settings, clip, y, h_n, c_n, room, run if stacked else -1)
         x = y
@@ -90,7 +99,8 @@ class RecurrentStack(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, x: Tensor, h0: Any, c0: Any, *rest: Any) -> Any:
         # Frozen layers at the bottom of the stack need no backward pass.
         first = max(ctx.needs_input_grad.index(True) - 7, 0) // (SLOTS * len(plan.settings))
-        y, h_n, c_n, kept = forward(plan, x, h0, c0, rest[:3], rest[3:], first)
+        spare = x.shape[:-1].numel() >= _STEPS_THAT_REPAY_A_SPARE * batch_size(x, rest[0], rest[2])
+        y, h_n, c_n, kept = forward(plan, x, h0, c0, rest[:3], rest[3:], first, spare)
         ctx.plan = plan
         ctx.save_for_backward(x, h0, c0, *rest, *kept)
         ctx.set_materialize_grads(False)
@@ -100,8 +110,10 @@ class RecurrentStack(torch.autograd.Function):
     def backward(ctx: Any, dy: Any, dh_n: Any, dc_n: Any) -> tuple[Any, ...]:
         plan, needs = ctx.plan, ctx.needs_input_grad[1:]
         kept = list(ctx.saved_tensors)
-        if isinstance(ctx, FunctionCtx):  # Compiled autograd passes a stand-in.
+        is_eager = isinstance(ctx, FunctionCtx)  # Compiled autograd passes a stand-in.
+        if is_eager:
             free_saved_tensors(ctx)  # Each layer's activations are then freed as it is done.
+        is_last_use = is_eager and not retains_graph()
         inputs, kept = kept[: len(needs)], kept[len(needs) :]
         if recurrent_unrolled.is_needed_backward(dy, dh_n, dc_n):
             return None, *recurrent_unrolled.backward(plan, inputs, needs, kept[4::3], (dy, dh_n, dc_n))
@@ -116,7 +128,7 @@ class RecurrentStack(torch.autograd.Function):
             own = slice(run * SLOTS, (run + directions) * SLOTS)
             dx = torch.empty_like(x) if needs_x or (kept and kept[-1] is not None) else None
             gradients[own] = map(_gradient_room, weights[own], needs[own])
-            outputs = dx, gradients[own], dh0, dc0, run if plan.stacked else -1
+            outputs = dx, gradients[own], dh0, dc0, room if is_last_use else None, run if plan.stacked else -1
             _backward(x, weights[own], *options, room, dy, dh_n, dc_n, *outputs)
             dy = dx
             if mask is not None and dy is not None:

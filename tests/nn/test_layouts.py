@@ -101,6 +101,33 @@ def test_large_directions_run_one_after_the_other(kind, device):
 
 
 @pytest.mark.parametrize(("device", "path"), LOOPS)
+@pytest.mark.parametrize("kind", [*KINDS, "GRU_before"])
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_only_the_last_backward_pass_overwrites_the_activations(device, path, kind, bidirectional):
+    skip_unless_the_loop_takes(kind.lower().replace("_", "-"), path)
+    options = {"num_layers": 2, "bidirectional": bidirectional}
+    module, _ = pair(kind.removesuffix("_before"), 13, 45, device, torch.float32, path, **options)
+    if kind == "GRU_before":
+        cell = module._cell()._replace(kind="gru_before")
+        module._cell = lambda: cell
+    # The larger batch is past the size at which a pass recycles its gates for the input's GEMMs.
+    for batch in 5, 120 if device == "cpu" else 1100:
+        for x in torch.randn(30, batch, 13), packed_batch(random.Random(batch).choices(range(4, 60), k=batch), 13):
+            x = x.to(device, torch.float32)
+            data = x.data.requires_grad_()
+            states = [state.to(data).requires_grad_() for state in states_for(module, batch)]
+            given = x._replace(data=data) if isinstance(x, PackedSequence) else data
+            y, _ = module(given, states if module.mode == "LSTM" else states[0])
+            y = y.data if isinstance(y, PackedSequence) else y
+            leaves, dy = [data, *states, *module.parameters()], torch.randn_like(y)
+            first, second, last = (
+                torch.autograd.grad(y, leaves, dy, retain_graph=keep) for keep in (True, True, False)
+            )
+            assert all(map(torch.equal, first, second))
+            torch.testing.assert_close(last, first)
+
+
+@pytest.mark.parametrize(("device", "path"), LOOPS)
 @pytest.mark.parametrize("cell", MAIN)
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("max_length", [None, 11])

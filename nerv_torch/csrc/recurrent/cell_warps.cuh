@@ -51,10 +51,12 @@ class Feed : public CellPlace<kUnits> {
       share.each_tile(share.end, [&](int tile) { prefetch(program.rows(i).first + share.stream(tile, slot)); });
   }
 
-  // A slot with no stream, or a stream with no row in that step, reads some other row and drops it.
+  // A slot with no stream, or a stream with no row in that step, reads some other row and drops it. Likewise a padded
+  // unit reads the last real one in a stage that receives, so that dy can be read where the user has it.
   __device__ __forceinline__ void request(int row) {
+    const int column = S::kReceives ? min(share.unit + unit, io.units.real - 1) : share.unit + unit;
     NERV_UNROLL
-    for (int k = 0; k < S::kReads; ++k) reads[k] = *io.reads[k].at32(bounded(row), share.unit + unit);
+    for (int k = 0; k < S::kReads; ++k) reads[k] = *io.reads[k].at32(bounded(row), column);
   }
 
   __device__ __forceinline__ void prefetch(int row) const { prefetch_line(distant_.at32(bounded(row), 0)); }

@@ -11,28 +11,40 @@
 
 namespace nerv::recurrent {
 
+// The activations that the forward pass writes and the backward pass reads, for all directions.
+template <class T>
+struct Saved {
+  T* data = nullptr;
+  bool gates_have_spare = false;  // a block of `batch` more rows, so that the gates' gradients fit in their place
+  bool expendable = false;        // no later backward pass will read them, so this one may overwrite them
+};
+
 template <class T>
 class Direction {
   using F = Acc<T>;
 
  public:
   // What the forward pass keeps for the backward one. ops/recurrent_pass.py allocates it.
-  static int64_t saved_size(const Arguments& in) {
+  static int64_t saved_size(const Arguments& in, bool gates_have_spare) {
     const int64_t rows = in.schedule.rows, with_spare = rows + in.schedule.batch;
-    return (rows * (in.gates + has_extra(in.cell)) + with_spare * has_middle(in.cell)) * Width{in.hidden}.padded +
+    const int64_t gates = (gates_have_spare ? with_spare : rows) * in.gates;
+    return (gates + rows * has_extra(in.cell) + with_spare * has_middle(in.cell)) * Width{in.hidden}.padded +
            with_spare * Width{in.outputs}.padded;
   }
 
-  // Without `training`, `saved` is unused and only the output is kept.
-  Direction(const Arguments& arguments, int index, Workspace<T>& space, bool training, T* saved)
-      : in_(arguments), index_(index), space_(space), training_(training) {
+  // Without `saved`, only the output is kept.
+  Direction(const Arguments& arguments, int index, Workspace<T>& space, const std::optional<Saved<T>>& saved)
+      : in_(arguments), index_(index), space_(space), training_(saved), saved_(saved.value_or(Saved<T>{})) {
+    T* next = saved_.data + index * saved_size(in_, saved_.gates_have_spare);
     const auto carve = [&](int rows, int cols) {
-      return training ? Plane<T>{std::exchange(saved, saved + int64_t{rows} * cols), cols} : temporary(rows, cols);
+      return training_ ? Plane<T>{std::exchange(next, next + int64_t{rows} * cols), cols} : temporary(rows, cols);
     };
-    gates_ = carve(rows_, in_.gates * hidden_);
+    const int spare = saved_.gates_have_spare ? batch_ : 0;
+    gate_memory_ = carve(rows_ + spare, in_.gates * hidden_);
+    gates_ = gate_memory_.from(reverse_ && !packed_ ? spare : 0, 0);  // as `entering` would
     states_ = carve(rows_ + batch_, outputs_);
     if (has_middle(in_.cell)) middle_ = carve(rows_ + batch_, hidden_);
-    if (has_extra(in_.cell) && training) extra_ = carve(rows_, hidden_);
+    if (has_extra(in_.cell) && training_) extra_ = carve(rows_, hidden_);
   }
 
   const Program<T>& program() const { return program_; }
@@ -90,47 +102,14 @@ class Direction {
     for (int g = 0; !weights_.w_ih && g < in_.gates; ++g) space_.before.add(sequence(x(g)), ready_made(in_.x, g));
   }
 
-  void start_backward(const Tensor& dy_in, const States& d_final) {
+  void start_backward(const Tensor& dy, const States& d_final) {
     start_program(true);
-    dy_ = space_.ordered_input(in_.output(dy_in, index_), outputs_);
-    const Plane<T> previous = entering(states_), dy = plane(dy_);
-    const View<T> w_hh = w_hh_ = state_weight();
-
-    // The gradients of the gates' recurrent terms, which are those of their input terms too, but for the usual GRU's
-    // candidate.
-    d_history_ = temporary(rows_ + batch_, in_.gates * hidden_);
-    const Plane<T> d_state = entering(d_history_), later = leaving(d_history_);
-    if (in_.cell == Cell::kGru) d_candidate_ = temporary(rows_, hidden_);
-    if (weights_.w_proj) d_output_ = temporary(rows_ + batch_, outputs_);
-    const auto s = [&](int g) { return gate(gates_, g); };
-    const auto ds = [&](int g) { return gate(d_state, g); };
-    const Width hidden{in_.hidden};
-    const View<T> back = w_hh.transposed();
-    switch (in_.cell) {
-      case Cell::kRnn:
-        wire({hidden, back, later, {dy, s(0)}, {ds(0)}});
-        break;
-      case Cell::kLstm:
-        wire({hidden, back, later, {dy, s(0), s(1), s(2), s(3), extra_}, {ds(0), ds(1), ds(2), ds(3)}});
-        break;
-      case Cell::kLstmProjected:
-        wire({{in_.outputs}, back, later, {dy}, {d_output_}}, {hidden,
-                                                               projection().transposed(),
-                                                               d_output_,
-                                                               {s(0), s(1), s(2), s(3), extra_},
-                                                               {ds(0), ds(1), ds(2), ds(3)}});
-        break;
-      case Cell::kGru:
-        wire({hidden, back, later, {dy, s(0), s(1), s(2), extra_, previous}, {ds(0), ds(1), ds(2), d_candidate_}});
-        break;
-      case Cell::kGruResetBefore:
-        wire({hidden, gate_rows(w_hh, 0, 2).transposed(), later, {dy, s(1), s(2), previous}, {ds(1), ds(2)}},
-             {hidden, gate_rows(w_hh, 2, 1).transposed(), ds(2), {s(0), previous}, {ds(0)}});
-        break;
-    }
-    published_[0] = d_state, published_[1] = d_output_;
-
-    space_.before.fill(program_.final_block(d_history_), Rule::kZeros);
+    dy_grid_ = in_.output(dy, index_);
+    w_hh_ = state_weight();
+    if (weights_.w_proj) w_proj_ = projection(), d_output_ = temporary(rows_ + batch_, outputs_);
+    d_history_ = gate_memory_, d_candidate_ = extra_;  // for the choice of a loop. `prepare` has the last word
+    if (Workspace<T>::has_rows(dy_grid_)) dy_ = Workspace<T>::as_view(dy_grid_);
+    wire_backward();
     space_.before.add(state(0), in_.state(d_final.h, index_), Rule::kState);
     space_.before.add(state(1), in_.state(d_final.c, index_), Rule::kState);
   }
@@ -140,7 +119,10 @@ class Direction {
       w_ih_ = space_.input(Grid::of(weights_.w_ih, in_.gates), hidden_, Workspace<T>::aligned(in_.inputs));
   }
 
-  void prepare(const Choice<T>& loop) { loop.prepare(program_, space_, published_[0], published_[1]); }
+  void prepare(const Choice<T>& loop) {
+    if (program_.backward) place_gradients(loop.polls());
+    loop.prepare(program_, space_, published_[0], published_[1]);
+  }
 
   // The forward pass's work between the transfers and the loop.
   void prime(const View<T>& inputs) {
@@ -156,13 +138,14 @@ class Direction {
 
   // The first stage's GEMM, once more, for the step before the first.
   void state_gradient(const States& d_initial) {
+    if (saved_.expendable && d_history_.data != gate_memory_.data) space_.recycle(all_gates(gates_));
     if (d_initial.h) {
       if (packed_) copy_first_rows(program_.schedule, d_history_.data, d_history_.stride * sizeof(T), Toward::kSpare);
       const Wiring<T>& first = program_.stages[0];
       multiply(program_.initial_block(d_history_).block(0, 0, batch_, first.k()), first.weight.transposed(),
                View<F>{program_.states, batch_, outputs_, program_.width}, 1);
     }
-    space_.release(w_hh_), space_.release(dy_);
+    space_.release(w_hh_), space_.release(w_proj_), space_.release(dy_);
     space_.after.add(in_.state(d_initial.h, index_), state(0), initial_rule());
     space_.after.add(in_.state(d_initial.c, index_), state(1), initial_rule());
   }
@@ -189,7 +172,7 @@ class Direction {
     space_.after.add(Grid::of(d.peepholes, 3), sums(kPeepholeSum, 3), Rule::kSumOfRows);
     space_.make_room();
     // From here on the history holds the gradients of the input terms.
-    if (!d_candidate_.data) return;
+    if (in_.cell != Cell::kGru) return;
     space_.before.add(sequence(gate(d_state, 2)), sequence(d_candidate_));
     space_.before.run(), space_.release(d_candidate_.view(rows_, hidden_));
   }
@@ -210,6 +193,48 @@ class Direction {
  private:
   static bool has_middle(Cell cell) { return cell == Cell::kLstmProjected || cell == Cell::kGruResetBefore; }
   static bool has_extra(Cell cell) { return cell != Cell::kRnn && cell != Cell::kGruResetBefore; }
+
+  void wire_backward() {
+    const Plane<T> previous = entering(states_), dy = plane(dy_);
+    const Plane<T> d_state = entering(d_history_), later = leaving(d_history_);
+    const View<T> w_hh = w_hh_;
+    const auto s = [&](int g) { return gate(gates_, g); };
+    const auto ds = [&](int g) { return gate(d_state, g); };
+    const Width hidden{in_.hidden};
+    const View<T> back = w_hh.transposed();
+    switch (in_.cell) {
+      case Cell::kRnn:
+        wire({hidden, back, later, {dy, s(0)}, {ds(0)}});
+        break;
+      case Cell::kLstm:
+        wire({hidden, back, later, {dy, s(0), s(1), s(2), s(3), extra_}, {ds(0), ds(1), ds(2), ds(3)}});
+        break;
+      case Cell::kLstmProjected:
+        wire({{in_.outputs}, back, later, {dy}, {d_output_}},
+             {hidden, w_proj_.transposed(), d_output_, {s(0), s(1), s(2), s(3), extra_}, {ds(0), ds(1), ds(2), ds(3)}});
+        break;
+      case Cell::kGru:
+        wire({hidden, back, later, {dy, s(0), s(1), s(2), extra_, previous}, {ds(0), ds(1), ds(2), d_candidate_}});
+        break;
+      case Cell::kGruResetBefore:
+        wire({hidden, gate_rows(w_hh, 0, 2).transposed(), later, {dy, s(1), s(2), previous}, {ds(1), ds(2)}},
+             {hidden, gate_rows(w_hh, 2, 1).transposed(), ds(2), {s(0), previous}, {ds(0)}});
+        break;
+    }
+    published_[0] = d_state, published_[1] = d_output_;
+  }
+
+  // A cell writes its gradients after it has read its activations, so they can share memory. A loop that polls is the
+  // exception, because what it publishes must be marked as unwritten beforehand. But that loop reads single elements,
+  // so it needs no padded copy of dy.
+  void place_gradients(bool polls) {
+    if (polls || !saved_.expendable || !saved_.gates_have_spare)
+      d_history_ = temporary(rows_ + batch_, in_.gates * hidden_);
+    if (in_.cell == Cell::kGru && !saved_.expendable) d_candidate_ = temporary(rows_, hidden_);
+    if (!polls || !dy_.data) dy_ = space_.ordered_input(dy_grid_, outputs_);
+    wire_backward();
+    space_.before.fill(program_.final_block(d_history_), Rule::kZeros);
+  }
 
   // `compute(to)` writes the gradient, with padded widths.
   template <class Compute>
@@ -270,18 +295,24 @@ class Direction {
   const Arguments& in_;
   const int index_;
   Workspace<T>& space_;
-  const bool training_, packed_ = in_.schedule.packed(), reverse_ = in_.schedule.reverse != (index_ == 1);
+  const bool training_;
+  const Saved<T> saved_;
+  const bool packed_ = in_.schedule.packed(), reverse_ = in_.schedule.reverse != (index_ == 1);
   const Weights weights_ = Weights::of(in_.weights, index_);
   const int batch_ = in_.schedule.batch, rows_ = in_.schedule.rows;
   const int hidden_ = Width{in_.hidden}.padded, outputs_ = Width{in_.outputs}.padded;
 
-  Plane<T> gates_;   // the input GEMM's result, and then the activated gates
-  Plane<T> states_;  // the history of the recurrent input
-  Plane<T> middle_;  // what the first of two stages publishes
-  Plane<T> extra_;   // an LSTM's previous cell, or the recurrent term of a GRU's candidate
+  Plane<T> gates_;        // the input GEMM's result, and then the activated gates
+  Plane<T> gate_memory_;  // the same with any spare block
+  Plane<T> states_;       // the history of the recurrent input
+  Plane<T> middle_;       // what the first of two stages publishes
+  Plane<T> extra_;        // an LSTM's previous cell, or the recurrent term of a GRU's candidate
+  // The gradients of the gates' recurrent terms, which are those of their input terms too, but for the usual GRU's
+  // candidate.
   Plane<T> d_history_, d_candidate_, d_output_;
   Plane<T> published_[2];  // all that the pass's stages publish
-  View<T> y_, dy_, w_ih_, w_hh_;
+  Grid dy_grid_;
+  View<T> y_, dy_, w_ih_, w_hh_, w_proj_;
   Program<T> program_ = {};
 };
 

@@ -9,12 +9,14 @@ template <class T>
 class Layer {
  public:
   // `saved` is written by the forward pass and read by the backward one. Without it, only the output is kept.
-  Layer(const Arguments& arguments, const Tensor& saved)
-      : in_(arguments), saved_(saved), space_(arguments.x, arguments.schedule) {
-    const int64_t size = in_.directions * Direction<T>::saved_size(in_);
-    NERV_CHECK(!saved || (saved.numel() == size && saved.is_contiguous() &&
-                          reinterpret_cast<uintptr_t>(saved.address()) % 16 == 0),
-               "saved must hold ", size, " aligned elements, got ", saved);
+  Layer(const Arguments& arguments, const Tensor& saved, bool expendable)
+      : in_(arguments), space_(arguments.x, arguments.schedule) {
+    if (!saved) return;
+    const auto size = [&](bool with_spare) { return in_.directions * Direction<T>::saved_size(in_, with_spare); };
+    saved_ = {saved.data<T>(), saved.numel() == size(true), expendable};
+    NERV_CHECK(saved.numel() == size(saved_->gates_have_spare) && saved.is_contiguous() &&
+                   reinterpret_cast<uintptr_t>(saved.address()) % 16 == 0,
+               "saved must hold ", size(false), " or ", size(true), " aligned elements, got ", saved);
   }
 
   void forward(const States& initial, const Tensor& y, const States& final) {
@@ -64,20 +66,18 @@ class Layer {
   // Up to the first size, launches matter more than memory. Above the second, one more launch does not.
   static constexpr int64_t kSmallBytes = 1 << 20, kLargeBytes = kOnGpu ? 16 << 20 : kSmallBytes;
 
-  int64_t direction_bytes() const { return (Direction<T>::saved_size(in_) + in_.weights[1].numel()) * sizeof(T); }
+  int64_t direction_bytes() const {
+    return (Direction<T>::saved_size(in_, false) + in_.weights[1].numel()) * sizeof(T);
+  }
 
   // Two directions go through the pass together if one launch runs both loops, or if they are small: they then share
   // their transfers' launches too. Otherwise the second reuses the first's memory.
   template <class Start, class Prime, class Finish>
   void run(Start start, Prime prime, Finish finish) {
-    const int64_t size = Direction<T>::saved_size(in_);
     for (int first = 0, count; first < in_.directions; first += count) {
       const size_t lasting = space_.buffer_count();
       std::optional<Direction<T>> directions[2];
-      const auto add = [&](int slot) {
-        T* const saved = saved_ ? saved_.data<T>() + (first + slot) * size : nullptr;
-        start(directions[slot].emplace(in_, first + slot, space_, static_cast<bool>(saved_), saved));
-      };
+      const auto add = [&](int slot) { start(directions[slot].emplace(in_, first + slot, space_, saved_)); };
       add(0);
       const Choice<T> loop(directions[0]->program(), directions[0]->kernels(), in_.directions - first, in_.path,
                            in_.tf32);
@@ -108,7 +108,7 @@ class Layer {
   }
 
   const Arguments& in_;
-  const Tensor& saved_;
+  std::optional<Saved<T>> saved_;
   Workspace<T> space_;
 };
 

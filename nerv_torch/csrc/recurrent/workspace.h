@@ -43,10 +43,19 @@ class Workspace {
   template <class U = T>
   View<U> allocate(int64_t rows, int64_t cols) {
     const int64_t bytes = round_up(rows * cols * int64_t{sizeof(U)}, 512);
+    if (0 < bytes && bytes <= recycled_bytes_) {
+      recycled_bytes_ -= bytes;
+      return {reinterpret_cast<U*>(std::exchange(recycled_, recycled_ + bytes)), rows, cols, cols};
+    }
     if (bytes == 0 || taken_ + bytes > kSharedBytes)
       return buffers_.emplace_back(neighbour_.new_empty({rows, cols}, dtype_of<U>())).template view<U>();
     if (!shared_) shared_ = neighbour_.new_empty({kSharedBytes}, Dtype::kUInt8);
     return {reinterpret_cast<U*>(shared_.data<uint8_t>() + std::exchange(taken_, taken_ + bytes)), rows, cols, cols};
+  }
+
+  // Gives later allocations the memory of a dense matrix that only work which is already launched will use.
+  void recycle(const View<T>& dead) {
+    recycled_ = reinterpret_cast<char*>(dead.data), recycled_bytes_ = dead.rows * dead.cols * int64_t{sizeof(T)};
   }
 
   // The fewest columns from `cols` on that keep rows aligned for cuBLAS.
@@ -105,6 +114,16 @@ class Workspace {
     if (std::any_of(buffers_.begin(), buffers_.end(), is_stored)) deliver();
   }
 
+  // Whether a sequence is a matrix of T with contiguous rows, whatever their width and alignment.
+  static bool has_rows(const Grid& grid) {
+    return grid.dtype == dtype_of<T>() && grid.stacks() && grid.stride[2] == 1 && grid.stacked().row_stride < INT32_MAX;
+  }
+
+  static View<T> as_view(const Grid& grid) {
+    const View<char> m = grid.stacked();
+    return {reinterpret_cast<T*>(m.data), m.rows, m.cols, m.row_stride, m.col_stride};
+  }
+
   Transfers before, after;
 
  private:
@@ -117,13 +136,8 @@ class Workspace {
     }
   }
 
-  static View<T> as_view(const Grid& grid) {
-    const View<char> m = grid.stacked();
-    return {reinterpret_cast<T*>(m.data), m.rows, m.cols, m.row_stride, m.col_stride};
-  }
-
   static bool is_ordered(const Grid& grid, int64_t cols) {
-    return grid.dtype == dtype_of<T>() && suits_gemm(grid, grid.size[1], cols) && grid.stride[2] == 1;
+    return has_rows(grid) && suits_gemm(grid, grid.size[1], cols);
   }
 
   static bool suits_gemm(const Grid& grid, int64_t rows, int64_t cols) {
@@ -148,6 +162,8 @@ class Workspace {
   std::vector<const void*> stored_;
   Tensor shared_;
   int64_t taken_ = 0;
+  char* recycled_ = nullptr;
+  int64_t recycled_bytes_ = 0;
 };
 
 }  // namespace nerv::recurrent
