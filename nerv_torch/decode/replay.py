@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..ops._cuda_streams import new_stream
 from ..ops._torch_private import TorchDispatchMode, count_dispatch_modes, fp32_precision
+from ..ops.scan.observe import tensors_among
 from ..ops.scan.snapshot import Snapshot
 from .trees import tensors_in
 
@@ -49,18 +50,11 @@ class _Watch(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
-        inputs, outputs = _tensors_among([*args, *kwargs.values()]), _tensors_among([result])
+        inputs, outputs = tensors_among([*args, *kwargs.values()]), tensors_among(result)
         on_host = [tensor for tensor in (*inputs, *outputs) if not tensor.is_cuda]
         self.capturable &= _gpu_storages(inputs) <= self._known and not _needs_host(func, args, on_host)
         self._known |= _gpu_storages(outputs)
         return result
-
-
-def _tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
-    items = (
-        item for argument in arguments for item in (argument if isinstance(argument, (list, tuple)) else [argument])
-    )
-    return [item for item in items if isinstance(item, Tensor)]
 
 
 def _gpu_storages(tensors: Iterable[Tensor]) -> set[int]:

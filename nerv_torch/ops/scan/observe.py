@@ -35,7 +35,7 @@ class _Calls(TorchFunctionMode):
         if name in _DIFFERS_IN_A_TRACE:
             self._found.append(f"it reads a tensor's `{name}`")
         if name in _READS_VALUES or (
-            name in _COPIES_VALUES and _tensors_in([a for a in args if not torch.is_tensor(a)])
+            name in _COPIES_VALUES and tensors_among([a for a in args if not torch.is_tensor(a)])
         ):
             self._found.append(f"it reads a tensor's values in Python, with {name}")
         if name in _CHANGES_AUTOGRAD:
@@ -97,12 +97,12 @@ def observe(
     return result, found[0] if found else None
 
 
-def _tensors_in(item: Any) -> list[Tensor]:
-    """At any depth of lists and tuples."""
+def tensors_among(item: Any) -> list[Tensor]:
+    """The tensors among an op's arguments or results, at any depth of lists and tuples."""
     if isinstance(item, (list, tuple)):
-        return [tensor for part in item for tensor in _tensors_in(part)]
+        return [tensor for part in item for tensor in tensors_among(part)]
     return [item] if isinstance(item, Tensor) else []
 
 
 def _storages(items: Sequence[Any]) -> set[torch.UntypedStorage]:
-    return {tensor.untyped_storage() for tensor in _tensors_in(items) if tensor.layout == torch.strided}
+    return {tensor.untyped_storage() for tensor in tensors_among(items) if tensor.layout == torch.strided}
