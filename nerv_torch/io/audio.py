@@ -29,7 +29,7 @@ _WHOLE = 300.0  # the seconds of one read, where the caller wants all
 _RATES = range(1_000, 768_001)
 _PLACEHOLDER = 10**9  # a data size of 0, or of this many bytes or more, was written before the length was known
 _MAX_HEADER = _MAX_BLOCK = 1 << 24  # bytes; samples of all the channels
-_MAX_OGG_PAGE = 27 + 255 + 255 * 255
+_MAX_OGG_PAGE, _OGG_END_OF_STREAM = 27 + 255 + 255 * 255, 4
 _SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 _CUT_SHORT = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)  # libsndfile's log
 _IN_ARCHIVE = re.compile(r"(.+):([0-9]{1,18})")
@@ -121,13 +121,23 @@ def _states_no_length(mp3: str) -> bool:
         return not re.search(b"Xing|Info", file.read(64))
 
 
-def _ends_inside_a_page(ogg: str) -> bool:
-    """An Ogg file states no length, but each page does: its 27-byte header ends with the count of its segment sizes."""
+def _ogg_fault(ogg: str, subtype: str) -> str | None:
+    """An Ogg file states no length. But each page states its own size, and the last has the end-of-stream flag.
+
+    A page's 27-byte header has its flags at byte 5, and ends with the count of the segment sizes that follow it.
+    Android's recorders never set the flag in their Opus files, so only a Vorbis file must have it.
+    """
     with open(ogg, "rb") as file:
         file.seek(max(os.path.getsize(ogg) - _MAX_OGG_PAGE, 0))
         tail = file.read()
     page = tail[max(tail.rfind(b"OggS\0"), 0) :]
-    return page.startswith(b"OggS") and (len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]))
+    if not page.startswith(b"OggS"):
+        return None
+    if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
+        return "its last Ogg page is not whole"
+    if subtype == "VORBIS" and not page[5] & _OGG_END_OF_STREAM:
+        return "its last Ogg page lacks the end-of-stream flag"
+    return None
 
 
 def _open_seekable(path: str, stack: contextlib.ExitStack) -> _File:
@@ -176,8 +186,8 @@ def _open_file(path: str, raw_rate: int | None, stack: contextlib.ExitStack) -> 
                 stated, found = map(int, sizes.groups())
                 if 1.01 * found < stated < _PLACEHOLDER:  # a converter that writes to a pipe estimates the size
                     raise FormatError(f"{path} is cut short: it has {found} of its {stated} bytes of audio")
-            if file.format == "OGG" and _ends_inside_a_page(path):
-                raise FormatError(f"{path} is cut short: its last Ogg page is not whole")
+            if file.format == "OGG" and (fault := _ogg_fault(path, file.subtype)):
+                raise FormatError(f"{path} is cut short: {fault}")
             if file.frames:  # or else its length may be a placeholder
                 return file
     elif (inside := _IN_ARCHIVE.fullmatch(path)) and os.path.isfile(inside[1]):

@@ -151,17 +151,23 @@ def test_a_wav_in_a_kaldi_archive(tmp_path):
         (encoded(tone(16000, 3), format="MP3")[:4000], "cut short"),
         (encoded(tone(16000, 9), format="OGG")[:-100], "cut short"),
         (encoded(tone(16000, 9), format="OGG", subtype="OPUS")[:-100], "cut short"),
+        (encoded(tone(16000, 9), format="OGG").rpartition(b"OggS")[0], "cut short.*end-of-stream"),
         (encoded(tone(16000))[:30], "cannot be read as audio"),
         (encoded(tone(16000), format="FLAC")[:5000], "cannot be read as audio"),
         (encoded(np.array([0, np.nan]), subtype="FLOAT"), "not finite"),
         (encoded(tone(16000), rate=1), "1 Hz"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_named(tmp_path, data, message):
     (tmp_path / "bad.wav").write_bytes(data)
     with pytest.raises(FormatError, match=rf"bad\.wav.*{message}"):
         read_audio(tmp_path / "bad.wav", 16000)
+
+
+def test_opus_needs_no_end_of_stream_flag(tmp_path):
+    (tmp_path / "a.ogg").write_bytes(encoded(tone(16000, 9), format="OGG", subtype="OPUS").rpartition(b"OggS")[0])
+    assert 7 * 16000 < len(read_audio(tmp_path / "a.ogg", 16000)) <= 9 * 16000
 
 
 def test_a_missing_file_and_an_empty_one(tmp_path, source):
