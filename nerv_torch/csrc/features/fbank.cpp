@@ -235,7 +235,7 @@ struct Fbank {
     const int64_t first_row = number * tile.frames();
     const int step = tile.cell_step();
     if (tile.any_frame([&](int f) { return (frames[f] = find(first_row + f)).start >= 0; })) {
-      tile.each_frame([&](int f) {
+      tile.template each_frame<1>([&](int f) {
         if (frames[f].start >= 0) load(tile, f, audio.data + frames[f].start);
       });
       tile.each_item(m(), [&](int column, V* cells) { transform_column(column, cells + column * step, m() * step); });
@@ -248,7 +248,7 @@ struct Fbank {
       tile.each_item(count + 1, [&](int j, V* cells) {
         sum_between_edges(first + j, cells, cells[(rising + j) * step], cells[(falling + j) * step]);
       });
-      tile.each_frame([&](int f) {
+      tile.template each_frame<Tile::kLanes>([&](int f) {
         if (first_row + f >= total) return;
         const Frame frame = frames[f];
         const A *up = tile.data + rising * tile.pitch() + f, *down = tile.data + (falling + 1) * tile.pitch() + f;

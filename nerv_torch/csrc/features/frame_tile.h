@@ -36,45 +36,72 @@ struct FrameTile {
     __syncthreads();
   }
 
-  // Calls `body(frame)` with a whole warp for each frame. `along` and `with_mean` then share its elements out.
-  template <class Body>
+  // Calls `body(frame)` with kLanes threads for each frame. `along` and `with_mean` then share its elements out. With
+  // 32 frames, they are all in work at once. A warp's frames are `kApart` apart: 1 avoids bank conflicts in
+  // `with_mean`, and kLanes in `along`.
+  static constexpr int kLanes = kFrames ? loops::kBlock / kFrames : kWarp;
+  template <int kApart, class Body>
   __device__ __forceinline__ void each_frame(const Body& body) const {
-    NERV_ROLLED
-    for (int frame = threadIdx.x / kWarp; frame < frames(); frame += loops::kBlock / kWarp) body(frame);
+    if constexpr (kLanes < kWarp) {
+      body(kApart == 1 ? threadIdx.x / kLanes : threadIdx.x % kWarp / kLanes * kApart + threadIdx.x / kWarp);
+    } else {
+      NERV_ROLLED
+      for (int frame = threadIdx.x / kWarp; frame < frames(); frame += loops::kBlock / kWarp) body(frame);
+    }
     __syncthreads();
   }
 
   template <class Body>
   static __device__ __forceinline__ void along(int count, const Body& body) {
-    NERV_ROLLED
-    for (int i = threadIdx.x % kWarp; i < count; i += kWarp) body(i);
+#pragma unroll 2
+    for (int i = threadIdx.x % kLanes; i < count; i += kLanes) body(i);
+  }
+
+  static __device__ __forceinline__ A sum_over_lanes(A sum) {
+    const unsigned lanes = kAllLanes >> (kWarp - kLanes) << (threadIdx.x % kWarp / kLanes * kLanes);
+    NERV_UNROLL
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(lanes, sum, distance);
+    return sum;
   }
 
   // Calls `use(i, x[i], x[i - 1], the mean of x)` for i below `count`, with 0 before x[0]. If kCount is not 0, it is
-  // the count, and all the loads are in flight at once.
+  // the count and a multiple of 4. Each lane then keeps runs of 4 in registers, with all the loads in flight at once.
   template <int kCount, class Use>
   static __device__ __forceinline__ void with_mean(const A* __restrict__ x, int count, const Use& use) {
-    constexpr int kRounds = ceil_div(kCount, kWarp);
-    const int lane = threadIdx.x % kWarp;
-    const auto inside = [&](int round) { return (round + 1) * kWarp <= kCount || lane < kCount % kWarp; };
-    A own[kRounds + 1], before[kRounds + 1], sum = 0;
-    NERV_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      own[round] = inside(round) ? x[round * kWarp + lane] : 0;
-      before[round] = inside(round) && round + lane > 0 ? x[round * kWarp + lane - 1] : 0;
-      sum += own[round];
-    }
+    const int lane = threadIdx.x % kLanes;
+    A sum = 0;
+    if constexpr (kCount == 0) {
 #pragma unroll 8
-    for (int i = lane; i < count && !kCount; i += kWarp) sum += x[i];
-    NERV_UNROLL
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    const A mean = sum / (kCount ? kCount : count);
-    NERV_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      if (inside(round)) use(round * kWarp + lane, own[round], before[round], mean);
-    }
+      for (int i = lane; i < count; i += kLanes) sum += x[i];
+      const A mean = sum_over_lanes(sum) / count;
 #pragma unroll 4
-    for (int i = lane; i < count && !kCount; i += kWarp) use(i, x[i], i > 0 ? x[i - 1] : 0, mean);
+      for (int i = lane; i < count; i += kLanes) use(i, x[i], i > 0 ? x[i - 1] : 0, mean);
+    } else {
+      using Run = Pack<A, 4>;
+      constexpr int kStep = 4 * kLanes, kRounds = ceil_div(kCount, kStep);
+      const auto each_run = [&](const auto& body) {
+        NERV_UNROLL
+        for (int round = 0; round < kRounds; ++round) {
+          const int first = round * kStep + 4 * lane;
+          if ((round + 1) * kStep <= kCount || first < kCount) body(round, first);
+        }
+      };
+      Run runs[kRounds] = {};
+      if (reinterpret_cast<uintptr_t>(x) % sizeof(Run) == 0) {
+        each_run([&](int round, int i) { runs[round] = *reinterpret_cast<const Run*>(x + i); });
+      } else {
+        each_run([&](int round, int i) { runs[round] = {{x[i], x[i + 1], x[i + 2], x[i + 3]}}; });
+      }
+      NERV_UNROLL
+      for (const Run& run : runs) sum += (run.at[0] + run.at[1]) + (run.at[2] + run.at[3]);
+      const A mean = sum_over_lanes(sum) / kCount;
+      each_run([&](int round, int i) {
+        const A* const own = runs[round].at;
+        use(i, own[0], round > 0 || lane > 0 ? x[i - 1] : 0, mean);
+        NERV_UNROLL
+        for (int k = 1; k < 4; ++k) use(i + k, own[k], own[k - 1], mean);
+      });
+    }
   }
 
   // Whether `test(frame)` holds for any frame. It is called once for each.
@@ -103,7 +130,8 @@ struct FrameTile {
     for (int item = 0; item < items; ++item) body(item, reinterpret_cast<Cell*>(data));
   }
 
-  template <class Body>
+  static constexpr int kLanes = 1;
+  template <int, class Body>
   NERV_HD void each_frame(const Body& body) const {
     for (int frame = 0; frame < frames(); ++frame) body(frame);
   }
