@@ -64,12 +64,35 @@ def test_any_lengths(lengths, extra):
         check(audio, torch.tensor(lengths, dtype=torch.int32, device=device), bins=23)
 
 
+def is_null(features):
+    """The values that lie over 80 dB below their frame's peak, where the rounding of a float32 FFT shows."""
+    return features < features.max(1, keepdims=True) - np.log(1e8)
+
+
 def assert_equal_outside_nulls(got, expected):
-    """80 dB below its frame's peak, a value is the rounding noise of a float32 FFT, in Kaldi as here."""
-    errors, heard = abs(got - expected), expected > expected.max(1, keepdims=True) - np.log(1e8)
-    assert errors[heard].max() < 2e-3
+    errors = abs(got - expected)
+    assert errors[~is_null(expected)].max() < 2e-3
     assert (errors > 2e-3).mean() < 1e-4
     assert errors.max() < 2e-2
+
+
+def test_in_nulls_kaldi_is_further_from_the_exact_values_than_we_are(data, kaldi, tmp_path):
+    """So no FFT but a copy of Kaldi's is within 2e-3 of it there. `test_any_rate` shows that float64 is exact."""
+    for path in sorted(data.glob("an4/audio/*/*.flac"))[::4]:
+        soundfile.write(tmp_path / f"{path.stem}.wav", read_audio(path, 16000), 16000)
+    (tmp_path / "wav.scp").write_text("".join(f"{path.stem} {path}\n" for path in tmp_path.glob("*.wav")))
+    kaldi("compute-fbank-feats --dither=0 --num-mel-bins=80 scp:wav.scp ark:out", tmp_path)
+    results = []
+    for key, features in io.read_kaldi(f"ark:{tmp_path}/out"):
+        audio = torch.from_numpy(read_audio(tmp_path / f"{key}.wav", 16000))[None]
+        results.append([features, ops.fbank(audio)[0][0], ops.fbank(audio.double())[0][0]])
+    theirs, ours, exact = map(np.concatenate, zip(*results, strict=True))
+    nulls = is_null(exact)
+    assert abs(ours - theirs)[~nulls].max() < 2e-3
+    our_errors, their_errors = abs(ours - exact)[nulls], abs(theirs - exact)[nulls]
+    assert their_errors.max() > 2e-3
+    assert our_errors.max() < their_errors.max()
+    assert our_errors.mean() < their_errors.mean()
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 22050, 44100])
