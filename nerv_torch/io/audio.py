@@ -288,7 +288,7 @@ def read_audio(source: AudioSource, sample_rate: int, start: float = 0.0, end: f
         sample_rate: of the result, in Hz.
 
     Returns:
-        float32 `[samples]`, with full scale at 1. A file that is not sound audio raises `FormatError`.
+        float32 `[samples]`, with full scale at 1. A file that is not valid audio raises `FormatError`.
     """
     blocks = list(audio_blocks(source, sample_rate, start, end, seconds=_WHOLE))
     return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty(0, np.float32), *blocks])

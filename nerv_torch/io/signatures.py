@@ -76,7 +76,7 @@ def _has_htk_size(source: Source) -> bool:
 
 
 def identify(source: Source) -> str | None:
-    """A key of `_FORMATS` or of `FOREIGN`, or None. It is a guess, so no sound file may be refused for it."""
+    """A key of `_FORMATS` or of `FOREIGN`, or None. It is a guess, so no valid file may be refused for it."""
     if _has_htk_size(source):
         return "htk"
     signatures = FOREIGN | {name: signature for name, (_, signature) in _FORMATS.items()}

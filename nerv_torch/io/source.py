@@ -30,7 +30,7 @@ class FormatError(ValueError):
 
 
 class EntryError(FormatError):
-    """One entry of a table is unusable, although its file is sound and the other entries can be read."""
+    """One entry of a table is unusable, although its file is valid and the other entries can be read."""
 
 
 def reason(error: BaseException) -> str:
