@@ -14,12 +14,13 @@ from ..io.source import Array
 from ..layers.features import audio_rows
 from ..network import Stream
 from .inputs import as_input, as_row, checked_frames, checked_samples
+from .packing import round_up
 from .threads import Turns
 
 if TYPE_CHECKING:
     from .predictor import Predictor
 
-_SHORT_STEPS, _LONG_STEPS = 16, 200  # the frames of one pass, without the look-ahead
+_FEWEST_STEPS, _MOST_STEPS = 8, 256  # the frames of one pass, without the look-ahead
 
 
 class Streamer:
@@ -46,7 +47,7 @@ class Streamer:
         self._turns = Turns(predictor._device)
         self._saved: dict[str, Tensor] = {}  # in a copy, the state to start from
         self._stream: Stream | None = None
-        self._streams: dict[bool, Stream] = {}  # for short pieces and for long ones
+        self._streams: dict[int, Stream] = {}  # by the frames of one pass
         self._samples: Array  # a recogniser's, which do not fill a frame yet
         with self._turns.take():
             self._running()
@@ -88,16 +89,22 @@ class Streamer:
     def _followed_by(self, piece: Array) -> Array:
         return np.concatenate([part for part in (self._held, piece) if len(part)] or [self._held])
 
-    def _running(self, *, is_long: bool = False) -> Stream:
-        """A pass costs the same however few of its steps are used, so the state moves to the network that suits."""
-        predictor = self._predictor
-        if is_long not in self._streams:
-            steps = (_LONG_STEPS if is_long else _SHORT_STEPS) + 2 * int(predictor._look_ahead)
-            self._streams[is_long] = Stream(predictor._prepared(predictor._build(1, steps)))
-        if (stream := self._streams[is_long]) is not self._stream:
-            if state := self._saved if self._stream is None else self._stream.state_dict():
-                stream.load_state_dict(state)
-            self._stream = stream
+    def _running(self, frames: int = 0) -> Stream:
+        """A pass costs much the same however few of its steps are used, so the state moves to a network that fits.
+
+        It stays where it is if that network's chunk is at most twice what these `frames` need.
+        """
+        predictor, steps = self._predictor, min(max(round_up(frames), _FEWEST_STEPS), _MOST_STEPS)
+        if self._stream and steps <= self._stream.network.chunk_size - predictor._look_ahead <= 2 * steps:
+            return self._stream
+        if steps not in self._streams:
+            shape = 1, steps + int(predictor._look_ahead)
+            network = self._stream.network.reshaped(*shape) if self._stream else predictor._build(*shape)
+            self._streams[steps] = Stream(predictor._prepared(network))
+        stream = self._streams[steps]
+        if state := self._saved if self._stream is None else self._stream.state_dict():
+            stream.load_state_dict(state)
+        self._stream = stream
         return stream
 
     def _restart(self) -> None:
@@ -119,7 +126,7 @@ class Streamer:
         return inputs
 
     def _run(self, pieces: list[Tensor], *, final: bool) -> Array:
-        stream = self._running(is_long=sum(map(len, pieces)) > 3 * _SHORT_STEPS)
+        stream = self._running(sum(map(len, pieces)) + (self.latency if final else 0))
         outputs = [stream.push([torch.cat(pieces), *self._others])[0], *(stream.finish()[:1] if final else ())]
         rows = torch.cat(outputs)
         skipped = min(self._to_skip, len(rows))

@@ -80,6 +80,7 @@ class Context:
         self.param_ids: Mapping[str, str] = {}  # by slot, where the network has chosen them
         self.axis = Axis(1, batch_size or 1, self.device)
         self.input_axes: Sequence[Axis] = ()  # by port, in a network. Only a loss's tokens are not on `axis`
+        self.feeds_look_ahead = True  # False if no later layer reads the outputs past the axis's `advance`
         self._streams = batch_size
         self.rows_alone: int | None = None  # of the call outside a network that `axis` was made for
 

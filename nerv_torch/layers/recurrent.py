@@ -144,15 +144,18 @@ class RecurrentLayer(Layer):
     def _forward_level(self, level: str, x: Tensor, y: Tensor) -> None:
         context, advance, t = self.context, self.context.axis.advance, self.context.run.t
         states = kept = self._states(level)
+        lengths = context.lengths
         if self.whole_chunk:
             for state in states:
                 (state[1] if self.bidirectional else state).zero_()
+        elif advance is not None and t is None and not context.feeds_look_ahead:
+            lengths = advance
         elif advance is not None:
             if not t:
                 self._ahead[level] = [state.clone() for state in kept]
             states, steps = self._ahead[level], advance if t is None else (advance > t).long()
             self._run(level, x, torch.empty_like(y), kept, steps, False)
-        self._run(level, x, y, states, context.lengths, context.run.differentiable)
+        self._run(level, x, y, states, lengths, context.run.differentiable)
 
     def _backward_level(self, level: str, err: Tensor, dx: Tensor | None) -> None:
         t = self.context.run.t
@@ -172,7 +175,11 @@ class RecurrentLayer(Layer):
         context, slots = self.context, self._slots_of(level)
         h, c = [*states, None][:2]
         weights = _in_torch_layout(slots, {slot: self.weights[slot].operand for slot in slots if slot})
-        options = lengths, context.reset, self.reverse, context.tf32, save
+        reset = context.reset
+        if x.is_cpu and not save and (steps := max(int(lengths.max()), 1)) < len(x):  # padding costs as much as data
+            y[steps:] = 0
+            x, y, reset = x[:steps], y[:steps], reset[:steps]
+        options = lengths, reset, self.reverse, context.tf32, save
         saved = recurrent_pass.forward(self.cell, x, weights, h, c, *options, out=(y, states[0], c))
         if save:
             self._saved[level, context.run.t] = saved

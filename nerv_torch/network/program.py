@@ -63,7 +63,13 @@ class Program:
                 # A copy keeps this binding when the caller's layer goes on to another use or another network.
                 self.layers[node.name] = node.layer = copy.copy(node.layer)
         self.uses = Counter(weight for layer in self.layers.values() for weight in layer.weights.values())
-        self.look_ahead = look_ahead([node for stage in schedule(graph.nodes) for node in stage.nodes])
+        ordered = [node for stage in schedule(graph.nodes) for node in stage.nodes]
+        self.look_ahead = look_ahead(ordered)
+        for node in reversed(ordered if predict else []):
+            if node.layer:
+                node.layer.context.feeds_look_ahead = False
+            if look_ahead([node]):
+                break
         if "cycle" in fusions or "every_cycle" in fusions:
             compile_cycles(graph, None if "every_cycle" in fusions else "predict" if predict else "train")
         if "activation" in fusions:
