@@ -72,6 +72,20 @@ def test_streaming_in_uneven_pieces_equals_one_pass(kind, delay, device):
         np.testing.assert_allclose(np.concatenate([*rows, stream.finish()]), predictor(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("order", ["window lstm", "lstm window", "lstm window lstm", "lstm past"])
+def test_streaming_keeps_its_state_as_the_pieces_grow_and_shrink(order, device):
+    kinds = {
+        "lstm": {"type": "lstm", "dim_out": 5, "num_layers": 2},
+        "window": {"type": "tdnn", "dim_out": 5, "kernel": 5, "stride": 2},
+        "past": {"type": "tdnn", "dim_out": 5, "causal": True},
+    }
+    graph = graphs.stack(3, [*map(kinds.get, order.split()), *TOP])
+    model = Model(graph, nt.Network(graphs.build(graph), None, 1, 4).get_params())
+    stream, pieces = Predictor(model, "network", device=device).stream(), [*map(features, (3, 8, 600, 1, 40, 9, 70, 2))]
+    rows = np.concatenate([*map(stream.push, pieces), stream.finish()])
+    np.testing.assert_allclose(rows, Predictor(model, "network")(np.concatenate(pieces)), atol=1e-5)
+
+
 def test_a_model_that_needs_the_whole_utterance_does_not_stream():
     with pytest.raises(ValueError, match="its network needs the whole utterance"):
         Predictor(make("reverse")).stream()
