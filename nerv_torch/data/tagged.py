@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import sys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,6 +14,14 @@ from ..io.source import Array
 from ..io.streams import PathLike
 from .reader import DataError, Reader, Slots
 from .text import UNKNOWN
+
+
+def read_sentences(path: PathLike, word_column: int | None, tag_column: int | None) -> list[Sentence]:
+    """All those of `read_conll`, in little memory: without their lines, and with one copy of each word and tag."""
+    return [
+        Sentence(one.line, [], [*map(sys.intern, one.words)], [*map(sys.intern, one.tags)])
+        for one in read_conll(path, word_column, tag_column)
+    ]
 
 
 def tagger_vocabulary(sentences: Iterable[Sentence], size: int | None = None) -> list[str]:
@@ -42,7 +51,7 @@ class ConllReader(Reader):
     """Reads the CoNLL file at `path`. Each sentence is an utterance, with the slots "words" and "tags".
 
     `vocabulary` and `tags` list the names by id, and default to those of this file. `word_column` and `tag_column` are
-    as in `io.conll.read_conll`.
+    as in `io.conll.read_conll`. Give its `sentences` if they are already read.
     """
 
     def __init__(
@@ -53,14 +62,15 @@ class ConllReader(Reader):
         *,
         word_column: int | None = None,
         tag_column: int | None = None,
+        sentences: Sequence[Sentence] | None = None,
     ) -> None:
-        file = path, word_column, tag_column
-        self.vocabulary = list(vocabulary or tagger_vocabulary(read_conll(*file)))
-        self.tags = list(tags or sorted({tag for sentence in read_conll(*file) for tag in sentence.tags}))
+        sentences = read_sentences(path, word_column, tag_column) if sentences is None else sentences
+        self.vocabulary = list(vocabulary or tagger_vocabulary(sentences))
+        self.tags = list(tags or sorted({tag for sentence in sentences for tag in sentence.tags}))
         word_ids, tag_ids = WordIds(self.vocabulary), {tag: index for index, tag in enumerate(self.tags)}
         words, labels, edges = array.array("i"), array.array("i"), [0]
         self.keys = []
-        for sentence in read_conll(*file):
+        for sentence in sentences:
             if new := [tag for tag in sentence.tags if tag not in tag_ids]:
                 raise DataError(f"{path}, line {sentence.line}: the tag {new[0]!r} of this sentence is not known")
             words.extend(word_ids(sentence.words).tolist())

@@ -8,7 +8,7 @@ import functools
 import io
 import itertools
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import sentencepiece
@@ -91,15 +91,24 @@ class Tokens(abc.ABC):
 
     def encode(self, text: str) -> list[int]:
         """The classes of a transcript, with each word's first spelling. Raises `UnknownError`."""
-        words, ids = normalize_text(text).split(), list[int]()
-        spellings = [self.spell(word) for word in words]
+        try:
+            return self.encode_words(normalize_text(text).split(), self.spell)[0]
+        except UnknownError as error:
+            raise self._unknown(error.unknown) from None
+
+    def encode_words(
+        self, words: Sequence[str], spell: Callable[[str], Sequence[Sequence[int]]]
+    ) -> tuple[list[int], list[Word]]:
+        """The classes of `words`, each in the first spelling that `spell` gives, and where each word lies in them."""
+        spellings, ids, places = [spell(word) for word in words], list[int](), []
         if not all(spellings):
-            raise self._unknown([word for word, ways in zip(words, spellings, strict=True) if not ways])
-        for ways in spellings:
+            raise UnknownError("word", [word for word, ways in zip(words, spellings, strict=True) if not ways])
+        for word, ways in zip(words, spellings, strict=True):
             if ids and self.separator is not None:
                 ids.append(self.separator)
+            places.append(Word(word, len(ids), len(ids) + len(ways[0]) - 1))
             ids += ways[0]
-        return ids
+        return ids, places
 
     def words(self, ids: Sequence[int]) -> list[Word]:
         """The words of classes in which blanks and repeats are already collapsed."""

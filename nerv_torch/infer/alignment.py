@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import ops
-from ..data.tokens import Tokens, UnknownError, normalize_text
+from ..data.tokens import Tokens, normalize_text
 from ..decode import Word
 from ..decode.greedy import token_spans
 from ..io.lexicon import Lexicon
@@ -33,7 +33,7 @@ class Aligner:
         if text is None:
             raise ValueError("it has no transcript")
         tokens = self._tokens
-        ids, words = self._encode(normalize_text(text).split())
+        ids, words = tokens.encode_words(normalize_text(text).split(), self._spell)
         if not ids:
             return [], []
         # A piece ends with no separator, so a frame that allows one comes after each.
@@ -63,15 +63,5 @@ class Aligner:
             parts += [token._replace(start=a, end=b) for token, a, b in zip(own, edges, edges[1:], strict=False)]
         return found, parts
 
-    def _encode(self, words: list[str]) -> tuple[list[int], list[tuple[str, int, int]]]:
-        """The token ids, and each word with the places of its first and last."""
-        ways = [self._spellings.get(word) or spell(self._tokens, word) for word in words]
-        if not all(ways):
-            raise UnknownError("word", [word for word, found in zip(words, ways, strict=True) if not found])
-        ids, places = list[int](), []
-        for word, (spelling, *_) in zip(words, ways, strict=True):
-            if ids and self._tokens.separator is not None:
-                ids.append(self._tokens.separator)
-            places.append((word, len(ids), len(ids) + len(spelling) - 1))
-            ids += spelling
-        return ids, places
+    def _spell(self, word: str) -> list[tuple[int, ...]]:
+        return self._spellings.get(word) or spell(self._tokens, word)

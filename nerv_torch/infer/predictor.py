@@ -21,7 +21,7 @@ from ..model import graph as graphs
 from ..model.heads import Output, Readout
 from ..model.model import Model
 from ..network import Network
-from ..network.stream import needs_advance, run_chunks
+from ..network.stream import common_length, needs_advance, run_chunks
 from .inputs import as_input, as_row, checked_frames, checked_samples, sparse_inputs
 from .packing import pack, round_up, run_packed
 from .streaming import Streamer
@@ -146,9 +146,7 @@ class Predictor:
         inputs = [as_input(self._transform(features, cmvn), ports[0])]
         for values, port, one_row in zip(others, ports[1:], self.per_sequence[1:], strict=True):
             inputs.append(as_row(values, port) if one_row else as_input(checked_frames(values), port))
-        frames = [len(x) for x, one_row in zip(inputs, self.per_sequence, strict=True) if not one_row]
-        if len(set(frames)) > 1:
-            raise ValueError(f"the inputs have unequal lengths: {frames}")
+        common_length(x for x, one_row in zip(inputs, self.per_sequence, strict=True) if not one_row)
         delays = [0 if one_row else self.model.target_delay for one_row in self.per_sequence]
         return [torch.cat([x, *[x[-1:]] * delay]) for x, delay in zip(inputs, delays, strict=True)]
 

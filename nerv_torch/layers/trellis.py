@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..decode import greedy_search
 from ..ops.trellis.crf import crf_decode, crf_passes
 from ..ops.trellis.ctc import ctc_passes
 from .axis import Axis
@@ -104,8 +104,7 @@ class CTCLayer(SequenceLossLayer):
 
     def best_path(self, scores: Tensor, params: Mapping[str, Param]) -> Tensor:
         """Each frame's best class, with repeats merged and then blanks dropped."""
-        tokens = [token for token, _ in groupby(scores.argmax(1).tolist()) if token != self.blank]
-        return torch.tensor(tokens, dtype=torch.int64)
+        return torch.from_numpy(greedy_search(scores, self.blank).ids)
 
 
 class CRFLayer(SequenceLossLayer):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -85,8 +85,13 @@ def run_chunks(
 
 
 def frame_count(network: Network, inputs: Sequence[Tensor]) -> int:
-    """The length of the inputs that are on the time axis. They must agree."""
-    counts = [len(x) for x, axis in zip(inputs, network.input_axes, strict=True) if not axis.per_sequence]
+    """The length of the inputs that are on the time axis."""
+    return common_length(x for x, axis in zip(inputs, network.input_axes, strict=True) if not axis.per_sequence)
+
+
+def common_length(inputs: Iterable[Tensor]) -> int:
+    """The number of rows that all the `inputs` must have, or 1 if there are none."""
+    counts = [len(x) for x in inputs]
     if len(set(counts)) > 1:
         raise ValueError(f"the inputs have unequal lengths: {counts}")
     return counts[0] if counts else 1

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from ..data import ConllReader, MixedReader, Reader, TableReader, TextReader, build_vocabulary
 from ..data.audio_reader import AudioReader
-from ..data.tagged import tagger_vocabulary
+from ..data.tagged import read_sentences, tagger_vocabulary
 from ..data.tokens import Tokens
-from ..io.conll import Sentence, is_conllu, read_conll
+from ..io.conll import Sentence, is_conllu
 from ..io.corpus import Utterance, read_corpus
 from ..io.streams import PathLike, resolve
 from ..model.model import Model
@@ -28,6 +28,7 @@ class Sources:
     def __init__(self, recipe: Recipe, base: PathLike, model: Model, say: Callable[[str], object]) -> None:
         self._recipe, self._data, self._base, self._model, self._say = recipe, recipe.data, base, model, say
         self._recordings: dict[str, Sequence[Utterance]] = {}
+        self._tagged: dict[tuple[str, int | None, int | None], list[Sentence]] = {}  # by file and columns
         self.tables: list[TableReader] = []
 
     def open(self, train: Reader | None, valid: Reader | None) -> tuple[Reader | None, Reader | None]:
@@ -83,8 +84,9 @@ class Sources:
     def _sentences(self, corpus: Corpus) -> list[Sentence]:
         if corpus.conll is None:
             return []
-        sentences = read_conll(resolve(corpus.conll, self._base), corpus.word_column, corpus.tag_column)
-        return [sentence._replace(lines=[]) for sentence in sentences]
+        if (file := (corpus.conll, corpus.word_column, corpus.tag_column)) not in self._tagged:
+            self._tagged[file] = read_sentences(resolve(corpus.conll, self._base), *file[1:])
+        return self._tagged[file]
 
     def _open(self, corpus: Corpus) -> Reader:
         model = self._model
@@ -93,8 +95,8 @@ class Sources:
             assert model.sample_rate
             return AudioReader(self._recordings[corpus.audio], model.tokens, model.sample_rate)
         if corpus.conll is not None:
-            columns = {"word_column": corpus.word_column, "tag_column": corpus.tag_column}
-            return ConllReader(resolve(corpus.conll, self._base), model.vocabulary, model.tags, **columns)
+            path = resolve(corpus.conll, self._base)
+            return ConllReader(path, model.vocabulary, model.tags, sentences=self._sentences(corpus))
         if corpus.text is not None:
             path = resolve(corpus.text, self._base)
             model.vocabulary = model.vocabulary or build_vocabulary(path, self._data.vocabulary_size)
