@@ -3,47 +3,42 @@
 from __future__ import annotations
 
 import argparse
-import importlib
-import pkgutil
+import signal
 import sys
 from pathlib import Path
 
-import torch
+from ._pool import PARTS, Job, Pool
+from ._report import Report
 
-from .harness import Bench
 
-PARTS = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-PARTS = [name for name in PARTS if name != "harness" and not name.startswith("_")]
+def _job(text: str) -> Job:
+    part, _, card = text.partition("@")
+    if part not in PARTS:
+        raise argparse.ArgumentTypeError(f"no part is called {part}")
+    return Job(part, card)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parts = f"of {', '.join(PARTS)}; all by default. PART@sm_86 runs it under NERV_TORCH_EMULATE=sm_86"
+    parser.add_argument("parts", nargs="*", type=_job, metavar="PART", help=parts)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="a GPU by default, if there is one")
     parser.add_argument("--seed", type=int, default=0, help="draws the data and the untuned shapes")
     parser.add_argument("--only", action="append", default=[], metavar="TEXT", help="cases with TEXT in their name")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, the slowest peer to start")
-    parser.add_argument("--markdown", type=Path, metavar="FILE", help="also write the tables to FILE")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="processes that compile and check at once")
+    parser.add_argument("--memory", type=float, default=70, metavar="GB", help="that they may hold together")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="add the rows to FILE, as they come")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"no part is called {', '.join(sorted(unknown))}")
+    if options.jobs < 1:
+        parser.error("--jobs must be 1 or more")
 
-    bench = Bench(options.device, options.seed, not options.no_compile, options.only)
-    heading = f"{bench.machine()}, seed {bench.seed}"
-    heading += f", copy rate {bench.bytes_per_microsecond / 1e3:,.0f} GB/s"
-    print(heading)
-    for part in options.parts or PARTS:
-        torch.manual_seed(options.seed)
-        bench.table(part)
-        try:
-            with bench.surviving(part):
-                importlib.import_module(f"{__package__}.{part}").run(bench)
-        finally:  # an interrupted run keeps its rows
-            if options.markdown:
-                options.markdown.write_text(f"{heading}\n\n{bench.markdown()}")
-    if bench.failed:
-        print("failed:", *bench.failed, sep="\n  ", file=sys.stderr)
-    return bool(bench.failed)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that no paused process is left behind
+    settings = {"device": options.device, "seed": options.seed, "compile": not options.no_compile, "only": options.only}
+    pool = Pool(settings, Report(options.csv), options.jobs, options.memory)
+    if failed := pool.run(options.parts or [Job(part) for part in PARTS]):
+        print("failed:", *failed, sep="\n  ", file=sys.stderr)
+    return bool(failed)
 
 
 if __name__ == "__main__":

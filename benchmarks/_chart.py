@@ -1,7 +1,8 @@
-"""Draws the README's chart from the tables of docs/performance-rows.md: `python -m benchmarks._chart`."""
+"""Draws the README's chart from docs/performance.csv: `python -m benchmarks._chart`."""
 
 from __future__ import annotations
 
+import csv
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -15,24 +16,22 @@ TABLES = (
 PRECISIONS = ("tf32", "bf16", "fp16")
 
 
-def ratios() -> dict[str, dict[str, float]]:
-    """For each case, each precision's ratio to the best peer."""
+def ratios() -> tuple[str, dict[str, dict[str, float]]]:
+    """The card and, for each case, each precision's ratio to the best peer."""
+    with (DOCS / "performance.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["table"] in TABLES]
+    card = next(row["device"] for row in rows if row["table"] == TABLES[0])
     found: dict[str, dict[str, float]] = {}
-    for section in (DOCS / "performance-rows.md").read_text().split("\n## CPU")[0].split("\n### "):
-        title, _, table = section.partition("\n\n")
-        if title not in TABLES:
-            continue
-        header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.strip().splitlines())
-        for row in rows:
-            case, _, precision = row[header.index("case")].rpartition(", ")
-            if precision in PRECISIONS and not case.startswith("stack"):
-                name = case if title == TABLES[0] else f"whole step: {case}"
-                found.setdefault(name, {})[precision] = float(row[header.index("ratio")].removesuffix("x"))
-    return found
+    for row in rows:
+        case, _, precision = row["case"].rpartition(", ")
+        if row["device"] == card and precision in PRECISIONS and not case.startswith("stack"):
+            name = case if row["table"] == TABLES[0] else f"whole step: {case}"
+            found.setdefault(name, {})[precision] = float(row["ratio"])
+    return card, found
 
 
 def main() -> None:
-    cases = ratios()
+    card, cases = ratios()
     figure, axes = plt.subplots(figsize=(8.5, 5.5), layout="constrained")
     for place, precision in enumerate(PRECISIONS):
         bars = {i + (place - 1) * 0.28: case[precision] for i, case in enumerate(cases.values()) if precision in case}
@@ -40,7 +39,7 @@ def main() -> None:
     axes.set_yticks(range(len(cases)), list(cases))
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("times faster than the best of PyTorch and cuDNN, on an H200")
+    axes.set_xlabel(f"times faster than the best of PyTorch and cuDNN, on an {card}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(DOCS / "speed.png", dpi=110)

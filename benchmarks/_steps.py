@@ -8,20 +8,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 import nerv_torch as nt
-from nerv_torch.check.measure import Work
-from nerv_torch.layers import DropoutLayer, GraphLayer, Layer, MatrixParam, SoftmaxCELayer
+from nerv_torch.check.measure import Work, relative_error
+from nerv_torch.layers import ActivationLayer, DropoutLayer, GraphLayer, Layer, MatrixParam, SoftmaxCELayer
 
 from .harness import Bench
 
 RULE = nt.SGD(lrate=1e-3, momentum=0.9, wcost=1e-6)
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "bf16": 3e-2}
-RELU_TOLERANCES = {"fp32": 1e-2, "tf32": 0.1, "bf16": 0.3}  # rounding turns a few units on or off, gradient and all
 
 
 @dataclass
@@ -54,54 +54,88 @@ def compare(
     serial: bool = False,
 ) -> None:
     """`serial` adds our time with the updates kept off the side streams."""
-    exact = _expected_gradients(case, bench.device, precision)
-    ours, our_memory = _time_ours(bench, name, case, precision, exact, overlap=True)
+    ours, our_memory, error = _time_ours(bench, name, case, precision, overlap=True)
     with products_in(precision):
         peers, peer_memory = time_peers(bench, case, precision)
-    more: dict[str, float | str] = {"eager ratio": f"{peers['eager'] / ours:.2f}x"}
+    more: dict[str, float | str] = {"eager ratio": peers["eager"] / ours, "our error": error}
     if bench.cuda:
         more |= {"our MB": our_memory, "eager MB": peer_memory}
     if bench.cuda and serial:
-        more["ours, one stream"] = _time_ours(bench, name, case, precision, exact, overlap=False)[0]
+        more["ours, one stream"] = _time_ours(bench, name, case, precision, overlap=False)[0]
     bench.row(name, ours, peers, floor, target, more)
 
 
-def _gradients(case: Classifier, device: str, precision: str) -> dict[str, Tensor]:
-    dtype = torch.float64 if precision == "fp64" else torch.float32
-    model = copy.deepcopy(case.model).to(device, dtype)
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.eval()
-    with products_in(precision):
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
-            logits = model(case.frames.to(dtype)).flatten(0, -2)
-            loss = nn.functional.cross_entropy(logits, case.labels.flatten(), reduction="sum")
-        loss.backward()
-    return case.matching(model, lambda p: torch.zeros_like(p) if p.grad is None else p.grad)
+def check_gradients(
+    bench: Bench,
+    precision: str,
+    ours: dict[str, Tensor],
+    activations: Sequence[Tensor],
+    model: nn.Module,
+    gradients: Callable[[nn.Module, torch.dtype], dict[str, Tensor]],
+    valid: Tensor | None = None,
+) -> float:
+    """Fails unless `ours` are near the `gradients` of a float64 copy of `model` with no dropout. Gives the worst error.
 
-
-def _expected_gradients(case: Classifier, device: str, precision: str) -> dict[str, tuple[Tensor, float]]:
-    """Each gradient in float64, and how far from it ours may be.
+    Rounding turns a few ReLU units on or off, gradient and all, which in bf16 moves a gradient by up to 30%. So each
+    ReLU of the copy is first compared with our `activations`, in the rows that are `valid`, and then takes their mask.
 
     Over thousands of rows of random labels the true terms cancel and bf16's rounding does not, for PyTorch as for us.
     So where PyTorch at the same precision nears the tolerance itself, we may be a quarter further out than it is.
     """
-    tolerances = RELU_TOLERANCES if any(isinstance(m, nn.ReLU) for m in case.model.modules()) else TOLERANCES
-    exact, peer = _gradients(case, device, "fp64"), _gradients(case, device, precision)
-    return {
-        id: (gradient, max(tolerances[precision], 1.25 * float((peer[id] - gradient).norm() / gradient.norm())))
-        for id, gradient in exact.items()
-        if gradient.any()
-    }
+
+    def masked(ours: Tensor, relu: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:
+        ours = ours if valid is None else torch.where(valid, ours, y.detach())
+        if y.dtype == torch.float64:
+            bench.check("a ReLU's output", ours, y, TOLERANCES[precision])
+        return inputs[0] * (ours > 0)
+
+    def gradients_in(dtype: torch.dtype) -> dict[str, Tensor]:
+        twin = copy.deepcopy(model).to(bench.device, dtype)
+        relus = [module for module in twin.modules() if isinstance(module, nn.ReLU)]
+        for relu, output in zip(relus, activations, strict=True):
+            relu.register_forward_hook(partial(masked, output))
+        for module in twin.modules():
+            module.training = not isinstance(module, nn.Dropout)
+            if isinstance(module, nn.LSTM):  # cuDNN has no backward pass in evaluation mode
+                module.dropout = 0.0
+        return gradients(twin, dtype)
+
+    exact = gradients_in(torch.float64)
+    with products_in(precision), torch.autocast(bench.device, torch.bfloat16, enabled=precision == "bf16"):
+        peer = gradients_in(torch.float32)
+    allowed = {id: max(TOLERANCES[precision], 1.25 * relative_error(peer[id], exact[id])) for id in exact}
+    return max(
+        bench.check(f"the gradient of {id}", ours[id], exact[id], allowed[id]) for id in exact if exact[id].any()
+    )
 
 
-def _time_ours(
-    bench: Bench, name: str, case: Classifier, precision: str, exact: dict[str, tuple[Tensor, float]], overlap: bool
-) -> tuple[float, float]:
+def _check_first_step(bench: Bench, case: Classifier, net: nt.Network) -> float:
+    """It has left the gradient in the momentum."""
+
+    def gradients(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
+        logits = model(case.frames.to(dtype)).flatten(0, -2)
+        nn.functional.cross_entropy(logits, case.labels.flatten(), reduction="sum").backward()
+        return case.matching(model, lambda p: torch.zeros_like(p) if p.grad is None else p.grad)
+
+    ours = {id: weight.velocity for id, weight in net.weights.items()}
+    return check_gradients(bench, net.precision, ours, relu_outputs(net), case.model, gradients)
+
+
+def relu_outputs(net: nt.Network) -> list[Tensor]:
+    """Those of the latest pass through a stack of layers. Each is the input of the layer after its ReLU."""
+    return [
+        net.layer_inputs(after)[0]
+        for (_, layer), (after, _) in pairwise(net.layers.items())
+        if isinstance(layer, ActivationLayer) and layer.activation == "relu"
+    ]
+
+
+def _time_ours(bench: Bench, name: str, case: Classifier, precision: str, overlap: bool) -> tuple[float, ...]:
+    """The microseconds and megabytes of a step, and the error of its gradients."""
     before = _start_counting_memory(bench)
     net = case.network(bench.device, precision, overlap)
 
-    # The first step leaves the gradient in the momentum. It comes before the capture, so it can go without dropout.
+    # The first step comes before the capture, so it can go without dropout.
     rates = {layer: layer.rate for layer in net.layers.values() if isinstance(layer, DropoutLayer)}
     for layer in rates:
         layer.rate = 0.0
@@ -109,14 +143,13 @@ def _time_ours(
     megabytes = _peak_megabytes(bench, before)
     for layer, rate in rates.items():
         layer.rate = rate
-    for id, (gradient, tolerance) in exact.items():
-        bench.check(f"{name}: the gradient of {id}", net.weights[id].velocity, gradient, tolerance)
+    error = _check_first_step(bench, case, net)
 
     net.train_step(net.inputs, RULE)
     microseconds = bench.time(lambda: net.train_step(net.inputs, RULE))
     if not math.isfinite(net.totals()["ce"].loss):
         raise AssertionError(f"{name} diverged, so its updates were skipped")
-    return microseconds, megabytes
+    return microseconds, megabytes, error
 
 
 def time_peers(bench: Bench, case: Classifier, precision: str) -> tuple[dict[str, float], float]:

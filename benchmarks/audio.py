@@ -32,7 +32,7 @@ LARGE_LAYERS = """[
     {type = "lstm", dim_out = 512, bidirectional = true, num_layers = 5, dropout = 0.1, peepholes = false},
     {type = "affine", dim_out = "tokens"}, {type = "ctc"}]"""
 LARGE = [f"model.layers={LARGE_LAYERS}", "train.batch_frames=48000"]
-PEER_BATCHES = 60  # PyTorch is timed on about this many batches of an epoch, drawn at random
+PEER_BATCHES = 40  # PyTorch is timed on about this many batches of an epoch, drawn at random
 AUTOCASTS = {"bf16": {"bf16": torch.bfloat16, "fp16": torch.float16}, "tf32": {"tf32": None}, "fp32": {"fp32": None}}
 
 
@@ -50,11 +50,12 @@ def _peer_rates(bench: Bench, recipe: Recipe, model: Model, recordings: peer.Rec
     for name, dtype in AUTOCASTS[recipe.precision].items():
         with products_in("tf32" if bench.cuda else "fp32"):
             peer.train(module, optimiser, iter(loader), dtype)
-            prefetched = iter(loader)
-            first = next(prefetched)  # the wait for it counts for little in a whole epoch
-            began = time.perf_counter()
-            loss = peer.train(module, optimiser, itertools.chain([first], prefetched), dtype)
-            rates[f"PyTorch, {name}"] = frames / (time.perf_counter() - began)
+            with bench.alone():
+                prefetched = iter(loader)
+                first = next(prefetched)  # the wait for it counts for little in a whole epoch
+                began = time.perf_counter()
+                loss = peer.train(module, optimiser, itertools.chain([first], prefetched), dtype)
+                rates[f"PyTorch, {name}"] = frames / (time.perf_counter() - began)
         if not math.isfinite(loss):
             raise AssertionError(f"PyTorch's model diverged in {name}")
     return rates
@@ -71,9 +72,10 @@ def compare(bench: Bench, name: str, an4: Path, hours: float | None, settings: l
             settings.append(f"data.train={_write_manifest(Path(scratch, 'train.jsonl'), corpus * copies)}")
             settings.append(f"data.valid={_write_manifest(Path(scratch, 'valid.jsonl'), corpus[::10])}")
         trainer = Trainer(recipe := Recipe.load(RECIPE, settings), Path(scratch, "run"), data=an4, quiet=True)
-        began = time.perf_counter()
-        model = trainer.run()
-        whole = time.perf_counter() - began
+        with bench.alone():
+            began = time.perf_counter()
+            model = trainer.run()
+            whole = time.perf_counter() - began
     last = trainer.history[-1]
     if not last["accepted"] or last["train_loss"] is None:
         raise AssertionError(f"{name} diverged, so its updates were skipped")
@@ -96,8 +98,7 @@ def run(bench: Bench) -> None:
         return print("the epochs from audio are left out, because NERV_TEST_DATA does not hold an4")
     bench.table("An epoch from audio files, in seconds")
     cases = [(f"AN4, {precision}", None, [f"precision={precision}"]) for precision in ("tf32", "bf16")]
-    cases += [(f"100 hours, 5 x 512 BLSTM, {p}", 100.0, [*LARGE, f"precision={p}"]) for p in ("bf16", "tf32")]
+    cases += [("100 hours, 5 x 512 BLSTM, bf16", 100.0, [*LARGE, "precision=bf16"])]
     for name, hours, settings in cases if bench.cuda else [("a tenth of AN4, fp32", None, ["precision=fp32"])]:
         if bench.wants(name):
-            with bench.surviving(name):
-                compare(bench, name, an4, hours, settings)
+            compare(bench, name, an4, hours, settings)

@@ -11,8 +11,7 @@ from torch import Tensor
 import nerv_torch as nt
 from nerv_torch.ops.features import EPSILON, fbank_matrices, fbank_settings
 
-from .harness import Bench
-from .trellis import _installed, _once
+from .harness import Bench, installed
 
 
 def torch_fbank(rate: int, bins: int, device: str, dtype: torch.dtype = torch.float32) -> Callable[[Tensor], Tensor]:
@@ -32,7 +31,7 @@ def torch_fbank(rate: int, bins: int, device: str, dtype: torch.dtype = torch.fl
 
 
 def _native_fbank(samples: list[list[float]], rate: int, bins: int) -> None:
-    library = _installed("kaldi_native_fbank")
+    library = installed("kaldi_native_fbank")
     options = library.FbankOptions()
     options.frame_opts.samp_freq, options.frame_opts.dither, options.mel_opts.num_bins = rate, 0, bins
     for one in samples:
@@ -51,11 +50,12 @@ def compare(bench: Bench, batch: int, seconds: int, rate: int, bins: int, target
         return [functools.partial(function, copy) for copy in copies]
 
     eager = {"torch": bench.time(*calls(peer))}
-    if torchaudio := _installed("torchaudio"):
+    if torchaudio := installed("torchaudio"):
         one = functools.partial(torchaudio.compliance.kaldi.fbank, num_mel_bins=bins, sample_frequency=rate)
-        eager["torchaudio"] = _once(bench, lambda: [one(row[None]) for row in audio], lambda: one(audio[:1]))
-    if not bench.cuda and _installed("kaldi_native_fbank"):
-        eager["kaldi-native-fbank"] = _once(bench, functools.partial(_native_fbank, audio.tolist(), rate, bins))
+        one(audio[:1])
+        eager["torchaudio"] = bench.once(lambda: [one(row[None]) for row in audio])
+    if not bench.cuda and installed("kaldi_native_fbank"):
+        eager["kaldi-native-fbank"] = bench.once(functools.partial(_native_fbank, audio.tolist(), rate, bins), 2)
     floor = bench.floor(audio.nbytes + features.nbytes)
     bench.row(f"{name}, eager", bench.time(*calls(ours)), eager, floor)
     if bench.cuda:
@@ -67,9 +67,9 @@ def compare(bench: Bench, batch: int, seconds: int, rate: int, bins: int, target
 
 
 def run(bench: Bench) -> None:
+    bench.table("Filter banks")
     draw, scale = bench.random(), 1 if bench.cuda else 8
     drawn = draw.randint(16, 128), draw.randint(2, 30), draw.choice([8000, 16000, 22050, 44100]), draw.randint(23, 128)
     cases = [(64, 15, 16000, 80, 4), (8, 3, 16000, 80, None), (64, 15, 8000, 40, None), (64, 15, 48000, 128, None)]
     for batch, *rest in [*cases, (*drawn, None)]:
-        with bench.surviving(f"filter banks {rest}"):
-            compare(bench, batch // scale, *rest)  # type: ignore[arg-type]
+        compare(bench, batch // scale, *rest)  # type: ignore[arg-type]

@@ -29,16 +29,6 @@ def _drain(items: Iterable[object]) -> None:
     collections.deque(items, maxlen=0)
 
 
-def _seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """The best of a few runs."""
-    spans = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        spans.append(time.perf_counter() - start)
-    return min(spans)
-
-
 def _peak_megabytes(work: Callable[[], object]) -> float:
     tracemalloc.start()
     try:
@@ -56,8 +46,8 @@ def _peer_read(specifier: str) -> None:
 def _archive_row(bench: Bench, name: str, specifier: str, count: int, exact: np.ndarray, tolerance: float) -> None:
     _, first = next(io.read_kaldi(specifier))
     bench.check(name, torch.tensor(first), torch.tensor(exact).double(), tolerance)
-    ours = _seconds(lambda: _drain(io.read_kaldi(specifier))) / count * 1e6
-    peers = {"kaldi_native_io": _seconds(lambda: _peer_read(specifier)) / count * 1e6} if peer else {}
+    ours = bench.once(lambda: _drain(io.read_kaldi(specifier)), 3) / count
+    peers = {"kaldi_native_io": bench.once(lambda: _peer_read(specifier), 3) / count} if peer else {}
     more = {
         "GB/s decoded": exact.nbytes / ours / 1e3,
         "peak MB": _peak_megabytes(lambda: _drain(io.read_kaldi(specifier))),
@@ -139,5 +129,5 @@ def _feeding(bench: Bench, folder: Path, random: np.random.Generator) -> None:
 
 def run(bench: Bench) -> None:
     for part in _archives, _chunk_files, _feeding:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, bench.alone():
             part(bench, Path(folder), np.random.default_rng(bench.seed))

@@ -119,9 +119,11 @@ def compare(bench: Bench, name: str, model: str, method: str, classes: int) -> N
         optimiser = torch.optim.SGD(peer.parameters(), RULE.lrate, fused=peer is dense)
         return lambda: (optimiser.zero_grad(), loss(peer.hidden(x), labels).backward(), optimiser.step())
 
-    more: dict[str, float | str] = {"our full softmax": softmax, "its ratio": f"{softmax / ours:.1f}x"}
+    more: dict[str, float | str] = {"our full softmax": softmax, "its ratio, where the target is 10": softmax / ours}
     with products_in("tf32"):
         peers = {"eager, sparse gradients": bench.time(step_of(sparse, sparse.loss))}
+        if bench.cuda:
+            peers["graph"] = bench.time_graph(step_of(dense, dense.loss))
         if bench.cuda and bench.compile:
             torch.compiler.reset()
             peers["compiled graph"] = bench.time_graph(step_of(dense, torch.compile(dense.loss, dynamic=False)))
@@ -153,7 +155,7 @@ def row_conv(bench: Bench, name: str, sequences: int, frames: int, width: int, t
 
     bench.check(name, nt.ops.row_conv(x, weight, offsets), depthwise(x.double(), weight.double()), 1e-5)
     ours, peer = (
-        bench.time(lambda conv=conv: torch.autograd.grad(conv(x, weight), (x, weight), err))  # type: ignore[misc]
+        bench.time_graph(lambda conv=conv: torch.autograd.grad(conv(x, weight), (x, weight), err))  # type: ignore[misc]
         for conv in (lambda x, weight: nt.ops.row_conv(x, weight, offsets), depthwise)
     )
     bench.row(name, ours, {"depthwise conv1d": peer}, bench.floor(5 * x.nbytes))
@@ -165,8 +167,7 @@ def run(bench: Bench) -> None:
     for model in MODELS:
         for method in "hsigmoid", "nce":
             if bench.wants(name := f"{method} after a {model}"):
-                with bench.surviving(name):
-                    compare(bench, name, model, method, classes)
+                compare(bench, name, model, method, classes)
     bench.table("row_conv, forward and backward, in float32")
     for shape in (32, 500, 1024, 20), (64, 1000, 161, 5), (8, 100, 256, 3):
         if bench.wants(name := "row_conv: {} x {} frames of {}, {} taps".format(*shape)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -156,46 +156,78 @@ def _measure(bench: Bench, x: Tensor, *families: Callable[[Tensor], Iterator[Cas
             ours, eager = bench.race(partial(case.ours, *case.args), partial(case.peer, *case.args), seconds=0.2)
             bench.row(name, ours, {"eager": eager}, floor, case.target if case.target > 1 else 0.9)
             continue
-        peers = {"eager graph": time(case.peer)}
+        peers = {"graph": time(case.peer)}
         if compile and bench.compile:
             torch._dynamo.reset()
             peers["compiled graph"] = time(torch.compile(case.compiled or case.peer, dynamic=False))
         bench.row(name, time(case.ours), peers, floor, case.target)
 
 
+class SmallCall(NamedTuple):
+    args: tuple[Any, ...]
+    allocating: Callable[[], Any]  # in PyTorch
+    writing: Callable[[Any], Any] | None  # the same into `out`, where PyTorch can
+    method: Callable[[], Any] | None  # of the matrix classes
+    target: float = 1
+
+
 def _small_calls(bench: Bench) -> None:
-    """Host time included, through the three interfaces."""
+    """Host time included. A call that allocates its result is timed beside one that does, and `out=` beside `out=`."""
     random = partial(torch.randn, device=bench.device)
     x, frames, wide, row = random(256, 3001), random(1024, 39), random(1024, 429), torch.ones(429, device=bench.device)
     labels, order = torch.randint(3001, (256,), device=bench.device), torch.randperm(1024, device=bench.device)
     X, Y, Frames, Wide, Spliced, Row, Labels, Order = map(
         Matrix.wrap, (x, x.clone(), frames, wide, wide.clone(), row, labels.float(), order)
     )
-    # name: (arguments, eager PyTorch, the matrix method, the target)
-    calls: dict[str, tuple[tuple[Any, ...], Callable[[], Any], Callable[[], Any] | None, float]] = {
-        "rowsum": ((x,), lambda: x.sum(1), X.rowsum, 1),
-        "colsum": ((x,), lambda: x.sum(0), X.colsum, 1),
-        "rowmax_idx": ((x,), lambda: x.max(1), X.rowmax_idx, 1),
-        "softmax": ((x,), lambda: x.softmax(1), lambda: Y.softmax(X), 1),
-        "softmax_ce_with_grad": ((x, labels), lambda: _scores(x, labels), None, 3),
-        "decompress": ((labels, 3001), lambda: _one_hot(labels, x), lambda: Labels.decompress(3001), 3),
-        "expand_frm": ((frames, CONTEXT), lambda: _splice(frames), lambda: Spliced.expand_frm(Frames, CONTEXT), 3),
-        "rearrange_frm": (
+    calls = {
+        "rowsum": SmallCall((x,), lambda: x.sum(1, True), lambda out: torch.sum(x, 1, True, out=out), X.rowsum),
+        "colsum": SmallCall((x,), lambda: x.sum(0, True), lambda out: torch.sum(x, 0, True, out=out), X.colsum),
+        "rowmax_idx": SmallCall((x,), lambda: x.max(1, True), lambda out: torch.max(x, 1, True, out=out), X.rowmax_idx),
+        "softmax": SmallCall(
+            (x,), lambda: x.softmax(1), lambda out: torch.softmax(x, 1, out=out), lambda: Y.softmax(X)
+        ),
+        "softmax_ce_with_grad": SmallCall((x, labels), lambda: _scores(x, labels), None, None, 3),
+        "decompress": SmallCall(
+            (labels, 3001),
+            lambda: _one_hot(labels, x),
+            lambda out: out.zero_().scatter_(1, labels[:, None], 1.0),
+            lambda: Labels.decompress(3001),
+            3,
+        ),
+        "expand_frm": SmallCall(
+            (frames, CONTEXT), lambda: _splice(frames), None, lambda: Spliced.expand_frm(Frames, CONTEXT), 3
+        ),
+        "rearrange_frm": SmallCall(
             (wide, STEP),
             lambda: wide.view(-1, STEP, 39).mT.reshape(-1, 429),
+            lambda out: out.view(-1, 39, STEP).copy_(wide.view(-1, STEP, 39).mT),
             lambda: Spliced.rearrange_frm(Wide, STEP),
-            1,
         ),
-        "scale_rows_by_row": ((wide, row), lambda: wide.mul_(row), lambda: Wide.scale_rows_by_row(Row), 1),
-        "copy_rows_by_idx": ((wide, order), lambda: wide[order], lambda: Spliced.copy_rows_by_idx(Wide, Order), 1),
+        "scale_rows_by_row": SmallCall(
+            (wide, row),
+            lambda: wide * row,
+            lambda out: torch.mul(wide, row, out=out),
+            lambda: Wide.scale_rows_by_row(Row),
+        ),
+        "copy_rows_by_idx": SmallCall(
+            (wide, order),
+            lambda: wide.index_select(0, order),
+            lambda out: torch.index_select(wide, 0, order, out=out),
+            lambda: Spliced.copy_rows_by_idx(Wide, Order),
+        ),
     }
-    for name, (args, eager, method, target) in calls.items():
-        if bench.wants(f"{name} small"):
-            function = partial(getattr(ops, name), *args)
-            others = {"matrix method": method} if method else {}
-            others |= {"nt.ops": function, "torch.ops": partial(getattr(torch.ops.nerv, name), *args)}
-            ours, peer, *times = bench.race(partial(function, out=function()), eager, *others.values())
-            bench.row(f"{name} small", ours, {"eager": peer}, target=target, more=dict(zip(others, times, strict=True)))
+    for name, call in calls.items():
+        if not bench.wants(f"{name} small"):
+            continue
+        function = partial(getattr(ops, name), *call.args)
+        others = {"torch.ops": partial(getattr(torch.ops.nerv, name), *call.args)}
+        others |= {"matrix method": call.method} if call.method else {}
+        ours, peer, *times = bench.race(function, call.allocating, *others.values())
+        more = dict(zip(others, times, strict=True))
+        bench.row(f"{name}, allocating", ours, {"eager": peer}, target=call.target, more=more)
+        if call.writing:
+            ours, peer = bench.race(partial(function, out=function()), partial(call.writing, function()))
+            bench.row(f"{name}, out=", ours, {"eager": peer}, target=call.target)
 
 
 def run(bench: Bench) -> None:
@@ -217,5 +249,5 @@ def run(bench: Bench) -> None:
         for x in matrices(cols, dtypes=NAMES if bench.cuda else [torch.float32]):
             _measure(bench, x, _row_cases, _copy_cases, compile=False)
 
-    bench.table("Single ops, small inputs: a call with out=")
+    bench.table("Single ops, small inputs, eager")
     _small_calls(bench)

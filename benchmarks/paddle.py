@@ -54,22 +54,22 @@ def step(bench: Bench, name: str, data: Path, plain: dict[str, Any]) -> None:
     def peer(loss: Any, lengths: torch.Tensor | None) -> Any:
         return lambda: (optimiser.zero_grad(), loss(words, labels, lengths).backward(), optimiser.step())
 
-    peers, more = {"plain PyTorch": bench.time(peer(model, lengths))}, dict[str, float | str]()
+    peers = {"eager": bench.time(peer(model, lengths))}
     if bench.cuda:
-        more["as a CUDA graph"] = bench.time_graph(peer(model, None))
-    if bench.cuda and bench.compile and name != "tagger":  # torch.compile cannot trace an LSTM
+        peers["graph"] = bench.time_graph(peer(model, None))
+    if bench.cuda and bench.compile:  # It compiles what comes before and after the tagger's LSTM, which is cuDNN's.
         torch.compiler.reset()
-        more["compiled graph"] = bench.time_graph(peer(torch.compile(model, dynamic=False), None))
-    bench.row(f"{name}, {steps} x {streams} words", ours, peers, None, 2.0 if bench.cuda else None, more)
+        peers["compiled graph"] = bench.time_graph(peer(torch.compile(model, dynamic=False), None))
+    bench.row(f"{name}, {steps} x {streams} words", ours, peers, None, 2.0 if bench.cuda else None)
 
 
 def whole_run(bench: Bench, name: str, data: Path, plain: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as out, bench.alone():
         recipe = Recipe.load(EXAMPLES / f"{name}.toml", [f"device={bench.device}", f"seed={bench.seed}"])
         trainer = Trainer(recipe, out, data=data, quiet=True)
         trainer.run()
+        result, speed = plain["train"](name, data, bench.device)
     last, metric = trainer.history[-1], "perplexity" if name == "word_vectors" else "accuracy"
-    result, speed = plain["train"](name, data, bench.device)
     more: Any = {"metric": metric, "our result": f"{last[f'valid_{metric}']:.2f}", "PyTorch's": f"{result:.2f}"}
     bench.row(name, 1e9 / last["frames_per_second"], {"plain PyTorch": 1e9 / speed}, more=more)
 
@@ -85,6 +85,5 @@ def run(bench: Bench) -> None:
         for part, title in zip((step, whole_run), titles, strict=True):
             bench.table(title)
             for name in NAMES:
-                if bench.wants(case := f"{name} {part.__name__}"):
-                    with bench.surviving(case):
-                        part(bench, name, text if name == "word_vectors" else Path(made), plain)
+                if bench.wants(f"{name} {part.__name__}"):
+                    part(bench, name, text if name == "word_vectors" else Path(made), plain)

@@ -6,7 +6,6 @@ With equal lengths, as perfect bucketing would give, both run the same shape and
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +25,7 @@ from nerv_torch.model import graph as graphs
 from nerv_torch.train import Recipe
 from nerv_torch.train.rules import make_rule
 
-from ._steps import RELU_TOLERANCES, products_in
+from ._steps import check_gradients, products_in, relu_outputs
 from .harness import Bench
 
 EXAMPLES = Path(__file__).parent.parent / "examples/an4"
@@ -108,6 +107,15 @@ def _batch(bench: Bench, name: str, frames: int, even: bool) -> tuple[data.Batch
     return batch, [utterances[number] for number in held.tolist()]  # type: ignore[misc]
 
 
+def _rows_of_frames(batch: data.Batch, longest: int) -> Tensor:
+    """`[N, longest]`: the row of our packed batch for each frame of PyTorch's padded one. Padding gets any row."""
+    assert batch.reset is not None
+    (steps, streams), (step, stream) = batch.reset.shape, batch.reset.nonzero().T
+    order = (batch.reset.cumsum(0)[step, stream] * streams + stream).argsort()
+    frames = step[order, None] + torch.arange(longest, device=step.device)
+    return frames.clamp(max=steps - 1) * streams + stream[order, None]
+
+
 def compare(bench: Bench, title: str, name: str, precision: str, even: bool) -> None:
     recipe = Recipe.load(EXAMPLES / f"{name}.toml")
     batch, utterances = _batch(bench, name, (recipe.train.batch_frames or 0) // (1 if bench.cuda else 4), even)
@@ -132,11 +140,13 @@ def compare(bench: Bench, title: str, name: str, precision: str, even: bool) -> 
     net.set_params({id: L.MatrixParam(id, v) for id, v in zip(net.weights, model.views(Tensor.detach), strict=True)})
     net.eval().propagate([batch.slots["feats"], batch.slots["labels"]], batch.lengths, batch.reset, differentiable=True)
     net.back_propagate()
-    exact = copy.deepcopy(model).double().eval()
-    with torch.backends.cudnn.flags(enabled=False):  # which has no backward pass in evaluation mode
-        loss_of(exact(x.double(), mask, lengths)).mul((labels >= 0).sum()).backward()
-    for (id, weight), gradient in zip(net.weights.items(), exact.views(lambda p: p.grad), strict=True):  # type: ignore[arg-type,return-value]
-        bench.check(f"{title}: the gradient of {id}", weight.grad, gradient, RELU_TOLERANCES[precision])
+
+    def gradients(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+        loss_of(model(x.to(dtype), mask, lengths)).mul((labels >= 0).sum()).backward()
+        return dict(zip(net.weights, model.views(lambda p: p.grad), strict=True))
+
+    rows, found = _rows_of_frames(batch, x.shape[1]), {id: weight.grad for id, weight in net.weights.items()}
+    error = check_gradients(bench, precision, found, [y[rows] for y in relu_outputs(net)], model, gradients, mask)
     net.zero_grad()
 
     rule: Any = make_rule(recipe)
@@ -179,7 +189,7 @@ def compare(bench: Bench, title: str, name: str, precision: str, even: bool) -> 
         "our shape": f"{steps} x {streams}",
         "theirs": f"{x.shape[1]} x {len(x)}",
     }
-    bench.row(title, microseconds, peers, None, 2.0 if bench.cuda else 1.0, dict(shapes))
+    bench.row(title, microseconds, peers, None, 2.0 if bench.cuda else 1.0, {**shapes, "our error": error})
 
 
 def run(bench: Bench) -> None:
@@ -188,5 +198,4 @@ def run(bench: Bench) -> None:
         for even in False, True:
             for name in RECIPES:
                 if bench.wants(title := f"{name}, {'equal' if even else 'uneven'} lengths, {precision}"):
-                    with bench.surviving(title):
-                        compare(bench, title, name, precision, even)
+                    compare(bench, title, name, precision, even)

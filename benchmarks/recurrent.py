@@ -61,13 +61,12 @@ Rows = Callable[[Bench, Case, str, float, bool], None]
 def measure(
     bench: Bench, tag: str, rows: Rows, shape: Shape, precision: str, target: float, training: bool = True
 ) -> None:
-    """Checks a case against float64 and fills its rows, if it is wanted. A failure does not stop later cases."""
+    """Checks a case against float64 and fills its rows, if it is wanted."""
     name = f"{shape}, {precision}" + ", inference" * (not training)
     if bench.wants(f"{tag}: {name}") and (not bench.cuda or gpu_has(precision)):
-        with bench.surviving(f"{tag}: {name}"):
-            case = Case(shape, precision, bench.device)
-            case.verify(training)
-            rows(bench, case, name, target, training)
+        case = Case(shape, precision, bench.device)
+        case.verify(training)
+        rows(bench, case, name, target, training)
 
 
 def _calls(case: Case, training: bool) -> tuple[Work, Work]:
@@ -83,18 +82,25 @@ def _memory_and_kernels(bench: Bench, case: Case, ours: Work, peer: Work, traini
     }
 
 
-def eager_row(bench: Bench, case: Case, name: str, target: float, training: bool) -> None:
+def eager_row(bench: Bench, case: Case, name: str, target: float, training: bool, **more: Any) -> None:
     ours, peer = _calls(case, training)
     our_time, peer_time = bench.race(ours, peer)
-    more = _memory_and_kernels(bench, case, ours, peer, training)
+    more |= _memory_and_kernels(bench, case, ours, peer, training)
     bench.row(name, our_time, {"cuDNN, eager": peer_time}, target=target, more=more)
+
+
+def eager_and_graph_row(bench: Bench, case: Case, name: str, target: float, training: bool) -> None:
+    """The ratio and its target are those of eager calls. The times in a CUDA graph stand beside them."""
+    ours, peer = map(bench.time_graph, _calls(case, training))
+    more = {"ours, graph": ours, "cuDNN, graph": peer, "graph ratio": peer / ours}
+    eager_row(bench, case, name, target, training, **more)
 
 
 def graph_row(bench: Bench, case: Case, name: str, target: float, training: bool, **more: Any) -> None:
     """The ratio and its target are those in a CUDA graph. The eager times stand beside them."""
     ours, peer = _calls(case, training)
     our_eager, peer_eager = bench.time(ours), bench.time(peer)
-    more |= {"ours, eager": our_eager, "cuDNN, eager": peer_eager, "eager ratio": f"{peer_eager / our_eager:.2f}x"}
+    more |= {"ours, eager": our_eager, "cuDNN, eager": peer_eager, "eager ratio": peer_eager / our_eager}
     more |= _memory_and_kernels(bench, case, ours, peer, training)
     bench.row(name, bench.time_graph(ours), {"cuDNN, graph": bench.time_graph(peer)}, target=target, more=more)
 
@@ -123,28 +129,29 @@ def fixed_shapes(bench: Bench) -> None:
 
 
 def ported_shapes(bench: Bench) -> None:
-    bench.table(f"Recurrent layers on {extension.emulated_card() or 'this card'}, forward and backward")
+    bench.table("Recurrent layers on a card other than Hopper, forward and backward")
     for (shape, targets), precision in itertools.product(PORTED_TARGETS.items(), ("tf32", "bf16", "fp16")):
         target = targets[precision != "tf32"] if extension.gpu().has_mma else LEAST_TARGET
         measure(bench, "ported", graph_row, shape, precision, target)
 
 
 def hopper_shapes(bench: Bench) -> None:
-    bench.table("Recurrent layers that are too wide for the chip, forward and backward")
-    measure(bench, "hopper wide", eager_row, Shape("LSTM", 2048, 100, 128), "tf32", 1.7)
+    bench.table("Recurrent layers that are too wide for the chip, forward and backward, eager")
+    measure(bench, "hopper wide", eager_and_graph_row, Shape("LSTM", 2048, 100, 128), "tf32", 1.7)
     for precision in "tf32", "bf16":
-        measure(bench, "hopper wide", eager_row, Shape("LSTM", 4096, 100, 128, 512), precision, 1.7)
+        measure(bench, "hopper wide", eager_and_graph_row, Shape("LSTM", 4096, 100, 128, 512), precision, 1.7)
 
-    bench.table("Narrow recurrent layers with thousands of streams, forward and backward")
+    bench.table("Narrow recurrent layers with thousands of streams, forward and backward, eager")
     for batch, both, precision in itertools.product((1000, 4096), (False, True), ("bf16", "fp16")):
-        measure(bench, "hopper narrow", eager_row, Shape("LSTM", 128, 100, batch, bidirectional=both), precision, 2.5)
+        shape = Shape("LSTM", 128, 100, batch, bidirectional=both)
+        measure(bench, "hopper narrow", eager_and_graph_row, shape, precision, 2.5)
 
-    bench.table("One step of a recurrent layer, from a given state")
+    bench.table("One step of a recurrent layer, from a given state, eager")
     for hidden, layers, batch in itertools.product((256, 512, 1024), (1, 2), (1, 16, 64)):
         shape = Shape("LSTM", hidden, 1, batch, layers=layers, carries_state=True)
         measure(bench, "hopper step", eager_row, shape, "tf32", 2, training=False)
 
-    bench.table("Recurrent layers on a PackedSequence, forward and backward")
+    bench.table("Recurrent layers on a PackedSequence, forward and backward, eager")
     draw = bench.random()
     one_long = (1000, *(draw.randint(10, 30) for _ in range(255)))
     uneven = tuple(draw.randint(50, 200) for _ in range(32))

@@ -101,7 +101,7 @@ def measure(bench: Bench, formula: Formula, shape: tuple[int, int, int], precisi
         leaves = [state.clone().requires_grad_() for state in start]  # so that the first step compiles as the others do
         return lambda: python_loop(cell, step, x, leaves, dy)
 
-    with bench.surviving(name), _matmul_precision(precision):
+    with _matmul_precision(precision):
         doubles = x.detach().double().requires_grad_(), [state.double() for state in start], dy.double()
         exact = python_loop(copy.deepcopy(cell).double(), step, *doubles)
         # Rounding moves a ReLU across its kink, and some cells amplify it. So the bound follows the peer's own error.
@@ -111,8 +111,8 @@ def measure(bench: Bench, formula: Formula, shape: tuple[int, int, int], precisi
         peers = {"graph" if bench.cuda else "eager": bench.time_graph(peer(step))}
         if bench.compile:
             torch.compiler.reset()
-            peers["compiled"] = bench.time_graph(peer(torch.compile(step)))
-        more = {"ours, eager": bench.time(ours), "eager": bench.time(peer(step))} if bench.cuda else {}
+            peers["compiled graph" if bench.cuda else "compiled"] = bench.time_graph(peer(torch.compile(step)))
+        more = {"ours, eager": bench.time(ours), "eager": bench.once(peer(step), 2)} if bench.cuda else {}
         bench.row(name, bench.time_graph(ours), peers, target=target if bench.cuda else CPU_TARGET, more=more)
 
 
@@ -136,11 +136,10 @@ def against_our_lstm(bench: Bench, shape: tuple[int, int, int], precision: str) 
     scan.cell.load_state_dict({key.removesuffix("_l0"): value for key, value in lstm.state_dict().items()})
     x, dy = torch.randn(steps, batch, width, **like).requires_grad_(), torch.randn(steps, batch, width, **like)
     ours, stock = (lambda own=own: torch.autograd.grad(own(x)[0], [x, *own.parameters()], dy) for own in (scan, lstm))
-    with bench.surviving(name):
-        for got, wanted in zip(ours(), stock(), strict=True):
-            bench.check(name, got, wanted.double(), PRECISIONS[precision].tolerance)
-        more = dict(zip(("ours, eager", "nn.LSTM, eager"), bench.race(ours, stock), strict=True)) if bench.cuda else {}
-        bench.row(name, bench.time_graph(ours), {"nn.LSTM": bench.time_graph(stock)}, target=0.9, more=more)
+    for got, wanted in zip(ours(), stock(), strict=True):
+        bench.check(name, got, wanted.double(), PRECISIONS[precision].tolerance)
+    more = dict(zip(("ours, eager", "nn.LSTM, eager"), bench.race(ours, stock), strict=True)) if bench.cuda else {}
+    bench.row(name, bench.time_graph(ours), {"nn.LSTM": bench.time_graph(stock)}, target=0.9, more=more)
 
 
 def run(bench: Bench) -> None:

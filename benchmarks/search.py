@@ -177,5 +177,5 @@ def _case(bench: Bench, name: str, folder: Path) -> None:
 
 def run(bench: Bench) -> None:
     for name in filter(bench.wants, CASES):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, bench.alone():
             _case(bench, name, Path(folder))

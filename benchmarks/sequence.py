@@ -27,7 +27,7 @@ class Case:
     reads: float = 1  # of the input, in the forward pass
     rereads: int = 0  # of the input or an output of its size, in the backward pass
     kept: int = 0  # bytes that the forward pass must write for the backward pass to read
-    target: float | None = None  # over eager PyTorch
+    target: float | None = None  # of an eager forward call
     headline: bool = False  # also in bf16, and against torch.compile
 
 
@@ -50,7 +50,6 @@ def run(bench: Bench) -> None:
     cases += _images((128 // scale, draw.randint(24, 96), draw.randrange(21, 57, 2), draw.randrange(21, 57, 2)))
     cases += _rows(262_144 // scale, 256, bench.device)
 
-    bench.table("Ragged and image ops")
     for case in cases:
         if bench.wants(case.name):
             for dtype in (torch.float32, torch.bfloat16) if case.headline and bench.cuda else (torch.float32,):
@@ -183,17 +182,22 @@ def _measure(bench: Bench, case: Case, dtype: torch.dtype) -> None:
         + (1 + case.rereads) * x.nbytes
         + min(err.nbytes, x.nbytes if "pad" in name else err.nbytes)
     )
+    compiled = None
+    if bench.compile and bench.cuda and case.headline and dtype == torch.float32:
+        torch.compiler.reset()
+        compiled = torch.compile(case.peer, dynamic=False)
     for suffix, calls, floor in [("", forward, moved), (", with backward", both, both_moved)][: 1 + has_backward]:
         if bench.cuda:
-            peers = {"eager": bench.time(*calls(case.peer), seconds=0.01)}
-            ours, eager = bench.time_graph(*calls(case.ours)), bench.time(*calls(case.ours), seconds=0.01)
-        else:
-            ours, peer = bench.race(*calls(case.ours), *calls(case.peer))
-            peers, eager = {"eager": peer}, ours
-        if bench.compile and bench.cuda and case.headline and dtype == torch.float32:
-            torch.compiler.reset()
-            peers["compiled graph"] = bench.time_graph(*calls(torch.compile(case.peer, dynamic=False)))
-        more = {"ours eager": eager, "eager ratio": f"{peers['eager'] / eager:.2f}x"} if bench.cuda else {}
-        if case.target and not suffix:
-            more["eager target"] = f"{case.target:g}x" + ("" if peers["eager"] >= case.target * eager else " missed")
-        bench.row(name + suffix, ours, peers, bench.floor(floor), more=more)
+            bench.table("Ragged and image ops, in a graph")
+            functions = {"ours": case.ours, "graph": case.peer} | ({"compiled graph": compiled} if compiled else {})
+            times = {who: bench.time_graph(*calls(function), seconds=0.01) for who, function in functions.items()}
+            bench.row(name + suffix, times.pop("ours"), times, bench.floor(floor))
+        bench.table("Ragged and image ops, eager")
+        rivals = (partial(_each, calls(function)) for function in (case.ours, case.peer))
+        ours, peer = (each / copies for each in bench.race(*rivals, seconds=0.015 if bench.cuda else 0.05))
+        bench.row(name + suffix, ours, {"eager": peer}, bench.floor(floor), None if suffix else case.target)
+
+
+def _each(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()

@@ -72,7 +72,8 @@ def an4(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_corpus(scratch, speakers=74 if bench.cuda else 7, utterances=13, frames=267, classes=336)
         trainer = Trainer(recipe, Path(scratch, "run"), data=scratch, quiet=True)
-        model = trainer.run()
+        with bench.alone():
+            model = trainer.run()
     rate, batch = trainer.history[-1]["frames_per_second"], recipe.train.batch_size
     peers, _ = time_peers(bench, stack(bench.device, (429, 512, 512, 512, 336), batch, "relu", 0.2), "fp32")
     ours = bare_step(bench, model, recipe)
@@ -93,7 +94,8 @@ def switchboard(bench: Bench) -> None:
         generate(small, frames // 10)
         tenth = train(small, settings)
         written.result()
-        whole = train(large, settings)
+        with bench.alone():
+            whole = train(large, settings)
         bare = bare_step(bench, Model.load(large / "run"), Recipe.load(SWITCHBOARD, settings))
     torch.cuda.empty_cache()
     bench.table("A step within a whole epoch of nerv-torch train")

@@ -6,7 +6,6 @@ The weights and the audio are random, so the search is greedy; `search` times th
 from __future__ import annotations
 
 import string
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -72,16 +71,6 @@ def _onnxruntime(model: Model) -> Callable[[list[np.ndarray]], np.ndarray]:
     return run
 
 
-def _seconds(work: Callable[[], Any]) -> float:
-    """The better of two runs."""
-    spans = []
-    for _ in range(2):
-        start = time.perf_counter()
-        work()
-        spans.append(time.perf_counter() - start)
-    return min(spans)
-
-
 def _cases(bench: Bench, name: str) -> None:
     model, random = _model(*MODELS[name]), np.random.default_rng(bench.seed)
     recognizer, peer = Recognizer(model, device="cpu"), onnxruntime and _onnxruntime(model)
@@ -91,10 +80,11 @@ def _cases(bench: Bench, name: str) -> None:
 
     def row(case: str, utterances: list[list[np.ndarray]], ours: Callable[[], Any]) -> None:
         seconds = sum(len(piece) for pieces in utterances for piece in pieces) / RATE
-        spent = _seconds(ours)
-        peers = {"onnxruntime": _seconds(lambda: [greedy_search(peer(x)) for x in utterances])} if peer else {}
-        more = {"times real time": seconds / spent} | {f"that of {who}": seconds / span for who, span in peers.items()}
-        bench.row(f"{name}, {case}", 1e3 * spent / seconds, {k: 1e3 * v / seconds for k, v in peers.items()}, more=more)
+        spans = {"ours": bench.once(ours, 2)}
+        spans |= {"onnxruntime": bench.once(lambda: [greedy_search(peer(x)) for x in utterances], 2)} if peer else {}
+        more = {f"{who}, times real time": 1e6 * seconds / span for who, span in spans.items()}
+        costs = {who: span / 1e3 / seconds for who, span in spans.items()}
+        bench.row(f"{name}, {case}", costs.pop("ours"), costs, more=more)
 
     one, many, long = noise(4.3), list(map(noise, random.uniform(1, 8, 40))), noise(180)
     exact = torch.tensor(Predictor(model, "network", device="cpu", precision="fp64")(one))
@@ -115,10 +105,6 @@ def _cases(bench: Bench, name: str) -> None:
 
 def run(bench: Bench) -> None:
     bench.table("Transcribing on one CPU thread (milliseconds for a second of audio)")
-    threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    try:
-        for name in filter(bench.wants, MODELS):
-            _cases(bench, name)
-    finally:
-        torch.set_num_threads(threads)
+    for name in filter(bench.wants, MODELS):
+        _cases(bench, name)

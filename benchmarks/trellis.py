@@ -6,9 +6,6 @@ No peer can be captured in a CUDA graph. Beside our graph, a peer's time is ther
 from __future__ import annotations
 
 import copy
-import importlib
-import importlib.util
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,48 +17,27 @@ from torch.profiler import ProfilerActivity, profile
 import nerv_torch as nt
 from nerv_torch.check.measure import Work, relative_error
 
-from .harness import Bench
+from .harness import Bench, installed
 
 
-def _installed(name: str) -> Any:
-    return importlib.import_module(name) if importlib.util.find_spec(name) else None
-
-
-def _once(bench: Bench, work: Work, warm: Work | None = None) -> float:
-    """For a peer that is too slow to repeat."""
-    finish = torch.cuda.synchronize if bench.cuda else lambda: None
-    (warm or work)()
-    finish()
-    start = time.perf_counter()
-    work()
-    finish()
-    return (time.perf_counter() - start) * 1e6
-
-
-def _busy(work: Work) -> float:
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+def _busy(bench: Bench, work: Work) -> float:
+    with profile(activities=[ProfilerActivity.CUDA]) as trace, bench.alone():
         work()
-        torch.cuda.synchronize()
-    return (
-        sum(
-            event.duration_ns()
-            for event in trace.profiler.kineto_results.events()
-            if event.device_type().name == "CUDA"
-        )
-        / 1e3
-    )
+    events = trace.profiler.kineto_results.events()
+    return sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e3
 
 
 def _compare(bench: Bench, name: str, ours: Work, peers: dict[str, Work], target: float | None, **columns: Any) -> None:
     """On a GPU there are two rows: eager calls, and a graph."""
-    eager = {peer: min(_once(bench, work) for _ in range(2)) for peer, work in peers.items()}
+    for work in peers.values():
+        work()
+    eager = {peer: bench.once(work, 2) for peer, work in peers.items()}
     eager = {peer: bench.time(peers[peer]) if once < 5000 else once for peer, once in eager.items()}
     if not bench.cuda:
         return bench.row(name, bench.time(ours), eager, target=target and 2, **columns)
     bench.row(f"{name}, eager", bench.time(ours), eager)
-    bench.row(
-        name, bench.time_graph(ours), {peer: _busy(work) for peer, work in peers.items()}, target=target, **columns
-    )
+    busy = {peer: _busy(bench, work) for peer, work in peers.items()}
+    bench.row(name, bench.time_graph(ours), busy, target=target, **columns)
 
 
 def _lengths(bench: Bench, longest: int, batch: int, uneven: bool) -> Tensor:
@@ -111,12 +87,12 @@ def align(bench: Bench, steps: int, batch: int, classes: int, labels: int, targe
     exact = nt.ops.ctc_align(scores.transpose(0, 1).double(), targets, frames, counts)[1]
     bench.check(name, ours()[1], exact, 1e-6)
     peers = {}
-    if torchaudio := _installed("torchaudio"):
+    if torchaudio := installed("torchaudio"):
         one = torchaudio.functional.forced_align
         for device in {bench.device, "cpu"} if steps < 5000 else {bench.device}:
             moved = [(x.to(device), y.to(device)) for x, y in pairs]
-            small = moved[0][0][:, :20], moved[0][1][:, :5]
-            peers[f"torchaudio, {device}"] = _once(bench, lambda: [one(*pair) for pair in moved], lambda: one(*small))  # noqa: B023
+            one(moved[0][0][:, :20], moved[0][1][:, :5])
+            peers[f"torchaudio, {device}"] = bench.once(lambda moved=moved: [one(*pair) for pair in moved])
     bench.row(f"{name}, eager", bench.time(ours), peers, target=target if bench.cuda else None)
 
 
@@ -133,13 +109,9 @@ def crf(bench: Bench, steps: int, batch: int, count: int, target: float | None, 
 
     (exact,) = torch.autograd.grad(copy.deepcopy(module).double()(emissions.double(), tags, mask), emissions)
     bench.check(name, training(module)()[0], exact.double(), 1e-5)
-    peer = (torchcrf := _installed("torchcrf")) and torchcrf.CRF(count).to(bench.device)
+    peer = (torchcrf := installed("torchcrf")) and torchcrf.CRF(count).to(bench.device)
     _compare(bench, name, training(module), {"pytorch-crf": training(peer)} if peer else {}, target)
-    peers = (
-        {"pytorch-crf": _once(bench, lambda: peer.decode(emissions, mask), lambda: peer.decode(emissions[:2]))}
-        if peer
-        else {}
-    )
+    peers = {"pytorch-crf": bench.once(lambda: peer.decode(emissions, mask), 2)} if peer else {}
     ours = bench.time(lambda: module.decode(emissions, mask))
     bench.row(f"{name}, Viterbi to lists", ours, peers, target=target and (100 if bench.cuda else 2))
 
@@ -162,9 +134,7 @@ def transducer(
 
     exact = nt.ops.transducer_loss_with_grad(logits[-2:].double(), *(x[-2:] for x in rest), 0)[1]
     bench.check(name, training(nt.ops.transducer_loss)()[-2:], exact, 1e-5)
-    peers = (
-        {"torchaudio": training(torchaudio.functional.rnnt_loss)} if (torchaudio := _installed("torchaudio")) else {}
-    )
+    peers = {"torchaudio": training(torchaudio.functional.rnnt_loss)} if (torchaudio := installed("torchaudio")) else {}
     floor = bench.floor(3 * logits.nbytes)
     _compare(bench, name, training(nt.ops.transducer_loss), peers, target if bench.cuda else None, floor=floor)
 
@@ -199,8 +169,8 @@ def joiner(
     del last  # An autograd graph that was made on this stream would stop the capture.
     for got, want in zip(ours(), exact, strict=False):
         bench.check(name, got[-1], want[-1].double(), 2e-2 if bench.cuda else 1e-4)
-    peers = {"torchaudio": theirs(logits)} if (torchaudio := _installed("torchaudio")) else {}
-    if peers and bench.compile and target and not uneven:
+    peers = {"torchaudio": theirs(logits)} if (torchaudio := installed("torchaudio")) else {}
+    if peers and bench.compile and target:
         peers["compiled"] = theirs(torch.compile(logits, dynamic=False))
     works = {"our MB": ours, "peer's MB": peers.get("torchaudio")} if bench.cuda else {}
     memory = {key: bench.peak_megabytes(work) for key, work in works.items() if work}
@@ -230,9 +200,7 @@ def run(bench: Bench) -> None:
         for *sizes, target in cases:
             if not bench.cuda and part in (transducer, joiner):
                 sizes[0] = 2
-            with bench.surviving(f"{part.__name__} {sizes}"):
-                part(bench, *sizes, target, False)
+            part(bench, *sizes, target, False)
             drawn = [round(size * draw.uniform(0.7, 1.3)) for size in sizes]
             if target and sizes[0] < 5000:
-                with bench.surviving(f"{part.__name__} {drawn}"):
-                    part(bench, *drawn, target, True)
+                part(bench, *drawn, target, True)

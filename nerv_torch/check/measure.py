@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import platform
@@ -17,6 +18,7 @@ from torch import Tensor
 from .. import extension
 
 Work = Callable[[], object]
+SPARE_BYTES = 3e9  # that the allocator may keep. It frees a graph's memory only when its cache is emptied.
 
 
 def relative_error(got: Tensor, exact: Tensor) -> float:
@@ -49,23 +51,32 @@ class Timer:
         """A generator that starts from the seed at each call."""
         return random.Random(self.seed)
 
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """Every timing runs inside this. The benchmarks pause their other processes here."""
+        return contextlib.nullcontext()
+
     def time(self, *work: Work, seconds: float = 0.03) -> float:
         """Microseconds a call, host time included: the median of batches. Several `work`s take turns, to defeat L2."""
         self._span(work, 1)
-        rounds = max(1, min(200, int(seconds / 5 / self._span(work, 1))))
-        return statistics.median(self._span(work, rounds) for _ in range(5)) / (rounds * len(work)) * 1e6
+        with self.alone():
+            once = self._span(work, 1)
+            rounds = max(1, min(200, int(seconds / 5 / once)))
+            spans = [self._span(work, rounds) for _ in range(5 if once < seconds else 3)]
+        return statistics.median(spans) / (rounds * len(work)) * 1e6
 
     def race(self, *rivals: Work, seconds: float = 0.05) -> list[float]:
         """`time` for each rival. They take turns in a shuffled order, so that noise on the host hits all alike."""
         self._span(rivals, 1)
-        once, order = [self._span([call], 1) for call in rivals], self.random()
-        turns = 15 if max(once) < seconds / 10 else 5
-        rounds = [max(1, min(200, int(seconds / turns / each))) for each in once]
-        times: list[list[float]] = [[] for _ in rivals]
-        for _ in range(turns):
-            for at in order.sample(range(len(rivals)), len(rivals)):
-                self._span([rivals[at]], 1)  # takes the caches over from the last rival
-                times[at].append(self._span([rivals[at]], rounds[at]) / rounds[at] * 1e6)
+        order, times = self.random(), [list[float]() for _ in rivals]
+        with self.alone():
+            once = [self._span([call], 1) for call in rivals]
+            turns = 15 if max(once) < seconds / 10 else 5 if max(once) < seconds else 3
+            rounds = [max(1, min(200, int(seconds / turns / each))) for each in once]
+            for _ in range(turns):
+                for at in order.sample(range(len(rivals)), len(rivals)):
+                    if once[at] < seconds:
+                        self._span([rivals[at]], 1)  # takes the caches over from the last rival
+                    times[at].append(self._span([rivals[at]], rounds[at]) / rounds[at] * 1e6)
         return [statistics.median(each) for each in times]
 
     def time_graph(self, *work: Work, seconds: float = 0.03) -> float:
@@ -85,7 +96,7 @@ class Timer:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
         microseconds = self.time(graph.replay, seconds=seconds) / len(work)
-        if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory // 2:
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > SPARE_BYTES:
             del graph
             torch.cuda.empty_cache()
         return microseconds
@@ -99,14 +110,17 @@ class Timer:
         return (torch.cuda.max_memory_allocated() - before) / 1e6
 
     def _span(self, work: Sequence[Work], rounds: int) -> float:
-        finish = torch.cuda.synchronize if self.cuda else lambda: None
-        finish()
+        self._finish()
         start = time.perf_counter()
         for _ in range(rounds):
             for call in work:
                 call()
-        finish()
+        self._finish()
         return time.perf_counter() - start
+
+    def _finish(self) -> None:
+        if self.cuda:
+            torch.cuda.synchronize()
 
 
 @functools.cache
