@@ -32,5 +32,16 @@ __device__ __forceinline__ void store(T* to, const Element& element) {
   }
 }
 
+// Moves a pointer into global memory. In an unrolled loop, a plain `+=` makes the compiler keep every multiple of the
+// step in registers of its own.
+template <class T>
+NERV_HD void advance(T*& pointer, int64_t step) {
+  pointer += step;
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+#endif
+}
+
 }  // namespace loops
 }  // namespace nerv

@@ -1,12 +1,6 @@
 // The softmax down each column of each sequence. Both passes reduce each column, and then map the frames by the result.
-#include "loops/columns.h"
+#include "sequence/segmented.h"
 #include "softmax/normalizer.h"
-
-#ifdef __CUDACC__
-#include "sequence/strips_cuda.cuh"
-#else
-#include "sequence/strips_cpu.h"
-#endif
 
 namespace nerv {
 namespace {
@@ -41,7 +35,7 @@ template <template <class> class Rule, class... In>
 void normalize(const Tensor& offsets, const Tensor& out, Shape shape, const In&... in) {
   dispatch_floating(out, [&](auto type) {
     using T = typename decltype(type)::type;
-    map_strips(Rule<Acc<T>>{}, Offsets(offsets, shape.rows), matrix<T>("out", out, shape), in.template view<T>()...);
+    map_sequences(Rule<Acc<T>>{}, Offsets(offsets, shape.rows), matrix<T>("out", out, shape), in.template view<T>()...);
   });
 }
 

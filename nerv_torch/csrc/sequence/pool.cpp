@@ -1,7 +1,7 @@
 // One row from each sequence, and the adjoint, which spreads that row's gradient over the sequence.
 #include "common/logarithm.h"
-#include "loops/sequences.h"
 #include "sequence/scaled.h"
+#include "sequence/segmented.h"
 
 namespace nerv {
 namespace {
@@ -29,70 +29,6 @@ struct Total : ColumnSum<A> {
   NERV_HD A add(A sum, int64_t, A x) const { return sum + x; }
   NERV_HD void finish(int64_t b, Range rows, int64_t col, A sum) const {
     out(b, col) = static_cast<T>(unless_empty_or_bad(rows, sum * weight_of_a_frame<A>(mode, rows.size())));
-  }
-};
-
-// If the mean length is a few frames, a gather pools the sequences: the output is then a large part of the traffic, and
-// is best written in vectors. One thread loops over all of a sequence's frames, so long ones are left to
-// reduce_sequences.
-constexpr int kShortFrames = 8, kMaxGathered = 128;
-
-NERV_HD int gathered(Range rows) { return rows.size() > kMaxGathered ? 0 : static_cast<int>(rows.size()); }
-
-template <class T, class A = Acc<T>>
-struct ShortTotal : LaneGatherOp {
-  static constexpr bool kLongSums = true;
-  View<const T> x;
-  Offsets offsets;
-  Mode mode;
-
-  struct Run {
-    const T* first;
-    int frames;
-    A weight;
-  };
-
-  NERV_HD Run run(int64_t b, int64_t) const {
-    const Range rows = offsets.sequence(b);
-    const A weight = unless_empty_or_bad(rows, weight_of_a_frame<A>(mode, rows.size()));
-    return {x.row(rows.begin), gathered(rows), weight};
-  }
-
-  template <int N>
-  NERV_HD Lanes<A, N> elements(const Run& run, int64_t i) const {
-    Lanes<A, N> sum = all_lanes<N>(A(0));
-    read_strided<N>(run.first + i, x.row_stride, run.frames, [&](int, int k, A term) { sum.at[k] += term; });
-    return lanes<N>([&](int k) { return sum[k] * run.weight; });
-  }
-};
-
-template <class T, class A = Acc<T>>
-struct ShortLargest : LaneGatherOp {
-  static constexpr bool kLongSums = true;
-  View<const T> x;
-  Offsets offsets;
-  View<int32_t> argmax;  // with packed rows
-
-  struct Run {
-    int32_t* argmax;
-    int32_t first, frames;
-  };
-
-  NERV_HD Run run(int64_t b, int64_t) const {
-    const Range rows = offsets.sequence(b);
-    return {argmax.row(b), rows.size() > 0 ? static_cast<int32_t>(rows.begin) : -1, gathered(rows)};
-  }
-
-  template <int N>
-  NERV_HD Lanes<A, N> elements(const Run& run, int64_t i) const {
-    Lanes<A, N> top = all_lanes<N>(unless_empty_or_bad({0, run.frames}, -kInfinity<A>));
-    Lanes<int32_t, N> rows = all_lanes<N>(run.first);
-    read_strided<N>(x.row(run.first) + i, x.row_stride, run.frames, [&](int j, int k, A value) {
-      const bool better = beats(value, top[k]);
-      top.at[k] = better ? value : top[k], rows.at[k] = better ? run.first + j : rows[k];
-    });
-    if (argmax) write(run.argmax + i, rows);
-    return top;
   }
 };
 
@@ -208,15 +144,9 @@ void sequence_pool(const Tensor& x, const Tensor& offsets, int64_t code, const T
     const View<int32_t> rows = matrix<int32_t>("argmax", argmax, shape);
     const View<const T> in = frames.view<T>();
     if (mode > kMax) return gather(Chosen<T>{{}, in, sequences, mode}, pooled, shape.cols);
-    const bool few = x.size(0) <= kShortFrames * shape.rows && (!rows || rows.col_stride == 1);
-    const int64_t done = few ? kMaxGathered : 0;
-    if (mode < kMax) {
-      if (few) gather(ShortTotal<T>{{}, in, sequences, mode}, pooled, shape.cols);
-      return reduce_sequences(Total<T>{{}, mode, pooled}, sequences, in, done);
-    }
-    if (few) gather(ShortLargest<T>{{}, in, sequences, rows}, pooled, shape.cols);
-    if (!rows) return reduce_sequences(Top<T>{{}, pooled}, sequences, in, done);
-    reduce_sequences(Largest<T>{{}, pooled, rows}, sequences, in, done);
+    if (mode < kMax) return reduce_sequences(Total<T>{{}, mode, pooled}, sequences, in);
+    if (!rows) return reduce_sequences(Top<T>{{}, pooled}, sequences, in);
+    reduce_sequences(Largest<T>{{}, pooled, rows}, sequences, in);
   });
 }
 
