@@ -70,8 +70,11 @@ def test_torchs_unfold_and_fold_on_a_channels_last_batch(layout, device):
         ((2, 8, 9, 4), (1, 1, 2, 1)),
         ((1, 2, 45, 47), (40, 1, 0, 1)),
         ((1, 2, 200, 208), (2, 1, 0, 192)),
+        ((3, 131, 9, 11), (3, 1, 1, 1)),
+        ((37, 3, 5, 7), (3, 1, 1, 1)),
+        ((1, 9, 3, 701), (3, 1, 1, 1)),
     ],
-    ids=["aligned", "odd", "odd rows", "strided", "large", "long", "one tap", "many taps", "far taps"],
+    ids=str,
 )
 def test_images_of_many_tiles(shape, window, dtype, layout, device):
     settings = dict(zip(("kernel_size", "stride", "padding", "dilation"), window, strict=True))
@@ -80,6 +83,21 @@ def test_images_of_many_tiles(shape, window, dtype, layout, device):
     columns = (want.mT if layout == "ocf" else want).to(dtype).contiguous()
     assert ops.im2col(x.to(dtype), *window, layout).equal(columns)
     assert ops.col2im(columns, shape[2:], *window, layout).equal(F.fold(want, shape[2:], **settings).to(dtype))
+
+
+@pytest.mark.parametrize("layout", ["cfo", "ocf"])
+def test_volumes_with_gaps_between_the_samples(layout, device):
+    x, window = normal(19, 6, 5, 6, 7)[:, 1:], ((2, 3, 3), (1, 2, 1), (1, 0, 1, 0, 1, 1), (2, 1, 1), layout)
+    want = reference.im2col(x, *window)
+    whole = torch.zeros(len(x), want[0].numel() + 3, dtype=x.dtype, device=device)
+    ops.vol2col(x.to(device), *window, out=whole[:, 1:-2].view(want.shape))
+    assert whole.cpu().equal(F.pad(want.flatten(1), (1, 2)))
+
+
+@pytest.mark.parametrize("layout", ["cfo", "ocf"])
+def test_an_image_that_is_all_padding(layout, device):
+    columns = ops.im2col(torch.ones(2, 20, 0, 3, device=device), 2, padding=1, layout=layout)
+    assert columns.flatten().tolist() == [0] * (2 * 80 * 4)
 
 
 @pytest.mark.parametrize("groups", [2, 3, 4])

@@ -5,6 +5,7 @@
 #include "loops/access.cuh"
 #include "loops/shared_copy.cuh"
 #include "loops/tiles.h"
+#include "sequence/knob.h"
 
 namespace nerv {
 namespace loops {
@@ -230,7 +231,7 @@ void fold(SlidingWindow w, View<const T> columns, bool by_rows, View<T> image) {
     return FoldPixels<T, int64_t>{w, columns, image, Strides<int64_t>::of(w, by_rows)}.launch();
   // Contiguous samples count as one sample with more channels, so that each thread finds G channels to work on.
   if (is_dense(image) && is_dense(columns)) w.channels *= std::exchange(image.rows, 1);
-  if (!FoldLines<T>{w, columns, image}.launch())
+  if (!knob("K_LINES", 1) || !FoldLines<T>{w, columns, image}.launch())
     FoldPixels<T, int>{w, columns, image, Strides<int>::of(w, false)}.launch();
 }
 

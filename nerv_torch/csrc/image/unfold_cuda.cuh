@@ -1,248 +1,194 @@
-// The GPU side of im2col. Its traffic is nearly all stores, which must be aligned. To stay bound by memory, a kernel
-// may spend about 30 instructions on a float32 element and 15 on a 16-bit one.
+// The GPU side of im2col. Its traffic is nearly all stores. A sector that two warps write takes 70% longer, so both
+// kernels start each warp on a sector. To stay bound by memory they may spend only about 30 instructions on a float32
+// element and 15 on a 16-bit one, so a thread works out its sources once and uses them for several stores.
 #pragma once
+
+#include <numeric>
 
 #include "image/window.h"
 #include "loops/access.cuh"
 #include "loops/shared_copy.cuh"
 #include "loops/tiles.h"
+#include "sequence/knob.h"
 
 namespace nerv {
 namespace loops {
 
-// For the layout "cfo", where a line of positions is whole vectors. All taps in one column of the window read the same
-// vectors, so a thread assembles each once, from a line of the padded image, and stores it for all those taps.
 template <class T>
-struct UnfoldLines {
-  static constexpr int N = kVectorWidth<T>, kTapsAtOnce = 3;
+constexpr int kSector = kSectorBytes / sizeof(T);
+
+// For any window, size and layout. A thread gathers the same N adjacent elements in each of several samples.
+template <class T, class Index, int N>
+struct UnfoldElements {
+  static constexpr int kInFlight = 4;
   SlidingWindow w;
   View<const T> image;
   View<T> columns;
-  Strides<int> strides = Strides<int>::of(w, false);
-  Divisor depth{w.z.under(w.z.positions)}, height{w.y.under(w.y.positions)};
-  Divisor per_line{w.x.positions / N}, channels{w.channels};
+  bool by_rows;
+  int kSamples = knob("K_SAMPLES", 16);
+  Divisor pitch{by_rows ? w.channels * w.taps() : w.positions()}, tiles{ceil_div(columns.cols, N* kBlock)};
 
-  bool launch() const {
-    const double lines = double(depth.value()) * height.value(),
-                 items = lines * image.rows * w.channels * per_line.value();
-    const bool passes_over_lines = lines > 2. * w.z.positions * w.z.taps * w.y.positions * w.y.taps;
-    if (w.x.positions % N || !has_aligned_rows<N>(columns) || passes_over_lines || items > 1 << 30) return false;
-    return for_tiles(*this, std::ceil(items / kBlock)), true;
+  void launch() const { for_tiles(*this, ceil_div(image.rows, kSamples) * tiles.value()); }
+
+  // The offset of an element's pixel in its sample, or -1 for padding.
+  __device__ __forceinline__ Index source(Index col) const {
+    const Index row = take_quotient(col, pitch);
+    const auto at = split(by_rows ? row : col, w.z.by_positions, w.y.by_positions, w.x.by_positions);
+    const auto tap = split(by_rows ? col : row, w.z.by_taps, w.y.by_taps, w.x.by_taps);
+    const Voxel pixel{w.z.pixel(at.z, tap.z), w.y.pixel(at.y, tap.y), w.x.pixel(at.x, tap.x)};
+    return w.holds(pixel) ? (at.outer * Index(w.channels) + tap.outer) * Index(w.pixels()) + w.offset<Index>(pixel)
+                          : -1;
   }
 
   __device__ __forceinline__ void operator()(int tile, void*) const {
-    auto at = split<int>(tile * kBlock + threadIdx.x, depth, height, per_line);
-    const int sample = take_quotient(at.outer, channels);
-    if (sample >= image.rows) return;
-    const Voxel line{at.z - w.z.pad, at.y - w.y.pad, 0};
-    const unsigned pixels = w.z.holds(line.z) & w.y.holds(line.y) ? w.x.pixels : 0;
-    const T* const from = image.row(sample) + at.outer * w.pixels() + w.offset<int64_t>(line);
-    T* const to = global_offset(columns.row(sample), at.outer, strides.channel) + at.x * N;
+    const int64_t first_sample = int64_t{take_quotient(tile, tiles)} * kSamples;
+    const Index first = (Index{tile} * kBlock + threadIdx.x) * N;
+    const int count = std::min<Index>(columns.cols - first, N);
+    if (count <= 0) return;
+    const auto sources = lanes<N>([&](int k) { return k < count ? source(first + k) : -1; });
+    const T* from = image.row(first_sample);
+    T* to = columns.row(first_sample) + first;
     NERV_ROLLED
-    for (int dx = 0; dx < w.x.taps; dx += kTapsAtOnce) {
-      Vector<T, N> vectors[kTapsAtOnce];
-      const auto assemble = [&](int stride) {
-        each_lane<kTapsAtOnce>([&](int n) {
-          const int x = w.x.pixel(at.x * N, dx + n);
-          const T* const first = from + x;
-          vectors[n].generate([&](int k) { return x + k * stride < pixels ? first[k * stride] : T{}; });
-        });
-      };
-      w.x.stride == 1 ? assemble(1) : assemble(w.x.stride);
-      w.each_line_over<int>(line, [&](int tap, int pz, int py) {
-        T* const first = to + strides.to({pz, py, 0});
-        each_lane<kTapsAtOnce>([&](int n) {
-          if (dx + n < w.x.taps) vectors[n].store(global_offset(first, tap + dx + n, strides.tap));
-        });
+    for (int left = std::min<int64_t>(image.rows - first_sample, +kSamples); left > 0; left -= kInFlight) {
+      Lanes<T, N> values[kInFlight];  // padding reads pixel 0, which is cheaper than predicating each load
+      each_lane<kInFlight>([&](int n) {
+        values[n] = lanes<N>([&](int k) { return *global_offset(from, std::max<Index>(sources[k], 0), Index{1}); });
+        if (n + 1 < left) from += image.row_stride;
+      });
+      each_lane<kInFlight>([&](int n) {
+        if (n < left) write(to, lanes<N>([&](int k) { return sources[k] < 0 ? T{} : values[n][k]; }), count);
+        to += columns.row_stride;
       });
     }
   }
 };
 
-// A band of channels at adjacent positions of one plane: either whole lines, or a span of one line.
-struct Section {
-  int band, lines, span;
-};
-
-// A tile is one Section of the output. The pixels that it reads, with their padding, are copied to a patch in shared
-// memory. An element's offset in the patch is the sum of its tap's offset and its position's, so two lookup tables
-// serve either layout.
 template <class T>
-struct UnfoldPatch : Section {
-  static constexpr int N = 8 / sizeof(T), kSector = 32 / sizeof(T), kChannelsAtOnce = 4;
-  using PatchOffset = uint16_t;  // in bytes
+void unfold_elements(SlidingWindow w, View<const T> image, bool by_rows, View<T> columns) {
+  const auto launch = [&](View<const T> from, View<T> to) {
+    const bool fits_32_bits = std::max(from.cols, to.cols) < 1 << 30;
+    if (fits_32_bits && knob("K_N", 4) == 2) return UnfoldElements<T, int, 2>{w, from, to, by_rows}.launch();
+    fits_32_bits ? UnfoldElements<T, int, 4>{w, from, to, by_rows}.launch()
+                 : UnfoldElements<T, int64_t, 4>{w, from, to, by_rows}.launch();
+  };
+  if (image.cols == 0) image = {columns.data, image.rows};  // it is all padding, which still reads a pixel
+  if (!is_dense(image) || !is_dense(columns)) return launch(image, columns);
+  // In "cfo" each channel can be a sample of its own. Samples are then joined until they are whole sectors.
+  const int64_t samples = image.rows * (by_rows ? 1 : std::exchange(w.channels, 1));
+  const int64_t pixels = w.channels * w.pixels(), elements = w.channels * w.taps() * w.positions();
+  const int64_t joined = kSector<T> / std::gcd(elements, kSector<T>), rest = samples % joined;
+  const auto launch_joined = [&](int64_t first, int64_t rows, int64_t each) {
+    launch({image.data + first * pixels, rows, each * pixels, each * pixels},
+           {columns.data + first * elements, rows, each * elements, each * elements});
+  };
+  launch_joined(0, samples / joined, joined);
+  if (rest > 0) launch_joined(samples - rest, 1, rest);
+}
+
+// For the layout "ocf", where adjacent elements come from different lines and channels. A tile is a band of channels at
+// adjacent positions of one plane: either whole lines, or a span of one line. The pixels that it reads, with their
+// padding, are copied to a patch in shared memory. An element's offset in the patch is the sum of its tap's offset and
+// its position's, which two tables hold.
+template <class T>
+struct UnfoldPatch {
+  static constexpr int N = 8 / sizeof(T), kChannelsAtOnce = 8;
   SlidingWindow w;
   View<const T> image;
   View<T> columns;
-  bool by_rows;
-  int taps = w.taps(), pitch = by_rows ? w.channels * taps : w.positions(),
-      widest = by_rows ? band * taps : lines * span;
-  // Whether every row of every tile starts on a sector. Stores to a sector that two warps share take 70% longer.
-  bool aligned = has_aligned_rows<kSector>(columns) && widest % kSector == 0 &&
-                 (by_rows ? pitch : (span < w.x.positions ? 1 : w.y.positions) * w.x.positions) % kSector == 0;
-  Divisor height{w.y.under(lines)}, width{w.x.under(span)}, per_row{ceil_div(widest + !aligned * (kSector - 1), N)};
-  Divisor by_pitch{pitch}, bands{ceil_div(w.channels, band)}, down{ceil_div(w.y.positions, lines)},
+  int band, lines, span;
+  int taps = w.taps(), pitch = w.channels * taps;
+  int apart = std::max(kSector<T> / std::gcd(pitch, kSector<T>), knob("K_APART", 4));
+  Divisor height{w.y.under(lines)}, width{w.x.under(span)};
+  Divisor per_row{round_up(band * taps + kSector<T> - 1, kSector<T>) / N};
+  Divisor bands{ceil_div(w.channels, band)}, down{ceil_div(w.y.positions, lines)},
       across{ceil_div(w.x.positions, span)};
 
-  static double bytes(const SlidingWindow& w, Section b) {
-    const double patch = double(sizeof(T)) * b.band * w.z.taps * w.y.under(b.lines) * w.x.under(b.span);
-    return patch + sizeof(PatchOffset) * (b.band * w.taps() + b.lines * b.span + 4);
-  }
-
-  void launch() const {
-    for_tiles(*this, image.rows * bands.value() * w.z.positions * down.value() * across.value(), bytes(w, *this));
+  // Shrinks the tile until its patch fits, and it is small enough to balance the SMs. Returns false if none fits.
+  static bool launch(const SlidingWindow& w, View<const T> image, View<T> columns) {
+    const int kRowBytes = knob("K_ROWBYTES", 1024), kPatchBytes = 28 << 10, kOutputBytes = knob("K_OUT", 48) << 10;
+    int band = next_power_of_two(ceil_div(kRowBytes / sizeof(T), w.taps())), lines = w.y.positions,
+        span = w.x.positions;
+    if (w.channels < 2 * band) band = w.channels;
+    const auto bytes = [&] {
+      const double patch = double(sizeof(T)) * band * w.z.taps * w.y.under(lines) * w.x.under(span);
+      return patch + sizeof(uint16_t) * (band * w.taps() + lines * span + 4);
+    };
+    while (bytes() > kPatchBytes || sizeof(T) * w.taps() * band * lines * span > kOutputBytes) {
+      if (lines > 1) {
+        lines = shorter_part(w.y.positions, lines);
+      } else if (span > kWarp) {
+        span = ceil_div(span, 2);
+      } else if (band > 1) {
+        band = ceil_div(band, 2);
+      } else {
+        break;
+      }
+    }
+    if (bytes() > kPatchBytes) return false;
+    const UnfoldPatch op{w, image, columns, band, lines, span};
+    for_tiles(op, image.rows * op.bands.value() * w.z.positions * op.down.value() * op.across.value(), bytes());
+    return true;
   }
 
   __device__ __forceinline__ void operator()(int tile, void* scratch) const {
     const auto at = split(take_quotient(tile, bands), w.z.by_positions, down, across);
     const Voxel corner{at.z, at.y * lines, at.x * span};
-    const int first = tile * band, channels = std::min<int>(w.channels - first, band), all_taps = channels * taps;
-    const int positions = std::min(w.y.positions - corner.y, lines) * std::min(w.x.positions - corner.x, span);
-    PatchOffset *const of_tap = static_cast<PatchOffset*>(scratch), *const of_position = of_tap + all_taps;
-    T* const patch = reinterpret_cast<T*>(of_tap + round_up(all_taps + positions, 4));
+    const int first = tile * band, channels = std::min<int>(w.channels - first, band), cols = channels * taps;
+    const int rows = std::min(w.y.positions - corner.y, lines) * std::min(w.x.positions - corner.x, span);
+    uint16_t *const of_tap = static_cast<uint16_t*>(scratch), *const of_position = of_tap + cols;  // in bytes
+    T* const patch = reinterpret_cast<T*>(of_tap + round_up(cols + rows, 4));
 
-    start_patch(image.row(at.outer) + first * w.pixels(), channels, corner, patch);
     const int high = height.value(), wide = width.value();
-    const auto place = [&](int plane, int y, int x) { return sizeof(T) * ((plane * high + y) * wide + x); };
+    const auto offset = [&](int plane, int y, int x) { return sizeof(T) * ((plane * high + y) * wide + x); };
     NERV_ROLLED
-    for (int i = threadIdx.x; i < all_taps; i += kBlock) {
+    for (int i = threadIdx.x; i < cols; i += kBlock) {
       const auto tap = split(i, w.z.by_taps, w.y.by_taps, w.x.by_taps);
-      of_tap[i] = place(tap.outer * w.z.taps + tap.z, tap.y * w.y.dilation, tap.x * w.x.dilation);
+      of_tap[i] = offset(tap.outer * w.z.taps + tap.z, tap.y * w.y.dilation, tap.x * w.x.dilation);
     }
     NERV_ROLLED
-    for (int i = threadIdx.x; i < positions; i += kBlock) {
+    for (int i = threadIdx.x; i < rows; i += kBlock) {
       int x = i, y = take_quotient(x, w.x.by_positions);
-      of_position[i] = place(0, y * w.y.stride, x * w.x.stride);
+      of_position[i] = offset(0, y * w.y.stride, x * w.x.stride);
     }
-    wait_for_shared_copies();
+    load_patch(image.row(at.outer) + first * w.pixels(), channels, corner, patch);
 
-    const int64_t position = (corner.z * w.y.positions + corner.y) * w.x.positions + corner.x,
-                  tap = int64_t{first} * taps;
-    T* const to = columns.row(at.outer) + (by_rows ? position * pitch + tap : tap * pitch + position);
-    fill(to, patch, by_rows ? of_position : of_tap, by_rows ? positions : all_taps, by_rows ? of_tap : of_position,
-         by_rows ? all_taps : positions);
+    // A thread keeps to its N columns, in rows `apart` apart, which all have the same alignment.
+    const int64_t position = (corner.z * w.y.positions + corner.y) * w.x.positions + corner.x;
+    NERV_ROLLED
+    for (int item = threadIdx.x; item < apart * static_cast<int>(per_row.value()); item += kBlock) {
+      int col = item, row = take_quotient(col, per_row);
+      T* to = columns.row(at.outer) + (position + row) * pitch + first * taps;
+      col = col * N - offset_in_line(to) % kSectorBytes / sizeof(T), to += col;
+      if (col + N <= 0 || col >= cols) continue;
+      const auto sources =
+          lanes<N>([&](int k) { return reinterpret_cast<const char*>(patch) + of_tap[clamp(col + k, 0, cols - 1)]; });
+      const bool whole = col >= 0 && col + N <= cols;
+#pragma unroll 2
+      for (; row < rows; row += apart, to += int64_t{apart} * pitch) {
+        const auto values = lanes<N>([&](int k) { return *reinterpret_cast<const T*>(sources[k] + of_position[row]); });
+        if (whole) {
+          store<N>(to, [&](int k) { return values[k]; });
+        } else {
+          each_lane<N>([&](int k) {
+            if (0 <= col + k && col + k < cols) to[k] = values[k];
+          });
+        }
+      }
+    }
   }
 
-  __device__ __forceinline__ void start_patch(const T* from, int channels, Voxel corner, T* patch) const {
+  __device__ __forceinline__ void load_patch(const T* from, int channels, Voxel corner, T* patch) const {
     const int area = w.z.taps * height.value() * width.value(), pixels = w.pixels();
-    NERV_ROLLED
-    for (int i = threadIdx.x; i < area * ceil_div(channels, kChannelsAtOnce); i += kBlock) {
+    block_for(area * ceil_div(channels, kChannelsAtOnce), [&](int i) {
       const auto at = split(i, w.z.by_taps, height, width);
       const Voxel pixel{w.z.pixel(corner.z, at.z), w.y.pixel(corner.y, 0) + at.y, w.x.pixel(corner.x, 0) + at.x};
       const int first = at.outer * kChannelsAtOnce, count = channels - first, readable = w.holds(pixel) ? count : 0;
       const T* const source = global_offset(from, first, pixels) + (readable ? w.offset<int>(pixel) : 0);
-      T* const to = patch + i + (first - at.outer) * area;
-      if constexpr (sizeof(T) == 2) {  // cp.async needs at least 4 bytes
-        const auto values = lanes<kChannelsAtOnce>([&](int k) { return k < readable ? source[k * pixels] : T{}; });
-        each_lane<kChannelsAtOnce>([&](int k) {
-          if (k < count) to[k * area] = values[k];
-        });
-      } else {
-        each_lane<kChannelsAtOnce>([&](int k) {
-          if (k < readable) cp_async<sizeof(T)>(source + k * pixels, to + k * area);
-          if (!readable && k < count) to[k * area] = 0;
-        });
-      }
-    }
-  }
-
-  __device__ __forceinline__ void fill(T* corner, const T* patch, const PatchOffset* of_row, int rows,
-                                       const PatchOffset* of_col, int cols) const {
-    const auto element = [&](int place) {
-      return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(patch) + place);
-    };
-    if (aligned && per_row.value() <= kBlock) {  // a thread keeps to its columns
-      int col = threadIdx.x, row = take_quotient(col, per_row);
-      const int apart = per_row.small_quotient(kBlock);
-      if (row >= apart || col * N >= cols) return;
-      const auto places = lanes<N>([&](int k) { return int{of_col[col * N + k]}; });
-#pragma unroll 4
-      for (; row < rows; row += apart)
-        store<N>(global_offset(corner + col * N, row, pitch), [&](int k) { return element(of_row[row] + places[k]); });
-      return;
-    }
-    const int lead = reinterpret_cast<uintptr_t>(corner) / sizeof(T) % kSector;
-    if (cols == pitch && cols >= N) {  // contiguous rows: only the tile's two ends are partial sectors
-      const int count = rows * cols;
-#pragma unroll 4
-      for (int i = threadIdx.x * N - lead; i < count; i += kBlock * N) {
-        if (i < 0 || i + N > count) continue;
-        int col = i, row = take_quotient(col, by_pitch);
-        const int place = of_row[row], next = of_row[row + 1];
-        store<N>(corner + i, [&](int k) {
-          return element(col + k < cols ? place + of_col[col + k] : next + of_col[col + k - cols]);
-        });
-      }
-      const int head = -lead & (N - 1), tail = (count - head) & (N - 1);
-      if (int col = threadIdx.x; col < head + tail) {
-        const int i = col += col < head ? 0 : count - head - tail, row = take_quotient(col, by_pitch);
-        corner[i] = element(of_row[row] + of_col[col]);
-      }
-      return;
-    }
-#pragma unroll 2
-    for (int i = threadIdx.x; i < rows * static_cast<int>(per_row.value()); i += kBlock) {
-      int item = i, row = take_quotient(item, per_row), place = of_row[row];
-      const int start = row * pitch, col = item * N - ((lead + start) & (kSector - 1));
-      T* const to = corner + start;
-      if (col >= 0 && col + N <= cols) {
-        store<N>(to + col, [&](int k) { return element(place + of_col[col + k]); });
-      } else {
-        NERV_ROLLED
-        for (int c = std::max(col, 0); c < std::min(col + N, cols); ++c) to[c] = element(place + of_col[c]);
-      }
-    }
-  }
-};
-
-// Shrinks a Section until its patch fits and the tiles are small enough to balance the SMs. The axis that is contiguous
-// in the output shrinks last.
-template <class T>
-bool unfold_patches(const SlidingWindow& w, View<const T> image, bool by_rows, View<T> columns) {
-  constexpr int kRowBytes = 1 << 10, kPatchBytes = 28 << 10, kColumnBytes = 48 << 10;
-  const int band = by_rows ? next_power_of_two(ceil_div(kRowBytes / sizeof(T), w.taps())) : 64;
-  Section b{static_cast<int>(w.channels < 2 * band ? w.channels : band), w.y.positions, w.x.positions};
-  const auto fits = [&] {
-    const int64_t extent = w.taps() * (by_rows ? w.channels * b.lines * b.span : b.band * w.positions());
-    return UnfoldPatch<T>::bytes(w, b) <= kPatchBytes && extent < 1 << 30;
-  };
-  while (!fits() || sizeof(T) * w.taps() * b.band * b.lines * b.span > kColumnBytes) {
-    if (b.band > 1 && (!by_rows || (b.lines == 1 && b.span <= kWarp))) {
-      b.band = ceil_div(b.band, 2);
-    } else if (b.lines > 1) {
-      b.lines = shorter_part(w.y.positions, b.lines);
-    } else if (b.span > kWarp) {
-      b.span = ceil_div(b.span, 2);
-    } else {
-      break;
-    }
-  }
-  return fits() && (UnfoldPatch<T>{b, w, image, columns, by_rows}.launch(), true);
-}
-
-// For any window and size: a thread writes the window at one position of one channel.
-template <class T>
-struct UnfoldWindows {
-  SlidingWindow w;
-  View<const T> image;
-  View<T> columns;
-  Strides<int64_t> strides;
-  Divisor channels{w.channels};
-
-  void launch() const { for_tiles(*this, ceil_div(image.rows * w.channels * w.positions(), kBlock)); }
-
-  __device__ __forceinline__ void operator()(int64_t tile, void*) const {
-    auto at = split(tile * kBlock + threadIdx.x, w.z.by_positions, w.y.by_positions, w.x.by_positions);
-    const int64_t sample = take_quotient(at.outer, channels);
-    if (sample >= image.rows) return;
-    const T* __restrict__ const from = image.row(sample) + at.outer * w.pixels();
-    T* __restrict__ const to = columns.row(sample) + at.outer * strides.channel + strides.to(at);
-    w.each_line_under(at, [&](int64_t tap, int64_t line, bool inside) {
-#pragma unroll 4
-      for (int dx = 0; dx < w.x.taps; ++dx) {
-        const int x = w.x.pixel(at.x, dx);
-        to[(tap + dx) * strides.tap] = inside & w.x.holds(x) ? from[line + x] : T{};
-      }
+      const auto values =
+          lanes<kChannelsAtOnce>([&](int k) { return k < readable ? *global_offset(source, k, pixels) : T{}; });
+      each_lane<kChannelsAtOnce>([&](int k) {
+        if (k < count) patch[i + (first - at.outer + k) * area] = values[k];
+      });
     });
   }
 };
@@ -251,11 +197,10 @@ struct UnfoldWindows {
 
 template <class T>
 void unfold(const SlidingWindow& w, View<const T> image, bool by_rows, View<T> columns) {
-  using namespace loops;
-  const bool fits_32_bits = w.offsets_fit_32_bits(image.rows);
-  if (fits_32_bits && !by_rows && UnfoldLines<T>{w, image, columns}.launch()) return;
-  if (fits_32_bits && unfold_patches(w, image, by_rows, columns)) return;
-  UnfoldWindows<T>{w, image, columns, Strides<int64_t>::of(w, by_rows)}.launch();
+  const int kShortestRow = knob("K_SHORTEST", 64);  // of a patch; the rows of a shorter one are mostly partial sectors
+  const bool in_patches = by_rows && w.channels * w.taps() >= kShortestRow && w.offsets_fit_32_bits(image.rows);
+  if (!in_patches || !loops::UnfoldPatch<T>::launch(w, image, columns))
+    loops::unfold_elements(w, image, by_rows, columns);
 }
 
 }  // namespace nerv
