@@ -90,7 +90,7 @@ def test_selective_fc_is_a_gather_of_the_affine_layer(rows, width, classes, pick
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(
     ("lengths", "width", "taps"),
-    [([0], 3, 2), ([3, 0, 1, 9], 5, 4), ([700, 2, 900], 39, 3), ([1500], 64, 9), ([2], 8, 20)],
+    [([0], 3, 2), ([3, 0, 1, 9], 5, 4), ([700, 2, 900], 39, 3), ([1500], 64, 9), ([2], 8, 20), ([130, 17], 531, 20)],
 )
 def test_row_conv_looks_ahead_within_each_sequence(lengths, width, taps, dtype, device):
     offsets = torch.tensor([0, *lengths], device=device).cumsum(0)
