@@ -33,6 +33,12 @@ _unpad = Op(
     write=lambda padded, offsets, rows, batch_first, out: _write_unpad(padded, offsets, batch_first, out),
 )
 _to_batch = Op("sequence2batch", "Tensor x, Tensor offsets, bool reverse=False", like)
+_to_batch_with_order = Op(
+    "sequence2batch_with_order",
+    "Tensor x, Tensor offsets, bool reverse=False",
+    lambda x, offsets, reverse: (like(x), offsets.new_empty(2, offsets.shape[0] - 1)),
+    outputs=("out", "order"),
+)
 _from_batch = Op("batch2sequence", "Tensor x, Tensor offsets, bool reverse=False", like)
 
 
@@ -101,6 +107,20 @@ def sequence2batch(x: Tensor, offsets: Tensor, reverse: bool = False, *, out: Te
     return _to_batch(x, offsets, reverse, out=out)
 
 
+def sequence2batch_with_order(x: Tensor, offsets: Tensor, reverse: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows of `sequence2batch`, and the order into which it sorted the sequences.
+
+    Args:
+        x, offsets, reverse: as in `sequence2batch`.
+
+    Returns:
+        The rows `[T, D]`, and a PackedSequence's `sorted_indices` and `unsorted_indices`, both int64 `[B]`: the
+        sequences from the longest down, with ties in their first order, and the place of each sequence in that list.
+    """
+    rows, order = _to_batch_with_order(x, offsets, reverse)
+    return rows, order[0], order[1]
+
+
 def batch2sequence(x: Tensor, offsets: Tensor, reverse: bool = False, *, out: Tensor | None = None) -> Tensor:
     """Undoes `sequence2batch`, and gives the ragged batch `[T, D]`.
 
@@ -117,12 +137,11 @@ def to_packed(x: Tensor, offsets: Tensor) -> PackedSequence:
 
     It cannot hold an empty sequence. It keeps its sizes on the host, so this waits for the device.
     """
-    data = sequence2batch(x, offsets)
+    data, order, inverse = sequence2batch_with_order(x, offsets)
     lengths = offsets.diff().cpu()
     if not len(lengths) or lengths.min() <= 0 or lengths.sum() != len(x):
         raise ValueError(f"to_packed: needs one or more sequences, none empty, of {len(x)} rows; got lengths {lengths}")
-    order = lengths.argsort(descending=True, stable=True)
-    return PackedSequence(data, conjugate(lengths), order.to(x.device), order.argsort().to(x.device))
+    return PackedSequence(data, conjugate(lengths), order, inverse)
 
 
 def from_packed(packed: PackedSequence) -> tuple[Tensor, Tensor]:
@@ -205,9 +224,12 @@ def _(needs: Needs, err: Tensor, offsets: Tensor, steps: int, batch_first: bool)
     return (_pad(err, offsets, steps, batch_first),)
 
 
-@_to_batch.gradient(lambda x, offsets, reverse, out: (offsets, reverse))
-def _(needs: Needs, err: Tensor, offsets: Tensor, reverse: bool) -> tuple[Tensor]:
+def _to_batch_gradient(needs: Needs, err: Tensor, offsets: Tensor, reverse: bool) -> tuple[Tensor]:
     return (_from_batch(err, offsets, reverse),)
+
+
+for _op in (_to_batch, _to_batch_with_order):
+    _op.gradient(lambda x, offsets, reverse, *outputs: (offsets, reverse))(_to_batch_gradient)
 
 
 @_from_batch.gradient(lambda x, offsets, reverse, out: (offsets, reverse))

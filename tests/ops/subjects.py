@@ -131,6 +131,7 @@ SUBJECTS = [
         "transducer_loss_with_grad", ops.transducer_loss_with_grad, given((2, 3, 3, 4), *LABELS), differentiable=False
     ),
     Subject("joiner_loss", ops.joiner_loss, given((2, 3, 2), (2, 3, 2), (4, 2), (4,), *LABELS)),
+    Subject("sequence2batch_with_order", ops.sequence2batch_with_order, given(M, OFFSETS)),
     Subject("row_conv", ops.row_conv, given(M, (2, 4), OFFSETS)),
     Subject("selective_fc", ops.selective_fc, given(M, [[0, 4], [2, -1], [2, 2]], (5, 4), (5,))),
     Subject("hsigmoid_loss", ops.hsigmoid_loss, given(M, [0, 4, 2], (4, 4), (4,))),

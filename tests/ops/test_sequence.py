@@ -23,6 +23,7 @@ LINEAR = {
     "pad": ops.sequence_pad,
     "pad by times": partial(ops.sequence_pad, batch_first=True, norm_by_times=True),
     "to batch": partial(ops.sequence2batch, reverse=True),
+    "to batch with order": lambda x, offsets: ops.sequence2batch_with_order(x, offsets, reverse=True)[0],
     "from batch": ops.batch2sequence,
 }
 EVERY = LINEAR | {
@@ -276,6 +277,13 @@ def test_a_long_sequence_among_short_ones_is_summed_as_accurately_as_alone(devic
     assert_close(means, torch.full_like(means, 0.1), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("width", [1, 8])
+def test_millions_of_frames_are_summed_accurately(width, device):
+    x = torch.full((2_000_000, width), 0.1, device=device)
+    mean = ops.sequence_pool(x, torch.tensor([0, len(x)], device=device), "mean")
+    assert_close(mean, x[:1], rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("start", [-(2**63), -(2**30), 2**30])
 def test_a_context_that_starts_too_far_away_is_refused(start):
     with pytest.raises(RuntimeError, match=r"start within 2\^30"):
@@ -330,6 +338,13 @@ def test_time_step_order_of_many_sequences(count, device):
     got = ops.sequence2batch(rows[:, None].float(), offsets)
     assert got[:, 0].equal(want.float())
     assert ops.batch2sequence(got, offsets)[:, 0].equal(rows.float())
+    with_order = ops.sequence2batch_with_order(rows[:, None].float(), offsets)
+    assert_close(with_order, (got, ranks.argsort(), ranks), rtol=0, atol=0)
+
+
+def test_the_order_of_a_batch_without_rows(device):
+    _, order, inverse = ops.sequence2batch_with_order(*batch([0, 0, 0], 2, device))
+    assert order.tolist() == inverse.tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("width", [1, 24, 47])

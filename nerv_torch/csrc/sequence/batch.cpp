@@ -5,6 +5,12 @@
 #include "common/offsets.h"
 #include "loops/tiles.h"
 #include "sequence/frames.h"
+#include "sequence/knob.h"
+
+#ifdef __CUDACC__
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+#endif
 
 namespace nerv {
 namespace {
@@ -57,6 +63,24 @@ __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* f
   to[first + passed] = own;
 }
 
+__global__ void keys_kernel(const Offsets offsets, uint32_t* lengths, uint32_t* numbers) {
+  const int64_t b = blockIdx.x * 256 + threadIdx.x;
+  if (b < offsets.count()) lengths[b] = alone(offsets, b).length, numbers[b] = b;
+}
+
+// Temporary, and only timed: the launches that CUB would take.
+void time_cub(const Offsets& offsets) {
+  const int n = offsets.count();
+  const loops::Workspace<uint32_t> space(4 * n);
+  const loops::Workspace<char> scratch(32 << 20);
+  uint32_t* const p = space.data();
+  size_t bytes = 32 << 20;
+  loops::launch(keys_kernel, ceil_div(n, 256), 256, 0, offsets, p, p + n);
+  cub::DeviceRadixSort::SortPairsDescending(scratch.data(), bytes, p, p + 2 * n, p + n, p + 3 * n, n, 0,
+                                            bits_for(offsets.rows() + 2), current_stream());
+  if (knob("K_CUB", 0) == 1) cub::DeviceScan::ExclusiveSum(scratch.data(), bytes, p + 2 * n, p, n, current_stream());
+}
+
 // `buffers` is a double buffer for the sequences. Returns the half that holds the result.
 const Ranked* sort_sequences(const Offsets& offsets, Ranked* buffers) {
   const int64_t count = offsets.count(), one_wave = current_gpu().threads_per_sm * current_gpu().sm_count;
@@ -103,18 +127,19 @@ struct Order {
   }
 };
 
-// Fills `starts` and `ranks`.
+// Fills `starts`, and `ranks` and `sequences`, which are permutations even if the offsets are bad.
 struct Tabulate : Order {
+  int64_t* sequences;  // the one of each rank; optional
   int64_t tiles = std::min<int64_t>(ceil_div(std::max(offsets.rows(), offsets.count()), kTileItems), 256);
 
   NERV_HD void operator()(int64_t tile, void*) const {
-    if (!good()) return;
-    const int64_t count = offsets.count();
-    for (int64_t first = tile * kTileItems; first < std::max(count, steps() + 1); first += tiles * kTileItems) {
+    const int64_t count = offsets.count(), last_step = good() ? steps() : -1;
+    for (int64_t first = tile * kTileItems; first < std::max(count, last_step + 1); first += tiles * kTileItems) {
       block_for(kTileItems, [&](int item) {
         const int64_t i = first + item;
         if (i < count) ranks[sorted[i].sequence] = i;
-        if (i > steps()) return;
+        if (i < count && sequences) sequences[i] = sorted[i].sequence;
+        if (i > last_step) return;
         // Before step i come i frames of each sequence that is longer than i, and all the frames of the others.
         const int64_t longer = partition_point(0, count, [&](int64_t rank) { return sorted[rank].length > i; });
         starts[i] = i * longer + (longer < count ? offsets.rows() - sorted[longer].frames_before : 0);
@@ -152,19 +177,28 @@ struct FromBatch : GatherOp {
   }
 };
 
+// `permutation` is optional. It receives the sequence of each rank in its first row, and their inverse in its second.
 template <template <class> class Gather>
-void reorder(const Tensor& x, const Tensor& offsets, bool reverse, const Tensor& out) {
+void reorder(const Tensor& x, const Tensor& offsets, bool reverse, const Tensor& out, const Tensor& permutation) {
   const Shape shape = matrix_shape("x", x);
-  check_shape("out", out, shape);
-  check_apart(out, {&x, &offsets});
   const Offsets sequences(offsets, shape.rows);
   const int64_t count = sequences.count();
-  if (shape.rows == 0) return;
+  check_shape("out", out, shape);
+  check_shape("order", permutation, {2, count});
+  NERV_CHECK(!permutation || permutation.is_contiguous(), "order must be contiguous, got ", permutation);
+  check_apart(out, {&x, &offsets});
+  check_apart(permutation, {&x, &offsets, &out});
+  if (count == 0) return;
+#ifdef __CUDACC__
+  if (knob("K_CUB", 0) > 0) return time_cub(sequences);
+#endif
   const Tensor buffers = x.new_empty({2 * count, int64_t{sizeof(Ranked)}}, Dtype::kUInt8);
   const Tensor tables = x.new_empty({count + shape.rows + 1}, Dtype::kInt64);
+  int64_t* const by_rank = permutation.data<int64_t>();
   const Order order{sequences, reverse, sort_sequences(sequences, static_cast<Ranked*>(buffers.address())),
-                    tables.data<int64_t>() + count, tables.data<int64_t>()};
-  const Tabulate tabulate{order};
+                    tables.data<int64_t>() + count, by_rank ? by_rank + count : tables.data<int64_t>()};
+  if (knob("K_CUB", 0) < 0) return;
+  const Tabulate tabulate{order, by_rank};
   for_tiles(tabulate, tabulate.tiles);
   const PackedRows frames(x);
   dispatch_floating(x, [&](auto type) {
@@ -173,11 +207,20 @@ void reorder(const Tensor& x, const Tensor& offsets, bool reverse, const Tensor&
   });
 }
 
-constexpr auto sequence2batch = reorder<ToBatch>, batch2sequence = reorder<FromBatch>;
+void sequence2batch(const Tensor& x, const Tensor& offsets, bool reverse, const Tensor& out) {
+  reorder<ToBatch>(x, offsets, reverse, out, Tensor());
+}
+
+void batch2sequence(const Tensor& x, const Tensor& offsets, bool reverse, const Tensor& out) {
+  reorder<FromBatch>(x, offsets, reverse, out, Tensor());
+}
+
+constexpr auto sequence2batch_with_order = reorder<ToBatch>;
 
 }  // namespace
 
 NERV_OP(sequence2batch);
+NERV_OP(sequence2batch_with_order);
 NERV_OP(batch2sequence);
 
 }  // namespace nerv
