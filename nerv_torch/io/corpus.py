@@ -184,8 +184,12 @@ def _own_manifests(folder: str) -> list[str]:
 
 def _find_manifest(folder: str) -> str | None:
     def lists_audio(name: str) -> bool:
+        """A broken manifest counts too, so that its fault is reported."""
+        path = os.path.join(folder, name)
         with contextlib.suppress(FormatError, IsADirectoryError):
-            return any(manifest.read_manifest(os.path.join(folder, name)))
+            return any(manifest.read_manifest(path))
+        with contextlib.suppress(FormatError, IsADirectoryError):
+            return manifest.looks_like_manifest(path, AUDIO_SUFFIXES)
         return False
 
     own = [name for name in _own_manifests(folder) if not name.lower().endswith(".json") or lists_audio(name)]

@@ -93,6 +93,8 @@ def _text(row: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
     name = next((name for name in names if name in row), names[0])
     if isinstance(value := row.get(name), dict | list):
         raise ValueError(f"{name!r} must be text, not {value!r:.60}")
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError(f"{name!r} has a NUL character")
     return None if value is None else str(value)
 
 
@@ -115,6 +117,18 @@ def _parse(row: Mapping[str, Any], is_json: bool) -> Row:
     if end is None and (is_json or "offset" in row or "start" in row) and (duration := _seconds(row, "duration")):
         end = start + duration
     return Row(_text(row, _KEY), audio, _text(row, _TEXT), _text(row, _SPEAKER), start, end)
+
+
+def looks_like_manifest(path: str, audio_suffixes: tuple[str, ...]) -> bool:
+    """For a file that cannot be read as one: whether it starts with a field of audio files, and names such a file.
+
+    Many JSON files describe one recording, so a `.json` file needs the field `audio_filepath`.
+    """
+    with open_file(path) as source:
+        head = source.head().replace(b"\0", b"").decode(errors="replace").lower()  # UTF-16 too
+    names = _AUDIO[:1] if path.lower().removesuffix(".gz").endswith(".json") else _AUDIO
+    cells = {_column(cell) for cell in re.split(r"[^\w. ]", head)}
+    return not cells.isdisjoint(names) and any(cell.endswith(audio_suffixes) for cell in cells)
 
 
 def read_manifest(path: str) -> Iterator[Row]:

@@ -130,12 +130,21 @@ def test_splits(write, names, expected):
         ({"manifest.jsonl": '{"audio_filepath": "a.wav"}\n{"text": "b"}\n'}, "line 2: it names no audio"),
         ({"manifest.jsonl": '{"audio_filepath": "a.wav", "offset": -1}\n'}, "line 1: 'offset' must be seconds"),
         ({"manifest.jsonl": "[\n"}, "line 1: expected one JSON object"),
+        ({"a.wav": "", "list.csv": "path;start\na.wav;0,5\n"}, r"list\.csv, line 2: 'start' must be seconds"),
+        ({"a.wav": "", "list.tsv": "path\ttext\ra.wav\tone\r"}, "not in CR alone"),
+        ({"a.wav": "", "list.json": '[{"audio_filepath": "a.wav"}]'}, "line 1: expected one JSON object"),
+        ({"metadata.csv": "file_name,text\na.wav,one\0\n"}, "line 2: 'text' has a NUL"),
         ({"notes.txt": "hello"}, "holds no recordings"),
     ],
 )
 def test_a_bad_corpus_is_named(write, files, message):
     with pytest.raises(FormatError, match=message):
         read_corpus(write(files))
+
+
+def test_other_tables_and_json_beside_the_audio_are_no_manifests(write):
+    files = {"a.json": '{\n"file": "a.wav"\n}', "a.tsv": "start\tend\ttext\n0\t1\ta file\n", "b.csv": "name\na.wav\n"}
+    assert [utterance.text for utterance in read_corpus(write(files | {"a.wav": "", "a.txt": "one"}))] == ["one"]
 
 
 def test_lexicons(write):
