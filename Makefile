@@ -11,6 +11,7 @@ demo: install
 	$(PYTHON) -m nerv_torch demo
 
 test: install
+	$(PYTHON) -m nerv_torch.extension --build
 	$(PYTHON) -m pytest $(TESTS)
 
 lint: EXTRAS = ,lint

@@ -38,7 +38,7 @@ def check(device: str | None) -> None:
     The exit status is 1 if a result is wrong.
     """
     timer = Timer(_select(device))
-    extension.load(timer.device)
+    extension.load(timer.device, "recurrent")
     torch.manual_seed(timer.seed)
     if timer.cuda:
         peer, modes = "cuDNN", ["eager", "CUDA graph"]

@@ -2,8 +2,9 @@
 
 from .cells import load_cell
 from .gpu import Gpu, gpu
-from .loader import cache_folder, libraries, load
+from .loader import cache_folder, cores, load
 from .report import describe, describe_gpu
+from .sources import library_with
 from .targets import emulated_card
 from .toolchain import NoCompiler
 
@@ -11,11 +12,12 @@ __all__ = [
     "Gpu",
     "NoCompiler",
     "cache_folder",
+    "cores",
     "describe",
     "describe_gpu",
     "emulated_card",
     "gpu",
-    "libraries",
+    "library_with",
     "load",
     "load_cell",
 ]

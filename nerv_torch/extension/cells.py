@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from .gpu import gpu
-from .loader import build, libraries, load
-from .targets import CSRC, Target, cpu_target, cuda_target, visible_architectures
+from .loader import build, load
+from .sources import CSRC
+from .targets import Target, cpu_target, cuda_target, visible_architectures
 
 
 def load_cell(source: str, device: torch.device, element_bytes: int) -> int:
@@ -24,7 +25,7 @@ def load_cell(source: str, device: torch.device, element_bytes: int) -> int:
 
 
 def _gpu_target(device: torch.device) -> Target:
-    """The main library plans the launches, so a cell must have that library's instructions, whatever the card has."""
+    """The recurrent library plans the launches, so a cell must have its instructions, whatever the card has."""
     facts, architecture = gpu(device), visible_architectures()[device.index]
     instructions = None if facts.has_wgmma else 90 if facts.has_clusters else 80 if facts.has_mma else 75
     return Target(cuda_target().kind, (architecture,), emulated=instructions)
@@ -32,7 +33,7 @@ def _gpu_target(device: torch.device) -> Target:
 
 @functools.cache
 def _load(source: str, target: Target, element_bytes: int) -> int:
-    digest = hashlib.sha256((target.name + source).encode()).hexdigest()[:15]
+    digest = hashlib.sha256((target.name("recurrent") + source).encode()).hexdigest()[:15]
 
     def stage(folder: Path) -> list[Path]:
         shutil.copytree(CSRC, folder)
@@ -40,11 +41,9 @@ def _load(source: str, target: Target, element_bytes: int) -> int:
         path.write_text(source)
         return [path]
 
-    device_type = "cuda" if target.is_cuda else "cpu"
-    load(device_type)
-    kernels = ctypes.CDLL(
-        str(build(target, f"cell_{target.kind}_{digest}", "a cell's kernels", stage))
-    ).nerv_cell_kernels
+    recurrent = load("cuda" if target.is_cuda else "cpu", "recurrent")
+    path = build(target, f"cell_{target.kind}_{digest}", "a cell's kernels", stage, target.flags("recurrent"))
+    kernels = ctypes.CDLL(str(path)).nerv_cell_kernels
     kernels.restype, number = ctypes.c_void_p, int(digest, 16)
-    libraries[device_type].nerv_add_cell(ctypes.c_int64(number), ctypes.c_void_p(kernels()), element_bytes)
+    recurrent.nerv_add_cell(ctypes.c_int64(number), ctypes.c_void_p(kernels()), element_bytes)
     return number

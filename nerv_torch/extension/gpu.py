@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from .loader import libraries, load
+from .loader import load
 from .targets import OLDEST_ARCHITECTURE, visible_architectures
 
 
@@ -36,7 +36,7 @@ class Gpu:
 
 
 def gpu(device: torch.device | str | int | None = None) -> Gpu:
-    """The facts of a CUDA `device`, by default the current one. The first call loads, or builds, the CUDA library.
+    """The facts of a CUDA `device`, by default the current one. The first call loads, or builds, the CUDA core.
 
     A GPU that the library cannot run on is a RuntimeError.
     """
@@ -54,8 +54,7 @@ def _inspect(index: int) -> Gpu:
     with torch.cuda.device(index):
         if (architecture := visible_architectures()[index]) < OLDEST_ARCHITECTURE:
             raise RuntimeError(f"GPU {index} is sm_{architecture}; nerv_torch needs sm_{OLDEST_ARCHITECTURE} or later")
-        load("cuda")
-        describe = libraries["cuda"].nerv_describe_gpu
+        describe = load("cuda").nerv_describe_gpu
         describe.restype = ctypes.c_char_p
         facts = (ctypes.c_int * len(fields(Gpu)))()
         if message := describe(facts):

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from . import sources
+from .sources import CORE
 from .targets import Target, cpu_target, cuda_target, first_use_target
 
 PREBUILT = Path(__file__).parent
 
 _loading = threading.Lock()
-libraries: dict[str, ctypes.CDLL] = {}
-"""The libraries that are loaded, by device type."""
+_targets: dict[str, Target] = {}
+cores: dict[str, ctypes.CDLL] = {}
+"""The core libraries that are loaded, by device type."""
 
 
 def cache_folder() -> Path:
@@ -27,27 +32,58 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TORCH_EXTENSIONS_DIR", default), "nerv_torch").absolute()
 
 
-def load(device_type: str) -> None:
-    """Registers the kernels of `device_type`, "cpu" or "cuda". The first op that runs on a device calls this."""
+def load(device_type: str, library: str = CORE) -> ctypes.CDLL:
+    """Registers the kernels of `library` for `device_type`, "cpu" or "cuda", and returns its handle.
+
+    The library is built if it has to be. The first of its ops to run on a device calls this.
+    """
     with _loading:
-        if device_type not in libraries:
-            needed = cuda_target() if device_type == "cuda" else cpu_target()
-            library = ctypes.CDLL(str(find(needed) or _build_kernels(first_use_target(needed))))
-            library.nerv_take_fault.restype = ctypes.c_char_p
-            libraries[device_type] = library
+        if device_type not in cores:
+            target = _targets[device_type] = choose(cuda_target() if device_type == "cuda" else cpu_target())
+            core = open_library(target, CORE)
+            core.nerv_take_fault.restype = ctypes.c_char_p
+            cores[device_type] = core
+        return open_library(_targets[device_type], library)
 
 
-def find(needed: Target) -> Path | None:
-    """The library that `load` would take for `needed`, if it has been built."""
+def choose(needed: Target) -> Target:
+    """The target of all the libraries that serve `needed`. They plan their launches by what the core's code can do."""
+    if installed := needed.find(PREBUILT):
+        return installed
     # A cache may be shared by several machines. PTX that was built for an older one would hide this GPU's fast paths.
-    return needed.find(PREBUILT) or first_use_target(needed).find(cache_folder(), through_ptx=False)
+    fresh = first_use_target(needed)
+    return fresh.find(cache_folder(), through_ptx=False) or fresh
 
 
-def _build_kernels(target: Target) -> Path:
-    return build(target, target.name, f"the {target.kind} kernels", target.stage)
+def find(target: Target, library: str) -> Path | None:
+    """The library's file, if it has been built."""
+    name = f"{target.name(library)}.so"
+    return next(filter(Path.exists, [PREBUILT / name, cache_folder() / name]), None)
 
 
-def build(target: Target, name: str, what: str, stage: Callable[[Path], list[Path]]) -> Path:
+@functools.cache
+def open_library(target: Target, library: str) -> ctypes.CDLL:
+    """Loads the core and then `library`, and builds whichever is missing."""
+    core = [] if library == CORE else [open_library(target, CORE)._name]
+    path = find(target, library) or build(
+        target,
+        target.name(library),
+        f"the {library} kernels",
+        functools.partial(sources.stage, library, target.is_cuda),
+        target.flags(library),
+        target.link_flags(library) + core,
+    )
+    return ctypes.CDLL(str(path))
+
+
+def build(
+    target: Target,
+    name: str,
+    what: str,
+    stage: Callable[[Path], list[Path]],
+    flags: list[str],
+    link_flags: Sequence[str] = (),
+) -> Path:
     """The library `name` in the cache, which is built unless it is there.
 
     `stage(folder)` puts the headers and sources into a folder, and lists the sources. `what` is for messages.
@@ -71,18 +107,18 @@ def build(target: Target, name: str, what: str, stage: Callable[[Path], list[Pat
             shutil.rmtree(abandoned, ignore_errors=True)
         with (
             tempfile.TemporaryDirectory(prefix=f"{name}.build-", dir=cache, ignore_cleanup_errors=True) as scratch,
-            toolchain.activated(target.is_cuda, Path(scratch), target.architectures) as link_flags,
+            toolchain.activated(target.is_cuda, Path(scratch), target.architectures) as toolkit_flags,
         ):
-            print(f"nerv_torch: building {what}, once, in {cache}", file=sys.stderr, flush=True)
-            sources = Path(scratch, "csrc")
+            print(f"nerv_torch: building {what} for {target}, once, in {cache}", file=sys.stderr, flush=True)
+            staged = Path(scratch, "csrc")
             try:
                 built = cpp_extension.load(
                     name,
-                    [str(path) for path in stage(sources)],
-                    extra_cflags=[] if target.is_cuda else target.flags,
-                    extra_cuda_cflags=target.flags if target.is_cuda else [],
-                    extra_ldflags=link_flags,
-                    extra_include_paths=[str(sources)],
+                    [str(path) for path in stage(staged)],
+                    extra_cflags=[] if target.is_cuda else flags,
+                    extra_cuda_cflags=flags if target.is_cuda else [],
+                    extra_ldflags=[shlex.quote(flag) for flag in (*link_flags, *toolkit_flags)],
+                    extra_include_paths=[str(staged)],
                     build_directory=scratch,
                     is_python_module=False,
                 )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from .gpu import gpu
-from .loader import find
-from .targets import Target, cpu_target, cuda_target, emulated_card, first_use_target
+from .loader import choose, find
+from .sources import CORE, library_names
+from .targets import Target, cpu_target, cuda_target, emulated_card
 
 
 def describe() -> dict[str, str]:
@@ -24,7 +25,7 @@ def describe() -> dict[str, str]:
         return facts | {"CUDA kernels": "no GPU is visible" if torch.version.cuda else "this torch has no CUDA"}
     facts["CUDA toolkit"] = str(toolchain.cuda_home() or "none found")
     try:
-        facts["CUDA kernels"], built = _state(cuda_target()), bool(find(cuda_target()))
+        facts["CUDA kernels"], built = _state(cuda_target()), bool(find(choose(cuda_target()), CORE))
     except ValueError as error:
         facts["CUDA kernels"], built = str(error), False
     for index in range(torch.cuda.device_count()):
@@ -33,7 +34,7 @@ def describe() -> dict[str, str]:
 
 
 def describe_gpu(index: int) -> str:
-    """The name and the facts of GPU `index`, or why it cannot be used. Loads, or builds, the CUDA library."""
+    """The name and the facts of GPU `index`, or why it cannot be used. Loads, or builds, the CUDA core."""
     name = torch.cuda.get_device_name(index)
     try:
         facts = gpu(index)
@@ -46,4 +47,9 @@ def describe_gpu(index: int) -> str:
 
 
 def _state(needed: Target) -> str:
-    return str(find(needed) or f"{first_use_target(needed).name} is not built yet; its first use builds it")
+    target = choose(needed)
+    paths = {library: find(target, library) for library in library_names()}
+    places: dict[str, list[str]] = {}
+    for library, path in paths.items():
+        places.setdefault(f"built in {path.parent}" if path else "not built yet", []).append(library)
+    return "; ".join([f"for {target}", *(f"{place}: {', '.join(names)}" for place, names in places.items())])

@@ -1,30 +1,31 @@
-"""What can be built: the sources and flags of each library, for both the first-use and the ahead-of-time build.
+"""What a library can be built for: its flags and its name, for both the first-use and the ahead-of-time build.
 
-Every `csrc/*/*.cpp` file serves both devices and is compiled into each library; `*.cu` files are for CUDA alone.
-This module imports nothing from the package, so that setup.py can load it by itself.
+This module imports nothing from outside its folder but torch, so that setup.py can load it without the package.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import platform
 import re
-import shutil
 import subprocess
+import sys
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-CSRC = Path(__file__).resolve().parents[1] / "csrc"
+from . import sources
+from .sources import CORE
 
 _STABLE_ABI = ["-O3", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
-# Hidden symbols keep the two libraries' same-named inline functions apart.
-_HOST = ["-g0", "-fvisibility=hidden", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
-_DEVICE = ["-DUSE_CUDA", "--expt-relaxed-constexpr", "--extended-lambda", "-Xcompiler=-fvisibility=hidden"]
+_HOST = ["-g0", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
+_DEVICE = ["-DUSE_CUDA", "--expt-relaxed-constexpr", "--extended-lambda"]
+# The core exports its functions to the other libraries. Those hide theirs, as the CPU's and CUDA's have the same names.
+_EXPORTED = ["-fvisibility-inlines-hidden", "-fno-semantic-interposition"]
+_HIDDEN = ["-fvisibility=hidden"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
 _INSTRUCTION_SETS = {
     "portable": [],
@@ -50,7 +51,7 @@ def _compiler_takes(flag: str) -> bool:
 
 @dataclass(frozen=True)
 class Target:
-    """One shared library: a CPU instruction set, or a CUDA major version with its GPU architectures."""
+    """What libraries are built for: a CPU instruction set, or a CUDA major version with its GPU architectures."""
 
     kind: str
     architectures: tuple[int, ...] = ()  # those that get machine code
@@ -61,29 +62,36 @@ class Target:
     def is_cuda(self) -> bool:
         return self.kind.startswith("cuda")
 
-    @property
-    def flags(self) -> list[str]:
+    def flags(self, library: str) -> list[str]:
+        """The flags for the C++ compiler, or for nvcc."""
+        visibility = _EXPORTED if library == CORE else _HIDDEN
         if not self.is_cuda:
             tuning = [_WHOLE_COPIES] if self.kind == "avx2" and _compiler_takes(_WHOLE_COPIES) else []
-            return _STABLE_ABI + _HOST + _INSTRUCTION_SETS[self.kind] + tuning
+            return _STABLE_ABI + _HOST + visibility + _INSTRUCTION_SETS[self.kind] + tuning
         # Hopper's warpgroup instructions exist only in its "a" variant, whose code runs on no later GPU.
         codes = [f"{number}a" if number == 90 and not self.emulated else number for number in self.architectures]
         machine_code = [f"-gencode=arch=compute_{self.emulated or code},code=sm_{code}" for code in codes]
         ptx = [f"-gencode=arch=compute_{number},code=compute_{number}" for number in self.ptx]
-        return _STABLE_ABI + _DEVICE + machine_code + ptx
+        return _STABLE_ABI + _DEVICE + [f"-Xcompiler={flag}" for flag in visibility] + machine_code + ptx
 
-    @functools.cached_property
-    def _digest(self) -> str:
-        digest = hashlib.sha256(repr((_STABLE_ABI, _HOST, _DEVICE, _INSTRUCTION_SETS, _WHOLE_COPIES)).encode())
-        for path in sorted(CSRC.glob("*/*")):
-            digest.update(path.name.encode() + path.read_bytes())
-        return digest.hexdigest()[:16]
+    def link_flags(self, library: str) -> list[str]:
+        """An undefined symbol fails the link. The others find the loaded core by its soname, wherever its file is."""
+        soname = [f"-Wl,-soname,nerv_{self.kind}_core.so"] if library == CORE else []
+        return ["-Wl,-z,defs", *soname] if sys.platform == "linux" else []
 
-    @property
-    def name(self) -> str:
+    def name(self, library: str) -> str:
+        """Such as nerv_cuda13_sm90_recurrent_<digest of the sources and flags>."""
         parts = [f"emulate{self.emulated}"] if self.emulated else []
         parts += [*(f"sm{number}" for number in self.architectures), *(f"ptx{number}" for number in self.ptx)]
-        return "_".join(["nerv", self.kind, *parts, self._digest])
+        return "_".join(["nerv", self.kind, *parts, library, _digest(library)])
+
+    def __str__(self) -> str:
+        gpus = " and ".join(f"sm_{number}" for number in self.architectures)
+        return (
+            f"{gpus}, with compute_{self.emulated}'s instructions"
+            if self.emulated
+            else gpus or f"the CPU ({self.kind})"
+        )
 
     def runs_on(self, architecture: int, through_ptx: bool = True) -> bool:
         """A GPU runs the machine code of an earlier one of its own generation, and the PTX of any earlier one."""
@@ -91,27 +99,23 @@ class Target:
             return True
         return through_ptx and any(number <= architecture for number in self.ptx)
 
-    def find(self, folder: Path, through_ptx: bool = True) -> Path | None:
-        """A library in `folder` that was built from today's sources and runs wherever this target does."""
-        for path in sorted(folder.glob(f"nerv_{self.kind}_*{self._digest}.so")):
+    def find(self, folder: Path, through_ptx: bool = True) -> Target | None:
+        """The narrowest target that runs wherever this one does, and has a core of today's sources in `folder`."""
+        names = (path.name for path in folder.glob(f"nerv_{self.kind}_*{CORE}_{_digest(CORE)}.so"))
+        for name in sorted(names, key=lambda name: (len(name), name)):
             machine_code, ptx, emulated = (
-                tuple(map(int, re.findall(rf"_{tag}(\d+)(?=_)", path.name))) for tag in ("sm", "ptx", "emulate")
+                tuple(map(int, re.findall(rf"_{tag}(\d+)(?=_)", name))) for tag in ("sm", "ptx", "emulate")
             )
             built = Target(self.kind, machine_code, ptx, *emulated)
             runs = all(built.runs_on(number, through_ptx) for number in self.architectures)
             if runs and built.emulated == self.emulated and set(self.ptx) <= set(ptx):
-                return path
+                return built
         return None
 
-    def stage(self, folder: Path) -> list[Path]:
-        """Copies the sources into `folder`, and lists those to build.
 
-        A suffix selects the compiler. torch names an object after its source's stem alone, so that gets the family too.
-        """
-        shutil.copytree(CSRC, folder, dirs_exist_ok=True)
-        suffix = ".cu" if self.is_cuda else ".cpp"
-        sources = sorted(path for path in folder.glob("*/*") if path.suffix in (".cpp", suffix))
-        return [path.replace(path.with_name(f"{path.parent.name}_{path.stem}{suffix}")) for path in sources]
+def _digest(library: str) -> str:
+    flags = _STABLE_ABI, _HOST, _DEVICE, _EXPORTED, _HIDDEN, _INSTRUCTION_SETS, _WHOLE_COPIES
+    return hashlib.sha256(repr(flags).encode() + sources.digest(library)).hexdigest()[:16]
 
 
 def cpu_target() -> Target:
@@ -193,7 +197,7 @@ def first_use_target(needed: Target) -> Target:
 
 
 def wheel_target(known_to_toolkit: Container[int]) -> Target:
-    """The CUDA library of a build ahead of time."""
+    """The CUDA target of a build ahead of time."""
     known = tuple(number for number in WHEEL_ARCHITECTURES if number in known_to_toolkit)
     return listed_target() or Target(_cuda_kind(), known, WHEEL_PTX)
 

@@ -1,4 +1,4 @@
-"""Finds the compilers, and points torch.utils.cpp_extension at them. Like targets.py, it stands alone."""
+"""Finds the compilers, and points torch.utils.cpp_extension at them. setup.py uses it too."""
 
 from __future__ import annotations
 

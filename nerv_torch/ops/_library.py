@@ -25,7 +25,7 @@ def kernel(name: str, arguments: str) -> Callable[..., None]:
     op = getattr(torch.ops.nerv, f"{name}_out").default
 
     def load_then_run(*args: Any) -> None:
-        # Serves any backend that has no kernel of its own, so it runs only until that backend's library is loaded.
+        # Serves any backend that has no kernel of its own, so it runs only until the kernel's library is loaded.
         items = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
         tensors = [item for item in items if isinstance(item, torch.Tensor)]
         for tensor in tensors:
@@ -34,7 +34,7 @@ def kernel(name: str, arguments: str) -> Callable[..., None]:
         devices = {tensor.device.type for tensor in tensors}
         device = "cuda" if "cuda" in devices else "cpu"
         if devices <= {"cpu", "cuda"}:
-            extension.load(device)
+            extension.load(device, extension.library_with(name))
             if op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, device.upper())):
                 return op(*args)
         raise NotImplementedError(f"{name}: no kernel for tensors on {' and '.join(sorted(devices))}")
@@ -59,6 +59,6 @@ def kernel(name: str, arguments: str) -> Callable[..., None]:
 
 def raise_faults() -> None:
     """Raises the error of a bad label, index or offset that a GPU kernel has met. Waits for nothing otherwise."""
-    cuda = extension.libraries.get("cuda")
+    cuda = extension.cores.get("cuda")
     if cuda is not None and (message := cuda.nerv_take_fault()):
         raise RuntimeError(message.decode())
