@@ -6,7 +6,7 @@
 #pragma once
 
 #include "arch/warps.cuh"
-#include "gemm/accumulator.cuh"
+#include "gemm/gradient_accumulator.cuh"
 #include "gemm/pipeline.cuh"
 #include "loops/launch.cuh"
 #include "update/affine_rows.cuh"
@@ -30,18 +30,18 @@ struct Shared : tiled::Pipeline<OperandTile<T>, OperandTile<T>, kHopper ? 4 : 2>
 };
 static_assert(sizeof(Shared<float, false>) <= 99 << 10);
 
+// The counts are arguments so that they take no registers. If the float32 kernel spills at all, ptxas also gives its
+// multiply-adds more than twice as many conflicts of register banks.
 template <class T, bool kTensorCores>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     update_kernel(const __grid_constant__ Operands<T> op, const __grid_constant__ tiled::Source<T> x,
-                  const __grid_constant__ tiled::Source<T> grad, int blocks) {
+                  const __grid_constant__ tiled::Source<T> grad, int blocks, int tiles, int across, int k_tiles) {
   if constexpr (kTensorCores ? kCompiled.has_mma : kCompiled.has_wgmma) {
     using Memory = Shared<T, kCompiled.has_wgmma>;
     constexpr int kBands = Memory::kBands, kBandRows = Memory::kBandRows, kK = OperandTile<T>::kK;
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Memory*>(memory);
     const unsigned warp = warp_index();
-    const int k_tiles = ceil_div(static_cast<int>(op.x.rows), kK);
-    const int across = ceil_div(static_cast<int>(op.weight.cols), kTile);
     if (blockIdx.x >= blocks) {
       for (int tile = blockIdx.x - blocks; tile < across && warp < 2 * kMmaWarps; tile += gridDim.x - blocks)
         update_bias(op, tile * kTile, shared.gradient);
@@ -58,23 +58,32 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       return Corner{tile / across * kTile + band * kBandRows, tile % across * kTile};
     };
     const auto each_tile = [&](auto body) {
-      const int tiles = ceil_div(static_cast<int>(op.weight.rows), kTile) * across;
-      for (int tile = blockIdx.x, round = 0; tile < tiles; tile += blocks, ++round) body(round, tile);
+      for (int round = 0; blockIdx.x + round * blocks < tiles; ++round) body(round, blockIdx.x + round * blocks);
     };
     if (warp < kMmaWarps) {
       grow_registers<128>();
       each_tile([&](int round, int) {
-        tiled::Accumulator<OperandTile<T>, OperandTile<T>, kTensorCores> accumulator{warp};
+        tiled::GradientAccumulator<T, kTensorCores> accumulator{warp};
         shared.accumulate(accumulator, round * k_tiles, k_tiles);
         const int band = warp * kBands / kMmaWarps;
         shared.applied[(band + kBands - 1) % kBands].wait_idly(band ? round : round - 1);
-        accumulator.each([&](int row, int col, float2 pair) {
+        const auto store = [&](int row, int col, float2 pair) {
           reinterpret_cast<float2&>(shared.gradient[row - band * kBandRows][swizzled(row, col)]) = pair;
-        });
+        };
+        // What is not finite is dropped here, because the update warps have no registers to spare.
+        bool finite = true;
+        const auto kept = [&](float sum) {
+          const bool good = is_finite(sum) | !op.rule.has_flag();
+          finite &= good;
+          return good ? sum : 0;
+        };
+        accumulator.each([&](int row, int col, float2 pair) { store(row, col, {kept(pair.x), kept(pair.y)}); });
+        if (!finite) op.rule.template fetch<float>().set_flag();
         shared.computed.arrive();
       });
     } else if (warp < 2 * kMmaWarps) {
-      const Rule<float> rule = op.rule.template fetch<float>();
+      Rule<float> rule = op.rule.template fetch<float>();
+      rule.flag = nullptr;  // the MMA warps have dropped what is not finite
       each_tile([&](int round, int tile) {
 #pragma unroll 1
         for (int band = 0; band < kBands; ++band) {
@@ -114,7 +123,8 @@ bool try_update(const Operands<T>& op) {
   const int bias_blocks = op.bias ? std::clamp(gpu.sm_count - blocks, 1, across) : 0;
   loops::launch(update_kernel<T, kTensorCores>, blocks + bias_blocks, kBlockThreads,
                 gpu.has_wgmma ? sizeof(Shared<T, true>) : sizeof(Shared<T, false>), op,
-                OperandTile<T>::source(op.x, kTensorCores), OperandTile<T>::source(op.grad, kTensorCores), blocks);
+                OperandTile<T>::source(op.x, kTensorCores), OperandTile<T>::source(op.grad, kTensorCores), blocks,
+                int(tiles), across, int(ceil_div(op.x.rows, OperandTile<T>::kK)));
   return true;
 }
 

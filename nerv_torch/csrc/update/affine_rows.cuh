@@ -9,8 +9,9 @@ namespace nerv::affine {
 using tiled::at, tiled::kMmaThreads, tiled::kMmaWarps, tiled::kTile;  // as many threads apply a gradient as compute it
 using GradientRow = float[kTile + 8];
 
-// Where a tile's gradient keeps an element. Rows 16 apart, which adjacent lanes write in tf32, are in different banks.
-__device__ constexpr int swizzled(int row, int col) { return col ^ (row & 16); }
+// Where a tile's gradient keeps an element. Rows 16 apart, which adjacent lanes of mma.sync write in tf32, are in
+// different banks. Hopper has no need of that.
+__device__ constexpr int swizzled(int row, int col) { return kCompiled.has_wgmma ? col : col ^ (row & 16); }
 
 struct Corner {
   int row, col;
@@ -52,10 +53,13 @@ struct Rows {
       const int row = first + 8 * i;
       if (row >= static_cast<int>(op.weight.rows)) break;
       const float& start = tile[first % kRows + 8 * i][swizzled(8 * i, col % kTile)];  // first % 32 is below 8
-      rule.advance(velocity[i], reinterpret_cast<const Floats&>(start));
+      const Floats gradient = reinterpret_cast<const Floats&>(start);
       Pack<BFloat16, kWidth> copy;
       NERV_UNROLL
-      for (int j = 0; j < kWidth; ++j) copy.at[j] = weight[i].at[j] = rule.weight(weight[i].at[j], velocity[i].at[j]);
+      for (int j = 0; j < kWidth; ++j) {
+        velocity[i].at[j] = rule.velocity(velocity[i].at[j], gradient.at[j]);
+        copy.at[j] = weight[i].at[j] = rule.weight(weight[i].at[j], velocity[i].at[j]);
+      }
       *at<Floats>(op.weight, row, col) = weight[i];
       *at<Floats>(op.velocity, row, col) = velocity[i];
       if (op.copy) *at<decltype(copy)>(op.copy, row, col) = copy;

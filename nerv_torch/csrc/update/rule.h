@@ -33,20 +33,6 @@ struct Rule {
     return momentum * old + clipped<kSetsFlag>(grad);
   }
 
-  // The same for a few gradients at once, with one test for all where they are finite.
-  template <int N>
-  NERV_HD void advance(Pack<A, N>& velocities, Pack<A, N> grads) const {
-    A total = grads.at[0];
-    NERV_UNROLL
-    for (int j = 1; j < N; ++j) total += grads.at[j];
-    if (__builtin_expect(!is_finite(total), false)) {
-      NERV_UNROLL
-      for (int j = 0; j < N; ++j) grads.at[j] = clipped(grads.at[j]);
-    }
-    NERV_UNROLL
-    for (int j = 0; j < N; ++j) velocities.at[j] = momentum * velocities.at[j] + clamp(grads.at[j], -clip, clip);
-  }
-
   NERV_HD void set_flag() const {
     if (flag && active) *flag = 1;
   }
@@ -63,6 +49,8 @@ class StoredRule {
         guard_(every_col<double>("guard", guard, {guard.numel(), 1})),
         flag_(rule_.rows == 5 ? const_cast<double*>(rule_.row(4)) : nullptr),
         decay_(decay) {}
+
+  NERV_HD bool has_flag() const { return flag_ != nullptr; }
 
   template <class A>
   NERV_HD Rule<A> fetch() const {
