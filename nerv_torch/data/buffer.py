@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from .pipeline import Pipeline, Tail
 from .reader import DataError, Reader, UtteranceError, frame_count
 
 ArrayName = tuple[str, str]  # of an array in a pool: its part and its slot, or "batch" and a field of Batch
+
+MOST_KEPT_BYTES = 64 << 20  # a corpus up to this size is read once, and then stays in memory
+_SLOT_BYTES = 300  # what Python and NumPy need for one slot of one utterance, besides its values
 
 
 class Batch(NamedTuple):
@@ -131,6 +135,9 @@ class Buffer(abc.ABC):
             for slot, (_, tail) in self._real.items()
             if tail.normalize is not None
         }
+        self._kept: dict[int, dict[str, Array]] = {}
+        same_each_time = reader.repeatable and not any(len(host) for host, _ in self._real.values())
+        self._keeps = same_each_time and self._corpus_bytes(sample) <= MOST_KEPT_BYTES
 
     @abc.abstractmethod
     def batches(self, epoch: int = 0) -> int:
@@ -149,6 +156,15 @@ class Buffer(abc.ABC):
         uses = self._weights[utterances] + random.random(len(utterances))
         return random.permutation(utterances.repeat(np.minimum(uses, np.ceil(self._weights[utterances])).astype(int)))
 
+    def _corpus_bytes(self, sample: Mapping[str, Array]) -> int:
+        """About what all the utterances would take in memory, judged by one of them."""
+        count, frames = len(self._lengths), int(self._lengths.sum())
+        rows = dict.fromkeys(self._per_utterance, count) | dict.fromkeys(self._token_slots, count * self.max_tokens)
+        return sum(
+            count * _SLOT_BYTES + rows.get(slot, frames) * math.prod(values.shape[1:]) * max(values.itemsize, 4)
+            for slot, values in sample.items()
+        )
+
     def _read(self, index: int) -> dict[str, Array]:
         slots = self.reader[index]
         shapes = {slot: values.shape[1:] for slot, values in slots.items()}
@@ -162,6 +178,8 @@ class Buffer(abc.ABC):
                 slots[slot] = self._real[slot][0].read(self.reader, index, slot, values)
             elif values.dtype.kind == "f":
                 raise UtteranceError(self.reader.keys[index], f"expected integers in {slot!r}, not {values.dtype}")
+        if self._keeps:
+            self._kept[index] = {slot: values.copy() for slot, values in slots.items()}  # a view would hold its base
         return slots
 
     def _load(self, plan: Plan, unfinished: dict[int, dict[str, Array]]) -> tuple[list[int], dict[ArrayName, Array]]:
@@ -174,7 +192,7 @@ class Buffer(abc.ABC):
         continuing = set(plan.utterances[plan.ends < self._lengths[plan.utterances]].tolist())
         pieces = np.stack([plan.utterances, starts, ends, edges[:-1]], axis=1).tolist()
         for piece, (index, start, end, at) in enumerate(pieces):
-            slots = unfinished.get(index) or self._read(index)
+            slots = self._kept.get(index) or unfinished.get(index) or self._read(index)
             if index in continuing:
                 unfinished[index] = slots
             for slot, values in slots.items():

@@ -79,6 +79,11 @@ class Reader(abc.ABC):
     per_utterance: Collection[str] = ()
     token_slots: Collection[str] = ()
     notes: Sequence[str] = ()  # what the user should know, though it stops nothing
+    sparse: Collection[str] = ()  # the slots whose rows are sets of ids, filled up with -1
+    repeatable = False  # whether `load` gives the same every time, so that a buffer may keep what it has read
+
+    def __init_subclass__(cls) -> None:
+        cls.repeatable = vars(cls).get("repeatable", False)  # not inherited: a subclass may add random changes
 
     @abc.abstractmethod
     def load(self, index: int) -> Mapping[str, Any]:
@@ -238,6 +243,7 @@ class _Subset(_View):
         self._reader, self._indices = reader, indices
         self.keys = [reader.keys[index] for index in indices]
         self.notes, self.per_utterance, self.token_slots = reader.notes, reader.per_utterance, reader.token_slots
+        self.repeatable = reader.repeatable
         for known in vars(reader).keys() & {"lengths", "token_lengths"}:
             setattr(self, known, getattr(reader, known)[indices])
 
@@ -264,6 +270,7 @@ class MixedReader(_View):
         for kind in "per_utterance", "token_slots":
             if any(set(getattr(reader, kind)) != set(getattr(self, kind)) for reader in readers):
                 raise ValueError(f"readers that are mixed must have the same {kind.removesuffix('_slots')} slots")
+        self.repeatable = all(reader.repeatable for reader in readers)
         self._starts = [0, *itertools.accumulate(map(len, readers))]
         self.keys = [key for reader in readers for key in reader.keys]
         self.notes = [note for reader in readers for note in reader.notes]

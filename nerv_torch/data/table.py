@@ -15,7 +15,7 @@ from ..io.kaldi import Commands, Fetcher, Location
 from ..io.kaldi_objects import Kind, Value, could_be_posterior
 from ..io.posterior import Posterior
 from ..io.source import NO_ROWS, EntryError, FormatError, Source
-from ..io.streams import PathLike, resolve
+from ..io.streams import PathLike, is_command, resolve
 from .spool import Spool, Ticket
 
 _GLOBAL = ""  # the key of an object that has none
@@ -134,6 +134,11 @@ class Table(Mapping[str, Value]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    @property
+    def runs_commands(self) -> bool:
+        """Whether reading some entry runs a command, which may give something else each time."""
+        return any(isinstance(entry, Location) and is_command(entry.path) for entry in self._entries.values())
 
     def aliases(self, key: str) -> list[str]:
         """The keys that other tables may have for `key`. HTK's `*/a` matches the name `data/a`."""

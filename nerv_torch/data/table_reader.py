@@ -46,6 +46,9 @@ class TableReader(Reader):
         base, states, frame_period, commands: as in `Table`.
     """
 
+    repeatable = True
+    sparse: dict[str, int]
+
     def __init__(
         self,
         slots: Mapping[str, PathLike],
@@ -70,6 +73,7 @@ class TableReader(Reader):
             slot: Table(specifier, kind="posterior" if slot in (sparse or ()) else "auto", **options)
             for slot, specifier in {**slots, **(per_utterance or {})}.items()
         }
+        self.repeatable &= not any(table.runs_commands for table in self._tables.values())
         self._first_slot = next(iter(slots))
         self._first = self._tables[self._first_slot]
         self.classes, self.sparse = dict(classes or {}), dict(sparse or {})

@@ -54,6 +54,8 @@ class ConllReader(Reader):
     as in `io.conll.read_conll`. Give its `sentences` if they are already read.
     """
 
+    repeatable = True
+
     def __init__(
         self,
         path: PathLike,

@@ -41,6 +41,8 @@ class TextReader(Reader):
             each line is an utterance.
     """
 
+    repeatable = True
+
     def __init__(self, path: PathLike, vocabulary: Sequence[str] | None = None, *, streams: int | None = None) -> None:
         self.vocabulary = build_vocabulary(path) if vocabulary is None else list(vocabulary)
         ids = {word: index for index, word in enumerate(self.vocabulary)}

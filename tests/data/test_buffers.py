@@ -236,3 +236,28 @@ def test_an_utterance_that_spans_many_pools_is_read_once(kind):
     reader.load = lambda index: reads.append(index) or load(index)
     assert sorted(used(buffer.epoch())) == list(range(1203))
     assert sorted(reads) == [0, 1, 2, 3]
+
+
+class Jittered(TableReader):
+    def load(self, index):
+        return {slot: values + np.random.default_rng().integers(1000) for slot, values in super().load(index).items()}
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize("case", ["small", "large", "subclass", "commands"])
+def test_only_a_small_corpus_that_cannot_change_is_read_once(kind, case, tmp_path, monkeypatch):
+    (tmp_path / "ids").write_text("".join(f"u{n} {' '.join(map(str, range(n, 2 * n)))}\n" for n in range(1, 9)))
+    (tmp_path / "script").write_text("".join(f"u{n} echo {' 1' * n} |\n" for n in range(1, 9)))
+    tables = {"feats": "ark:ids", "labels": "scp:script" if case == "commands" else "ark:ids"}
+    reader = (Jittered if case == "subclass" else TableReader)(tables, base=tmp_path, commands="all")
+    if case == "large":
+        monkeypatch.setattr("nerv_torch.data.buffer.MOST_KEPT_BYTES", 1000)
+
+    def make():
+        return BUFFERS[kind](MixedReader([reader]).subset(range(8)), batch_size=2, buffer_size=16)
+
+    buffer, expected, reads, features = make(), plain(make().epoch(2, 1)), [], reader.features
+    list(buffer.epoch(1))
+    monkeypatch.setattr(reader, "features", lambda *args: reads.append(args) or features(*args))
+    assert (plain(buffer.epoch(2, 1)) == expected) == (case != "subclass")
+    assert bool(reads) == (case != "small")
