@@ -29,8 +29,8 @@ MOST_GROUPED_TILES = {"bf16": 32, "tf32": 32, "fp32": 0, "fp64": 0}
 
 def fuses_gemm(context: Context, weight: Tensor, out: Tensor, *, plain: bool) -> bool:
     """Whether `affine_act`, or its gradient, should make `out`. A `plain` GEMM has no bias or activation."""
-    if context.precision == "bf16" and plain:
-        return False
+    if context.precision == "bf16" and plain and max(_tiles(weight), _tiles(out)) > 4:
+        return False  # only a tiny one gains, by starting while the kernel before it runs
     if context.precision == "fp32" and (len(out) < 48 or _tiles(weight) > 256):
         return False  # it computes 64 rows at least, and its multiply-adds alone are no faster than cuBLAS's
     on_hopper = out.is_cuda and extension.gpu(out.device).has_wgmma

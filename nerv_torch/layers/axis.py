@@ -121,7 +121,6 @@ class Axis:
         if not self.tracked:
             self.number, self.begin, self.end = self.lengths.new_zeros(3, self.steps, self.streams)
             self.age = self.lengths.new_zeros(self.streams, 1)  # the steps that each stream's last sequence has had
-            self.counts = torch.zeros_like(self.age)  # of each stream's sequences
             self.tracked = True
 
     def mark(self, lengths: Tensor | None, reset: Tensor | None, scored: Tensor | None) -> None:
@@ -129,7 +128,7 @@ class Axis:
 
         None stands for full streams, no reset, and a label at every step.
         """
-        bare.mask_steps(lengths, reset, scored, self.per_sequence, *self._masks, self._guard)
+        bare.mask_steps(lengths, reset, scored, *self._masks, self._guard)
 
     def prepare(self) -> None:
         """Brings the axis in line with its parent and its masks. Call it once a pass: it moves `age` on."""
@@ -137,8 +136,9 @@ class Axis:
             self._find_sequences(self.number)
 
     def _find_sequences(self, number: Tensor | None) -> None:
-        found = self.age, number, self.begin, self.end, self.counts
-        bare.find_sequences(self.lengths, self.reset, self.advance, *found)
+        rows = self._derived.get("sequence")
+        counted = (rows.lengths[:, None], rows.reset, self._guard) if rows else (None, None, None)
+        bare.find_sequences(self.lengths, self.reset, self.advance, self.age, number, self.begin, self.end, *counted)
 
 
 class StridedAxis(Axis):
@@ -173,14 +173,17 @@ class StridedAxis(Axis):
 
 
 class SequenceAxis(Axis):
-    """Step `s` of a stream is its sequence number `s` in the chunk. Each row is a sequence of one step."""
+    """Step `s` of a stream is its sequence number `s` in the chunk. Each row is a sequence of one step.
+
+    The parent fills it, with the kernel that finds those sequences.
+    """
 
     parent: Axis
     per_sequence = True
 
     def __init__(self, parent: Axis) -> None:
-        super().__init__(parent.max_sequences, parent.streams, parent.device, parent.max_sequences, parent._guard)
-        self.parent = parent
+        super().__init__(parent.max_sequences, parent.streams, parent.device, parent.max_sequences)
+        self.parent, self.scored, self.reset = parent, self.mask, self.grid(self.mask)
         parent.track()
 
     @property
@@ -189,10 +192,6 @@ class SequenceAxis(Axis):
 
     def strided(self, stride: int) -> Axis:
         return self
-
-    def prepare(self) -> None:
-        self.mark(self.parent.counts, None, None)
-        super().prepare()
 
 
 class TokenAxis(Axis):
@@ -224,30 +223,3 @@ class TokenAxis(Axis):
     def prepare(self) -> None:
         self.mark(((self.given != -1) & self.parent.mask).sum(0), self._firsts, None)
         super().prepare()
-
-
-class Ragged:
-    """The rows of a tracked axis as a ragged batch, for the sequence ops. It is found with no wait for the device.
-
-    The streams follow one another. Each has `capacity` sequences, of which those left over are empty, and then one more
-    that holds its padding.
-    """
-
-    def __init__(self, axis: Axis, capacity: int) -> None:
-        self._axis, self._capacity = axis, capacity
-        number = torch.where(axis.grid(axis.mask), axis.number.clamp(max=capacity - 1), capacity)
-        owners = torch.add(number, axis.stream_numbers, alpha=capacity + 1).t().flatten()
-        self.count = axis.streams * (capacity + 1)
-        self.offsets = torch.searchsorted(owners.contiguous(), torch.arange(self.count + 1, device=axis.device))
-
-    def of(self, chunk: Tensor) -> Tensor:
-        """Time-major rows in the ragged order."""
-        return self._axis.grid(chunk).transpose(0, 1).flatten(0, 1)
-
-    def into(self, chunk: Tensor, ragged: Tensor) -> None:
-        """Undoes `of`."""
-        self._axis.grid(chunk).transpose(0, 1).copy_(ragged.unflatten(0, (self._axis.streams, self._axis.steps)))
-
-    def by_sequence(self, values: Tensor) -> Tensor:
-        """A view `[capacity, streams, ...]`, as on the sequence axis, of one value for each ragged sequence."""
-        return values.unflatten(0, (self._axis.streams, self._capacity + 1))[:, :-1].transpose(0, 1)

@@ -157,6 +157,11 @@ def drop(layer: Layer, rate: float, x: Tensor, out: Tensor, place: str = "") -> 
         out.copy_(x)
 
 
+def folded_mask(dropout: DropoutLayer | None) -> tuple[float, Tensor | None, int]:
+    """`dropout_mask` for a kernel that can do the work of a dropout layer after its own."""
+    return dropout_mask(dropout, dropout.rate) if dropout and dropout.context.training else (0.0, None, 0)
+
+
 def dropout_mask(layer: Layer, rate: float, place: str = "") -> tuple[float, Tensor, int]:
     """The kernels' `rate`, `state` and `salt`. Within a step, a layer gets the same mask for the same `place`."""
     context = layer.context

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from torch import Tensor
+
 from ..ops import bare
-from .layer import Dims, Errors, Layer, Tensors, as_ids
+from .elementwise import DropoutLayer, folded_mask
+from .layer import Dims, Errors, Tensors, as_ids
 from .params import LinearTransParam
+from .row_sparse import RowSparseLayer
 from .weight import Slot
 
 
-class EmbeddingLayer(Layer):
+class EmbeddingLayer(RowSparseLayer):
     """Row `id` of a `vocab_size x dim_out` table, whose new values are uniform within `spread`. `dim_in` is 1.
 
     NERV's rule touches only the rows used. They take the step `lrate / batch_size` and the decay, with no momentum.
@@ -45,7 +49,14 @@ class EmbeddingLayer(Layer):
         return {1: self.vocab_size}
 
     def propagate(self, input: Tensors, output: Tensors) -> None:
-        bare.copy_rows_by_idx(self.weights["ltp"].trans, as_ids(input[0]), output[0])
+        self.forward(input[0], output[0])
 
-    def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
-        self.weights["ltp"].add_rows(as_ids(input[0]), bp_err[0], self.context.mask)
+    def forward(self, ids: Tensor, y: Tensor, dropout: DropoutLayer | None = None) -> None:
+        """`y = dropout(table[ids])`, with zeros in the padding, whatever its ids."""
+        bare.look_up_rows(self.weights["ltp"].trans, as_ids(ids), self.context.mask, *folded_mask(dropout), y)
+
+    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor]:
+        return None, bp_err[0]
+
+    def pass_gradient(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors) -> None:
+        """Ids have none."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops import bare
-from ..ops.selected import sort_ids, tree_depth, tree_log_probs
+from ..ops.selected import tree_depth, tree_log_probs
 from .context import Context
 from .elementwise import dropout_mask
 from .layer import Errors, Layer, Tensors, as_ids
@@ -27,10 +27,9 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
     The inputs are `x [rows, dim]`, the class ids and, if `weighted`, a factor on each row's loss.
     """
 
-    native, fusion = True, "row_sparse"
+    native, fusion = True, "decisions"
     id_ports = (2,)
     decisions: int
-    _order: tuple[Tensor, Tensor] | None
     _shifts: Tensor | None = None  # by id: what is taken from the score of a decision
 
     def __init__(
@@ -72,13 +71,9 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
     def decide(self, input: Tensors) -> None:
         """Finds the rows of the table that each label needs."""
         context, shape = self.context, (len(input[0]), self.decisions)
-        self._ids, self._order = torch.empty(shape, dtype=torch.int32, device=context.device), None
+        self._ids = torch.empty(shape, dtype=torch.int32, device=context.device)
         self._signs = torch.empty_like(self._ids, dtype=context.master_dtype)
         self._decide(as_ids(input[1]), self._ids, self._signs)
-
-    def sort(self) -> None:
-        """Sorts those for the update, which would otherwise have to."""
-        self._order = sort_ids(self._ids)
 
     def score(self, input: Tensors, output: Tensors) -> None:
         """Gives the losses."""
@@ -98,14 +93,17 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
         if next_bp_err[2:] and next_bp_err[2] is not None:
             next_bp_err[2].copy_(self._plain_losses[:, None] * (bp_err[0] if bp_err else 1))
 
-    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor, Tensor]:
-        return self._factors, input[0], self._ids
+    def selection(self, input: Tensors) -> Tensor:
+        return self._ids
+
+    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor]:
+        return self._factors, input[0]
 
     def _decide(self, labels: Tensor, ids: Tensor, signs: Tensor) -> None:
         raise NotImplementedError
 
-    def _sorted(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        return self._order or sort_ids(ids)
+    def _valid_ids(self, input: Tensors) -> Tensor:
+        return self._ids
 
     def _score(self, x: Tensor, labels: Tensor, losses: Tensor) -> Tensor:
         """Fills `losses`, and returns their gradients for the scores of the rows `_ids`."""

@@ -134,11 +134,12 @@ class SoftmaxCELayer(LossLayer):
         """Writes the losses of `input` into `output` and, in the same pass, the logits' gradient into `grad`."""
         losses, labels, share = self._losses(output), self._labels(input), self.label_smoothing
         logits, scored = input[0], self.context.axis.scored
-        if share and not self.compressed:
-            labels = labels.to(self.context.master_dtype) * (1 - share) + share / self.dim_in[0]
-        bare.softmax_ce_with_grad(logits, labels, scored, losses, self._argmax, grad)
         if share and self.compressed:
-            bare.smooth_labels(logits, labels, scored, share, losses, grad)
+            bare.smoothed_ce_with_grad(logits, labels, scored, share, losses, self._argmax, grad)
+        else:
+            if share:
+                labels = labels.to(self.context.master_dtype) * (1 - share) + share / self.dim_in[0]
+            bare.softmax_ce_with_grad(logits, labels, scored, losses, self._argmax, grad)
         self._publish(losses, output)
 
     def count(self, input: Sequence[Tensor], output: Tensor) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .axis import Axis, Ragged
+from .axis import Axis
 
 
 class Rows:
@@ -39,14 +39,12 @@ class Sequences:
     def __init__(self, axis: Axis, pooled: bool, past: int = 0) -> None:
         capacity, streams = axis.sequences().steps, axis.streams
         self._pooled, self._past_rows = pooled, past * streams
-        ragged, times = Ragged(axis, capacity), torch.arange(past + axis.steps, device=axis.device)
-        begin = axis.begin.clamp(min=-past)
-        first = ragged.by_sequence(ragged.offsets[:-1]) - axis.stream_numbers * axis.steps
-        lengths = ragged.by_sequence(ragged.offsets.diff())
+        times, begin = torch.arange(past + axis.steps, device=axis.device), axis.begin.clamp(min=-past)
+        first_rows, lengths = axis.spans()
         if past:
-            first[0] += begin[0]
-            lengths[0] -= begin[0]
-        first_rows, lengths = ((first + past) * streams + axis.stream_numbers).flatten(), lengths.flatten()
+            first_rows += self._past_rows
+            first_rows[:streams] += begin[0] * streams
+            lengths[:streams] -= begin[0]
 
         self.mask = times < lengths[:, None]
         shown = torch.where(lengths > 0, torch.arange(len(lengths), device=axis.device), lengths.argmax())

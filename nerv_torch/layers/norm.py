@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import extension
 from ..ops import bare
-from .elementwise import DropoutLayer, dropout_mask
+from .elementwise import DropoutLayer, folded_mask
 from .layer import Errors, Layer, Tensors
 from .params import BiasParam
 from .tdnn import StackLayer
@@ -30,8 +30,7 @@ class NormChain:
 
     def arguments(self) -> tuple[Any, ...]:
         """The kernels' arguments from `relu` to `dilation`."""
-        dropout, window = self.dropout, self.window
-        mask = dropout_mask(dropout, dropout.rate) if dropout and dropout.context.training else (0.0, None, 0)
+        mask, window = folded_mask(self.dropout), self.window
         if window is None:
             return self.relu, *mask, None, None, 0, 1
         return self.relu, *mask, window.context.axis.begin, window.context.axis.end, window.start, window.dilation

@@ -14,6 +14,9 @@ from .layer import Dims, Errors, Layer, Tensors
 from .params import BiasParam, LinearTransParam
 from .weight import Slot, Weight, glorot
 
+Order = tuple[Tensor, Tensor]  # sorted ids, and where each came from
+FEW_IDS = {"cuda": 4096, "cpu": 256}  # up to here one quadratic kernel sorts them faster than torch's launches
+
 
 def table_slots(height: int, width: int, bias: Tensor | None = None) -> dict[str, Slot]:
     """`ltp` with a row for each class, and the column `bp`, which starts as `bias` or as zeros."""
@@ -31,35 +34,46 @@ class RowSparseLayer(Layer):
 
     def back_propagate(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors, output: Tensors) -> None:
         self.pass_gradient(bp_err, next_bp_err, input)
-        self.learn(bp_err, input, None)
+        self.learn(bp_err, input, self.sort(input), None)
 
-    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor, Tensor]:
-        """`factors`, `x` and `ids`, such that row `ids[r, k]` of the table has the gradient `factors[r, k] * x[r]`."""
+    def selection(self, input: Tensors) -> Tensor:
+        """`ids [rows, K]`: the rows of the table that each row uses, or -1. They mean nothing in the padding."""
+        return input[self.id_ports[0] - 1]
+
+    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor]:
+        """`factors` and `x`, such that row `ids[r, k]` of the table has the gradient `factors[r, k] * x[r]`."""
         raise NotImplementedError
+
+    # The parts of the backward pass. A plan sorts on a side stream, as soon as the ids are known.
 
     def pass_gradient(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors) -> None:
         """Gives the inputs' gradients."""
         if next_bp_err[0] is not None:
-            factors, _, ids = self.terms(bp_err, input)
-            bare.sum_selected(factors, self.weights["ltp"].trans, ids, next_bp_err[0])
+            factors, _ = self.terms(bp_err, input)
+            bare.sum_selected(factors, self.weights["ltp"].trans, self._valid_ids(input), next_bp_err[0])
 
-    def learn(self, bp_err: Tensors, input: Tensors, updater: MomentumUpdater | None) -> None:
+    def sort(self, input: Tensors) -> Order:
+        """The ids in the order that `learn` needs."""
+        ids = self.selection(input)
+        if ids.dtype != torch.int64 or ids.numel() > FEW_IDS[ids.device.type]:
+            return sort_ids(self._valid_ids(input))
+        order = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(ids.numel())
+        bare.sort_few_ids(ids, self.context.mask, *order)
+        return order
+
+    def learn(self, bp_err: Tensors, input: Tensors, order: Order, updater: MomentumUpdater | None) -> None:
         """Updates the rows used, or with no updater adds to their gradients."""
-        factors, x, ids = self.terms(bp_err, input)
-        table, bias, order = self.weights["ltp"], self.weights.get(self.bias_slot), self._sorted(ids)
-
-        def target(weight: Weight) -> Tensor:
-            if updater:
-                return weight.trans
-            grad = weight.grad
-            if weight.sparse:
-                used = order[0].clamp(0, len(grad) - 1)
-                weight.row_uses[:, 0].index_add_(0, used, (used == order[0]).to(grad.dtype))
-            return grad
+        factors, x = self.terms(bp_err, input)
+        table, bias = self.weights["ltp"], self.weights.get(self.bias_slot)
 
         def update(weight: Weight, x: Tensor, bias: Weight | None = None) -> None:
+            if updater:
+                targets: Sequence[Tensor | None] = weight.trans, bias.trans if bias else None, None, None
+            else:
+                marks = (each.row_uses if each and each.sparse else None for each in (weight, bias))
+                targets = weight.grad, bias.grad if bias else None, *marks
             rule, guard = (updater.coefficients(weight), updater.guard) if updater else (None, None)
-            bare.update_selected(factors, x, *order, target(weight), bias and target(bias), rule, weight.decays, guard)
+            bare.update_selected(factors, x, *order, *targets, rule, weight.decays, guard)
 
         if bias is None or bias.frozen:
             bias = None
@@ -69,11 +83,9 @@ class RowSparseLayer(Layer):
         if not table.frozen:
             update(table, x, bias)
 
-    def _sorted(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        return sort_ids(ids)
-
-    def _valid(self, ids: Tensor) -> Tensor:
-        """`ids`, selecting nothing in the padding."""
+    def _valid_ids(self, input: Tensors) -> Tensor:
+        """The `selection`, with -1 in the padding."""
+        ids = self.selection(input)
         return torch.where(self.context.mask[:, None], ids.round() if ids.is_floating_point() else ids, -1)
 
 
@@ -108,17 +120,17 @@ class SelectiveFCLayer(RowSparseLayer):
 
     def propagate(self, input: Tensors, output: Tensors) -> None:
         table, bias = self.weights["ltp"].trans, self.weights["bp"].trans
-        bare.dot_selected(input[0], table, bias, self._valid(input[1]), output[0])
+        bare.dot_selected(input[0], table, bias, self._valid_ids(input), output[0])
 
-    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor, Tensor]:
-        return bp_err[0].to(self.context.master_dtype), input[0], self._valid(input[1])
+    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor]:
+        return bp_err[0].to(self.context.master_dtype), input[0]
 
 
 class SparseAffineLayer(RowSparseLayer):
     """`x @ ltp + bp`, as `[rows, dim_out]`, for a sparse `x [rows, size]` that is never made dense.
 
     `dim_in` is `K` for sets of up to K ids, filled up with -1, whose columns of `x` are 1. With `[K, K]`, the second
-    input holds their values. An id that a row repeats counts each time.
+    input holds their values. An id that a row repeats counts each time. `gain` is that of an `AffineLayer`.
     """
 
     native, fusion = True, "row_sparse"
@@ -132,36 +144,37 @@ class SparseAffineLayer(RowSparseLayer):
         dim_out: int,
         *,
         size: int,
+        gain: float = 1.0,
         params: Mapping[str, str] | None = None,
         frozen: bool | Sequence[str] | None = None,
     ) -> None:
         super().__init__(id, dim_in, dim_out, params=params, frozen=frozen)
         if len(self.dim_in) not in (1, 2) or len(set(self.dim_in)) > 1:
             raise ValueError(f"{self} takes ids, or ids and as many values, not the widths {self.dim_in}")
-        (self.size,) = self._widths(size)
+        (self.size,), self.gain = self._widths(size), gain
 
     def slots(self) -> dict[str, Slot]:
         width = self.dim_out[0]
-        table = Slot(self.size, width, LinearTransParam, glorot(self.size, width), sparse=True)
+        table = Slot(self.size, width, LinearTransParam, self.gain * glorot(self.size, width), sparse=True)
         return {"ltp": table, "bp": Slot(1, width, BiasParam)}
 
     def classes(self) -> dict[int, int]:
         return {1: self.size}
 
     def propagate(self, input: Tensors, output: Tensors) -> None:
-        values, y, ids = self.terms(output, input)
-        bare.sum_selected(values, self.weights["ltp"].trans, ids, y)
+        values, y = self.terms(output, input)
+        bare.sum_selected(values, self.weights["ltp"].trans, self._valid_ids(input), y)
         bare.add_row(y, self.weights["bp"].trans, 1.0, y)
 
-    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor, Tensor]:
-        return input[1].to(self.context.master_dtype) if input[1:] else None, bp_err[0], self._valid(input[0])
+    def terms(self, bp_err: Tensors, input: Tensors) -> tuple[Tensor | None, Tensor]:
+        return input[1].to(self.context.master_dtype) if input[1:] else None, bp_err[0]
 
     def pass_gradient(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors) -> None:
         if next_bp_err[1:] and next_bp_err[1] is not None:
-            bare.dot_selected(bp_err[0], self.weights["ltp"].trans, None, self._valid(input[0]), next_bp_err[1])
+            bare.dot_selected(bp_err[0], self.weights["ltp"].trans, None, self._valid_ids(input), next_bp_err[1])
 
-    def learn(self, bp_err: Tensors, input: Tensors, updater: MomentumUpdater | None) -> None:
-        super().learn(bp_err, input, updater)
+    def learn(self, bp_err: Tensors, input: Tensors, order: Order, updater: MomentumUpdater | None) -> None:
+        super().learn(bp_err, input, order, updater)
         (bias := self.weights["bp"]).add_colsum(bp_err[0])
         if updater and not bias.frozen:
             updater.apply(bias)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..ops import bare
-from ..ops.selected import sort_ids
 from .context import Context
 from .padding import padded_shape
 from .params import BiasParam, MatrixParam, Param
@@ -24,7 +23,7 @@ class Slot:
         kind: its class. A `BiasParam` gets no weight decay.
         frozen: whether training leaves it alone, unless the layer's `frozen` argument says otherwise.
         operand: GEMMs read it as `Weight.operand`, in the activations' dtype.
-        sparse: the layer gives its gradient through `Weight.add_rows`.
+        sparse: a step uses only some of its rows, as of an embedding, and marks those in `Weight.row_uses`.
         statistic: the forward pass writes it, and the update rule never does.
         like: a torch module's tensor. The weight starts as this, and is contiguous like it.
     """
@@ -117,7 +116,7 @@ class Weight:
 
     @cached_property
     def row_uses(self) -> Tensor:
-        """[rows, 1]: how often each row of a sparse weight has been used in `grad`."""
+        """[rows, 1]: not 0 for each row of a sparse weight that has a part in `grad`."""
         return self.trans.new_zeros(self.shape[0], 1)
 
     @property
@@ -155,11 +154,3 @@ class Weight:
         if not self.frozen:
             bare.colsum(err, total := self.blank_grad())
             self.add_grad(total)
-
-    def add_rows(self, ids: Tensor, err: Tensor, mask: Tensor | None) -> None:
-        """Adds row `i` of `err` to row `ids[i]` of the gradient, except where `mask [rows]` is False."""
-        if self.frozen:
-            return
-        order = sort_ids(ids if mask is None else torch.where(mask, ids, -1))
-        # With factors of 1, what the kernel adds to a row's bias is its number of uses.
-        bare.update_selected(None, err, *order, self.grad, self.row_uses if self.sparse else None, None, False, None)

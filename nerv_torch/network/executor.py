@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from itertools import cycle, pairwise
 from typing import Any
 
@@ -34,6 +35,7 @@ class Executor:
         self._context = context
         on_gpu = context.device.type == "cuda"
         self.uses_graphs, self.overlaps = graphs and on_gpu, overlap and on_gpu
+        self.marks_ranges = on_gpu  # for NVTX
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
         if on_gpu:
             try:
@@ -119,7 +121,9 @@ class Executor:
         run = self._context.run
         run.t, run.running = step.t, True
         try:
-            step.run()
+            # A replay runs none of this. Nsight Systems finds its kernels' ranges from those of the capture.
+            with torch.cuda.nvtx.range("{} {}", step.name, step.phase) if self.marks_ranges else nullcontext():
+                step.run()
         finally:
             run.t, run.running = None, False
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..layers import Axis, GraphLayer, Layer, LossLayer
+from ..layers import Axis, DropoutLayer, GraphLayer, Layer, LossLayer
 from ..layers.graph import INPUT, OUTPUT
 from ..layers.norm import NormChain
 
@@ -39,6 +39,7 @@ class Node:
     activation: str | None = None  # the one that it applies for them
     input_activations: dict[int, str] = field(default_factory=dict)  # by port: it takes its errors back through these
     given_delta: bool = False  # whether the next node does that for this one's activation
+    dropout: DropoutLayer | None = None  # of an embedding or a pooling layer: the one that it applies
     chain: NormChain | None = None  # of a layer norm: the steps after it that its kernels do
     filled_by: Node | None = None  # of a window: the layer norm that writes its output
     why_stepped: str = ""  # of a node on a cycle that is not compiled

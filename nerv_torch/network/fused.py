@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
-from ..layers import AffineLayer, LayerNormLayer, SoftmaxCELayer, StackLayer, Weight
+from ..layers import AffineLayer, EmbeddingLayer, GlobalPoolLayer, LayerNormLayer, SoftmaxCELayer, StackLayer, Weight
 from ..layers.affine_kernels import has_update_kernel, updates_last
 from ..layers.large_output import DecisionLossLayer
-from ..layers.norm import NormChain
 from ..layers.row_sparse import RowSparseLayer
 from ..ops import bare
 from ..ops.activation import activation_code
 from ..optim.updaters import MomentumUpdater
 from .cycles import CompiledCycle
-from .fusions import activation_of, layer_of
-from .operations import LayerOperation, Operation, Step
+from .fusions import activation_of
+from .operations import LayerOperation, Step
 from .wiring import Wiring
-
-
-class PlainSum(LayerOperation):
-    """Its inputs' gradients are its own, so there is nothing to copy."""
-
-    def backward(self, t: int | None) -> Iterator[Step]:
-        yield from Operation.backward(self, t)
 
 
 class Window(LayerOperation):
@@ -39,9 +30,9 @@ class Window(LayerOperation):
     def forward(self, t: int | None) -> Iterator[Step]:
         (x,), (y,) = self.wiring.inputs, self.wiring.outputs
         if not self.wiring.node.filled_by:
-            yield Step(self.name, "forward", partial(self.layer.gather, x, y))
+            yield self.step("forward", self.layer.gather, x, y)
         if self.layer.state:
-            yield Step(self.name, "forward", partial(self.layer.carry, x), aside=True, independent=True)
+            yield self.step("forward", self.layer.carry, x, aside=True, independent=True)
 
 
 class OnePassLoss(LayerOperation):
@@ -55,8 +46,8 @@ class OnePassLoss(LayerOperation):
 
     def forward(self, t: int | None) -> Iterator[Step]:
         inputs, (output,) = self.wiring.inputs, self.wiring.outputs
-        yield Step(self.name, "forward", partial(self.layer.score, inputs, output, self.wiring.input_grads[0]))
-        yield Step(self.name, "forward", partial(self.layer.count, inputs, output), aside=True)
+        yield self.step("forward", self.layer.score, inputs, output, self.wiring.input_grads[0])
+        yield self.step("forward", self.layer.count, inputs, output, aside=True)
 
     def backward(self, t: int | None) -> Iterator[Step]:
         yield from ()
@@ -67,23 +58,17 @@ class Norm(LayerOperation):
 
     layer: LayerNormLayer
 
-    def __init__(self, wiring: Wiring, chain: NormChain) -> None:
-        super().__init__(wiring)
-        self._chain = chain
-
     def forward(self, t: int | None) -> Iterator[Step]:
         (x, *others), (y,), window = self.wiring.inputs, self.wiring.outputs, self.wiring.window
         residual, stacked = others[0] if others else None, window.outputs[0] if window else None
-        yield Step(self.name, "forward", partial(self.layer.forward, self._chain, x, y, residual, stacked))
+        yield self.step("forward", self.layer.forward, self.wiring.node.chain, x, y, residual, stacked)
 
     def backward(self, t: int | None) -> Iterator[Step]:
         wiring, x = self.wiring, self.wiring.inputs[0]
-        if not wiring.adds_grads:
-            yield from Operation.backward(self, t)
         self._sums = self.layer.new_partial_sums(len(x))
         stacked_grad = wiring.window.totals[0] if wiring.window and wiring.window.totals else None
         arguments = x, wiring.totals, wiring.input_grads, self._sums, stacked_grad, bool(wiring.node.input_activations)
-        yield Step(self.name, "backward", partial(self.layer.backward, self._chain, *arguments))
+        yield self.step("backward", self.layer.backward, wiring.node.chain, *arguments)
 
     def after_backward(self) -> Iterator[Step]:
         if (deferred := self.wiring.deferred) is not None:
@@ -92,8 +77,7 @@ class Norm(LayerOperation):
             if (x_grad := self.wiring.input_grads[0]) is not None:
                 deferred.column_sums[x_grad] = self._sums[:, 2]
         elif self.trained:
-            run = partial(self.layer.add_gradients, self._sums)
-            yield Step(self.name, "backward", run, aside=bool(self.updates))
+            yield self.step("backward", self.layer.add_gradients, self._sums, aside=bool(self.updates))
         yield from super().after_backward()
 
 
@@ -117,17 +101,16 @@ class Affine(LayerOperation):
 
     def forward(self, t: int | None) -> Iterator[Step]:
         inputs, (y,) = self.at(t, self.wiring.inputs), self.at(t, self.wiring.outputs)
-        yield Step(self.name, "forward", partial(self.layer.forward, inputs, y, activation_of(self.wiring.node)), t)
+        yield self.step("forward", self.layer.forward, inputs, y, activation_of(self.wiring.node), t=t)
 
     def backward(self, t: int | None) -> Iterator[Step]:
-        yield from Operation.backward(self, t)
         wiring, node = self.wiring, self.wiring.node
         grad, y = self.at(t, [*wiring.totals, *wiring.outputs])
         if self._differentiates_activation:
             code = activation_code(activation_of(node))
-            yield Step(self.name, "backward", partial(bare.act_grad, grad, y, code, grad), t)
+            yield self.step("backward", bare.act_grad, grad, y, code, grad, t=t)
         buffers = self.at(t, wiring.input_grads), self.at(t, wiring.inputs)
-        yield Step(self.name, "backward", partial(self.layer.pass_gradient, grad, *buffers, node.input_activations), t)
+        yield self.step("backward", self.layer.pass_gradient, grad, *buffers, node.input_activations, t=t)
 
     def after_backward(self) -> Iterator[Step]:
         if self.trained:
@@ -141,57 +124,113 @@ class Affine(LayerOperation):
         """Defers the gradients that are small. The others get a side stream, if the layer shares no weight."""
         inputs, grad, deferred = self.wiring.inputs, self.wiring.totals[0], self.wiring.deferred
         if deferred is None:
-            return Step(self.name, "backward", partial(self.layer.add_gradients, grad, inputs))
+            return self.step("backward", self.layer.add_gradients, grad, inputs)
         for weight, x in self.layer.small_gradients(inputs).items():
             deferred.add(weight, x, grad)
         if self.layer.biased and grad in deferred.column_sums and not self._differentiates_activation:
             deferred.add(self.layer.weights["bp"], None, deferred.column_sums[grad])
-        run = partial(self.layer.add_gradients, grad, inputs, deferred)
         rest = any(weight not in deferred for weight in self.trained)
-        return Step(self.name, "backward", run, aside=rest, independent=rest)
+        return self.step("backward", self.layer.add_gradients, grad, inputs, deferred, aside=rest, independent=rest)
 
     def _update(self, updater: MomentumUpdater) -> Step:
         context, grad = self.layer.context, self.wiring.totals[0]
         update = self.layer.update_in_one_pass if self._one_pass else self.layer.update_in_turn
-        run = partial(update, grad, self.wiring.inputs, updater)
         # Any other way calls cuBLAS, which would need a workspace on each stream.
         own_kernel = self._one_pass and has_update_kernel(context, grad)
         last = own_kernel and updates_last(context, grad)
-        return Step(self.name, "update", run, aside=True, independent=own_kernel, last=last)
+        return self.step(
+            "update", update, grad, self.wiring.inputs, updater, aside=True, independent=own_kernel, last=last
+        )
 
 
-class UpdatingEmbedding(LayerOperation):
-    """Never builds the table's gradient."""
+class Pool(LayerOperation):
+    """Applies the dropout after it, and the gradient of the activation before it."""
+
+    layer: GlobalPoolLayer
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        wiring = self.wiring
+        yield self.step("forward", self.layer.forward, *wiring.inputs, *wiring.outputs, wiring.node.dropout)
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        wiring, node = self.wiring, self.wiring.node
+        if (x_grad := wiring.input_grads[0]) is not None:
+            arguments = (
+                wiring.totals[0],
+                wiring.inputs[0],
+                x_grad,
+                node.dropout,
+                node.input_activations.get(1, "linear"),
+            )
+            yield self.step("backward", self.layer.backward, *arguments)
+
+
+class RowSparse(LayerOperation):
+    """In a training step, a table that no other layer shares has its ids sorted on a side stream, in the forward pass.
+
+    NERV's rule then updates the rows used, and never builds the table's gradient.
+    """
+
+    layer: RowSparseLayer
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(wiring)
+        self._aside = wiring.updater is not None or wiring.deferred is not None
 
     @property
     def note(self) -> str:
-        return "updates the rows used, straight from their gradients"
+        return "updates the rows used, straight from their gradients" if self.updates else ""
+
+    def after_forward(self) -> Iterator[Step]:
+        if self._aside:
+            yield self.step("backward", self._prepare, aside=True)
 
     def backward(self, t: int | None) -> Iterator[Step]:
-        yield from Operation.backward(self, t)
+        wiring = self.wiring
+        grads, input_grads, inputs = (self.at(t, each) for each in (wiring.totals, wiring.input_grads, wiring.inputs))
+        if dropout := wiring.node.dropout:
+            yield self.step("backward", dropout.back_propagate, grads, grads, grads, grads, t=t)
+        yield self.step("backward", self.layer.pass_gradient, grads, input_grads, inputs, t=t)
 
     def after_backward(self) -> Iterator[Step]:
+        if self.trained:
+            phase = "update" if self.updates else "backward"
+            yield self.step(phase, self._learn, aside=self._aside, independent=self._aside)
+
+    def _prepare(self) -> None:
+        self._order = self.layer.sort(self.wiring.inputs)
+        for weight in self.trained:
+            if weight.sparse and not self.updates:
+                weight.grad  # noqa: B018 (which zeroes it)
+
+    def _learn(self) -> None:
         wiring = self.wiring
-        assert wiring.updater
-        rows = wiring.inputs[0][:, 0], wiring.totals[0], wiring.node.axis.mask
-        yield Step(self.name, "update", partial(wiring.updater.apply_rows, self.updates[0], *rows), aside=True)
+        order = self._order if self._aside else self.layer.sort(wiring.inputs)
+        self.layer.learn(wiring.totals, wiring.inputs, order, wiring.updater)
 
 
-class UpdatingRows(LayerOperation):
-    """The same for a layer whose rows each select several rows of a table."""
+class Embedding(RowSparse):
+    """Applies the dropout after it."""
 
-    layer: RowSparseLayer
-    note = UpdatingEmbedding.note
+    layer: EmbeddingLayer
 
-    def backward(self, t: int | None) -> Iterator[Step]:
-        yield from Operation.backward(self, t)
-        wiring = self.wiring
-        buffers = (self.at(t, each) for each in (wiring.totals, wiring.input_grads, wiring.inputs))
-        yield Step(self.name, "backward", partial(self.layer.pass_gradient, *buffers), t)
+    def forward(self, t: int | None) -> Iterator[Step]:
+        ids, y = self.at(t, [*self.wiring.inputs, *self.wiring.outputs])
+        yield self.step("forward", self.layer.forward, ids, y, self.wiring.node.dropout, t=t)
 
-    def after_backward(self) -> Iterator[Step]:
-        run = partial(self.layer.learn, self.wiring.totals, self.wiring.inputs, self.wiring.updater)
-        yield Step(self.name, "update", run, aside=True, independent=True)
+
+class Decisions(RowSparse):
+    """Its ids are known, and sorted, before the loss is computed."""
+
+    layer: DecisionLossLayer
+
+    def forward(self, t: int | None) -> Iterator[Step]:
+        yield self.step("forward", self.layer.decide, self.wiring.inputs)
+        yield from super().after_forward()
+        yield self.step("forward", self.layer.score, self.wiring.inputs, self.wiring.outputs)
+
+    def after_forward(self) -> Iterator[Step]:
+        yield from ()
 
 
 class Cycle(LayerOperation):
@@ -206,7 +245,7 @@ class Cycle(LayerOperation):
     def after_backward(self) -> Iterator[Step]:
         phase, alone = "update" if self.updates else "backward", bool(self.updates) or self.wiring.deferred is not None
         for weight in self.trained:
-            yield Step(self.name, phase, partial(self._take_gradient, weight), aside=alone, independent=alone)
+            yield self.step(phase, self._take_gradient, weight, aside=alone, independent=alone)
 
     def _take_gradient(self, weight: Weight) -> None:
         if self.wiring.updater:
@@ -215,35 +254,22 @@ class Cycle(LayerOperation):
             weight.add_grad(weight.blank_grad().copy_(self.layer.gradients[weight]))
 
 
-class UpdatingDecisions(UpdatingRows):
-    """Its ids are sorted on a side stream while the loss and its gradient are computed."""
-
-    layer: DecisionLossLayer
-
-    def forward(self, t: int | None) -> Iterator[Step]:
-        yield Step(self.name, "forward", partial(self.layer.decide, self.wiring.inputs))
-        yield Step(self.name, "update", self.layer.sort, aside=True)
-        yield Step(self.name, "forward", partial(self.layer.score, self.wiring.inputs, self.wiring.outputs))
+_BY_FUSION: dict[str | None, type[LayerOperation]] = {
+    "affine": Affine,
+    "cycle": Cycle,
+    "decisions": Decisions,
+    "embedding": Embedding,
+    "pool": Pool,
+    "row_sparse": RowSparse,
+    "window": Window,
+}
 
 
 def choose(wiring: Wiring, one_pass_loss: bool) -> LayerOperation:
     """The operation for a layer's node."""
     node = wiring.node
-    if layer_of(node, "affine"):
-        return Affine(wiring)
-    if layer_of(node, "cycle"):
-        return Cycle(wiring)
-    if wiring.passes_grad:
-        return PlainSum(wiring)
-    if layer_of(node, "window"):
-        return Window(wiring)
-    if node.chain:
-        return Norm(wiring, node.chain)
-    if layer_of(node, "embedding") and wiring.updater:
-        return UpdatingEmbedding(wiring)
-    if layer_of(node, "row_sparse") and wiring.updater:
-        return (UpdatingDecisions if isinstance(node.layer, DecisionLossLayer) else UpdatingRows)(wiring)
+    assert node.layer
     one_pass = one_pass_loss and wiring.output_grads and wiring.unit_grad
-    if layer_of(node, "softmax_ce") and one_pass and wiring.input_grads[1] is None:
+    if node.layer.fusion == "softmax_ce" and one_pass and wiring.input_grads[1] is None:
         return OnePassLoss(wiring)
-    return LayerOperation(wiring)
+    return Norm(wiring) if node.chain else _BY_FUSION.get(node.layer.fusion, LayerOperation)(wiring)

@@ -39,6 +39,17 @@ def fold_activations(graph: FlatGraph) -> None:
             _take_over(graph, product, node)
 
 
+def fold_dropouts(graph: FlatGraph) -> None:
+    """An embedding or a pooling layer applies the dropout that alone reads it."""
+    readers = graph.readers()
+    for node in [node for node in graph.nodes if layer_of(node, "dropout")]:
+        (value,) = node.inputs
+        before, alone = value.producer, len(readers[value]) == 1 and value not in graph.outputs
+        if alone and before and layer_of(before, "embedding", "pool") and not before.dropout:
+            before.dropout = layer_of(node, "dropout")
+            _take_over(graph, before, node)
+
+
 def fold_into_norms(graph: FlatGraph) -> None:
     """A layer norm that is on no cycle takes over the relu, dropout and residual sum after it, and fills a window.
 
@@ -79,14 +90,18 @@ def _take_over(graph: FlatGraph, node: Node, after: Node) -> None:
 def fold_activation_gradients(graph: FlatGraph) -> None:
     """The one reader of an affine layer's output takes the gradient back through that layer's activation too.
 
-    An affine layer can do that for any activation, and a layer norm for a relu.
+    An affine layer can do that for any activation, a pooling layer for the usual ones, and a layer norm for a relu.
     """
     for value, (node, *others) in graph.readers().items():
         before, port = value.producer, node.inputs.index(value) + 1
         if others or value in graph.outputs or not (before and layer_of(before, "affine")):
             continue
-        activation, affine = activation_of(before), layer_of(node, "affine")
-        if (affine and port not in affine.diagonal) or (node.chain and port == 1 and activation == "relu"):
+        activation, affine, pool = activation_of(before), layer_of(node, "affine"), layer_of(node, "pool")
+        if (
+            (affine and port not in affine.diagonal)
+            or (pool and activation in pool.passes_through)
+            or (node.chain and port == 1 and activation == "relu")
+        ):
             node.input_activations[port], before.given_delta = activation, True
 
 

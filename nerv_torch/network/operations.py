@@ -39,8 +39,8 @@ class Step(NamedTuple):
 class Operation:
     """Gives a node's steps: `before_forward`, `forward` and `after_forward`, and the same for the backward pass.
 
-    `forward` and `backward` are called for each step `t` on a cycle, and elsewhere once with None. This class's own
-    `backward` adds up the gradients of the outputs.
+    `forward` and `backward` are called for each step `t` on a cycle, and elsewhere once with None. Each `backward`
+    comes after an `add_up`.
     """
 
     updates: Sequence[Weight] = ()  # the weights that it updates itself
@@ -65,13 +65,23 @@ class Operation:
     def before_backward(self) -> Iterator[Step]:
         yield from ()
 
-    def backward(self, t: int | None) -> Iterator[Step]:
+    def add_up(self, t: int | None) -> Iterator[Step]:
+        """Sums each output's gradients, one from each of its readers, into its total."""
+        if self.wiring.adds_grads:
+            return
         for parts, total in zip(self.wiring.output_grads, self.wiring.totals, strict=True):
             if not (len(parts) == 1 and parts[0] is total):
-                yield Step(self.name, "backward", partial(_add_up, *self.at(t, [total, *parts])), t)
+                yield self.step("backward", _add_up, *self.at(t, [total, *parts]), t=t)
+
+    def backward(self, t: int | None) -> Iterator[Step]:
+        yield from ()
 
     def after_backward(self) -> Iterator[Step]:
         yield from ()
+
+    def step(self, phase: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Step:
+        """A step of this node that calls `call(*arguments)`. `options` are the other fields of `Step`."""
+        return Step(self.name, phase, partial(call, *arguments), **options)
 
     def at(self, t: int | None, buffers: Sequence[Any]) -> list[Any]:
         """Step `t`'s rows of each buffer."""
@@ -94,21 +104,22 @@ class LayerOperation(Operation):
 
     def forward(self, t: int | None) -> Iterator[Step]:
         inputs, outputs = self.at(t, self.wiring.inputs), self.at(t, self.wiring.outputs)
-        yield Step(self.name, "forward", partial(self.layer.propagate, inputs, outputs), t)
+        yield self.step("forward", self.layer.propagate, inputs, outputs, t=t)
         yield from self._clear_padding("forward", t, outputs, self.wiring.node.outputs)
 
     def backward(self, t: int | None) -> Iterator[Step]:
-        yield from super().backward(t)
         wiring = self.wiring
+        if wiring.passes_grad:
+            return
         lists = [self.at(t, buffers) for buffers in (wiring.totals, wiring.input_grads, wiring.inputs, wiring.outputs)]
-        yield Step(self.name, "backward", partial(self.layer.back_propagate, *lists), t)
+        yield self.step("backward", self.layer.back_propagate, *lists, t=t)
         yield from self._clear_padding("backward", t, lists[1], wiring.node.inputs)
 
     def after_backward(self) -> Iterator[Step]:
         # Small ones first, so that the next layer's backward pass gets the GPU before the large ones do.
         for weight in sorted(self.updates, key=lambda weight: weight.trans.numel()):
             assert self.wiring.updater
-            yield Step(self.name, "update", partial(self.wiring.updater.apply, weight), aside=True, independent=True)
+            yield self.step("update", self.wiring.updater.apply, weight, aside=True, independent=True)
 
     def _clear_padding(
         self, phase: str, t: int | None, matrices: Sequence[Tensor | None], values: Sequence[Value]
@@ -116,7 +127,7 @@ class LayerOperation(Operation):
         for matrix, value in zip(matrices, values, strict=True):
             if matrix is not None and not (self.layer.native and self.layer.keeps_finite):
                 (mask,) = self.at(t, [value.axis.scored if isinstance(self.layer, LossLayer) else value.axis.mask])
-                yield Step(self.name, phase, partial(bare.mask_rows, matrix, mask, 0.0, matrix), t)
+                yield self.step(phase, bare.mask_rows, matrix, mask, 0.0, matrix, t=t)
 
 
 class ShiftOperation(Operation):
@@ -125,21 +136,20 @@ class ShiftOperation(Operation):
         self._shift = shift
 
     def before_forward(self) -> Iterator[Step]:
-        yield Step(self.name, "forward", self._shift.link)
+        yield self.step("forward", self._shift.link)
 
     def forward(self, t: int | None) -> Iterator[Step]:
-        yield Step(self.name, "forward", self._shift.forward, t)
+        yield self.step("forward", self._shift.forward, t=t)
 
     def after_forward(self) -> Iterator[Step]:
         if len(self._shift.history):
-            yield Step(self.name, "forward", self._shift.carry)
+            yield self.step("forward", self._shift.carry)
 
     def before_backward(self) -> Iterator[Step]:
-        yield Step(self.name, "backward", self._shift.unread(self._source_grad).zero_)
+        yield self.step("backward", self._shift.unread(self._source_grad).zero_)
 
     def backward(self, t: int | None) -> Iterator[Step]:
-        yield from super().backward(t)
-        yield Step(self.name, "backward", partial(self._shift.backward, self.wiring.totals[0], self._source_grad), t)
+        yield self.step("backward", self._shift.backward, self.wiring.totals[0], self._source_grad, t=t)
 
     @property
     def _source_grad(self) -> Tensor:

@@ -19,6 +19,7 @@ from .gradients import DeferredGradients
 from .learner import Learner
 from .operations import Operation, ShiftOperation, Step
 from .program import Program
+from .schedule import Stage
 from .wiring import GradientFlow, updates_itself
 
 Kind = Literal["step", "forward", "losses", "outputs"]
@@ -68,9 +69,7 @@ class Plan:
             count = partial(torch.sum, program.loss_axis.scored, 0, True, dtype=torch.float64, out=program.ledger.rows)
             start.append(Step(_NETWORK, "backward", count, aside=step))
         self.forward = list(self._forward())
-        self.backward = sorted([*start, *self._backward()], key=lambda step: step.last)
-        if deferred:
-            self.backward.append(Step(_NETWORK, "backward", deferred.compute))
+        self.backward = sorted([*start, *self._backward(deferred)], key=lambda step: step.last)
         self.update, self.average = list(self._update()), list(self._average())
 
     def _owns_its_weights(self, layer: Layer) -> bool:
@@ -80,16 +79,16 @@ class Plan:
 
     def _forward(self) -> Iterator[Step]:
         program, context = self._program, self._program.context
+        if name := next((name for name, layer in program.layers.items() if layer.draws == "dropout"), None):
+            yield Step(name, "forward", partial(_next_masks, context))
         for axis in program.time.family():
             if axis.tracked or axis.parent:
                 yield Step(_NETWORK, "forward", axis.prepare)
         readers = program.graph.readers()
         for value in program.graph.inputs:
-            never_read_padding = ("window", "softmax_ce") if value.ids else ("window",)
+            never_read_padding = ("window", "softmax_ce", "embedding") if value.ids else ("window",)
             if not all(layer_of(node, *never_read_padding) for node in readers[value]):
                 yield Step(_NETWORK, "forward", partial(self._clear_padding, value))
-        if name := next((name for name, layer in program.layers.items() if layer.draws == "dropout"), None):
-            yield Step(name, "forward", partial(_next_masks, context))
         for stage in self._program.stages:
             operations = [self.operations[node] for node in stage.nodes]
             yield from (step for operation in operations for step in operation.before_forward())
@@ -105,14 +104,27 @@ class Plan:
         if input.axis is not program.time or program.context.run.has_lengths:
             clear_padding(program.buffers[input], input.axis)
 
-    def _backward(self) -> Iterator[Step]:
+    def _backward(self, deferred: DeferredGradients) -> list[Step]:
+        """The deferred gradients follow the last stage that lists one, on a side stream if the pass goes on."""
+        steps: list[Step] = []
         for stage in reversed(self._program.stages):
-            active = {node: op for node in stage.nodes if (op := self.operations[node]).wiring.output_grads}
-            yield from (step for operation in active.values() for step in operation.before_backward())
-            for node, t in reversed(stage.calls()):
-                if node in active:
-                    yield from active[node].backward(t)
-            yield from (step for operation in active.values() for step in operation.after_backward())
+            listed = len(deferred)
+            steps += self._backward_stage(stage)
+            if len(deferred) > listed:
+                ready = len(steps)
+        if deferred:
+            aside = not all(step.aside for step in steps[ready:])
+            steps.insert(ready, Step(_NETWORK, "backward", deferred.compute, aside=aside, independent=aside))
+        return steps
+
+    def _backward_stage(self, stage: Stage) -> Iterator[Step]:
+        active = {node: op for node in stage.nodes if (op := self.operations[node]).wiring.output_grads}
+        yield from (step for operation in active.values() for step in operation.before_backward())
+        for node, t in reversed(stage.calls()):
+            if node in active:
+                yield from active[node].add_up(t)
+                yield from active[node].backward(t)
+        yield from (step for operation in active.values() for step in operation.after_backward())
 
     def _update(self) -> Iterator[Step]:
         """Any updater but NERV's takes one step. That one gets the weights that no operation or layer updates."""

@@ -15,7 +15,14 @@ from ..ops import bare
 from .axes import assign_axes
 from .cycles import compile_cycles
 from .flat import Node, Value, flatten, mark_ids, remove_copies, remove_losses
-from .fusions import drop_in_place, fold_activation_gradients, fold_activations, fold_into_norms, layer_of
+from .fusions import (
+    drop_in_place,
+    fold_activation_gradients,
+    fold_activations,
+    fold_dropouts,
+    fold_into_norms,
+    layer_of,
+)
 from .naming import parameter_ids
 from .schedule import look_ahead, schedule
 from .shift import Shift
@@ -74,6 +81,8 @@ class Program:
             compile_cycles(graph, None if "every_cycle" in fusions else "predict" if predict else "train")
         if "activation" in fusions:
             fold_activations(graph)
+        if "dropout" in fusions:
+            fold_dropouts(graph)
         if "norm" in fusions:
             fold_into_norms(graph)
         if "activation" in fusions:

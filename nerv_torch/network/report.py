@@ -37,7 +37,9 @@ def describe(program: Program, plan: Plan) -> list[str]:
             rows.append((title, "", "", f"not compiled, because {why}" if (why := stage.nodes[0].why_stepped) else ""))
         for node in stage.nodes:
             operation = plan.operations[node]
-            notes = [f"applies {name}" + " with its bias" * (not node.chain) for name in node.folded] + [operation.note]
+            notes = [f"applies {name}" + " with its bias" * bool(node.activation) for name in node.folded] + [
+                operation.note
+            ]
             if node.outputs and node.outputs[0] in program.in_place:
                 notes.append("overwrites its input")
             if plan.backward and not operation.wiring.output_grads:

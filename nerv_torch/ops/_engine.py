@@ -3,18 +3,20 @@
 from ._library import kernel
 
 _TAPS = "int start, int dilation"
-_SEQUENCES = "Tensor number, Tensor begin, Tensor end, float power"
+_DROPOUT = "float rate, Tensor? state, int salt"
+_POOLING = f"Tensor number, Tensor begin, Tensor end, int mode, {_DROPOUT}"
 
 # csrc/axis
 kernel(
     "mask_steps",
-    "Tensor? given_lengths, Tensor? given_reset, Tensor? given_scored, bool counts_sequences, "
+    "Tensor? given_lengths, Tensor? given_reset, Tensor? given_scored, "
     "Tensor(a!) lengths, Tensor(b!) mask, Tensor(c!) reset, Tensor(d!) scored, Tensor(e!)? guard",
 )
 kernel(
     "find_sequences",
     "Tensor lengths, Tensor reset, Tensor? advance, "
-    "Tensor(a!) age, Tensor(b!)? number, Tensor(c!) begin, Tensor(d!) end, Tensor(e!) counts",
+    "Tensor(a!) age, Tensor(b!)? number, Tensor(c!) begin, Tensor(d!) end, "
+    "Tensor(e!)? counts, Tensor(f!)? present, Tensor(g!)? guard",
 )
 kernel(
     "stride_steps",
@@ -28,11 +30,11 @@ kernel(
 )
 kernel("stack_frames_grad", f"Tensor err, Tensor begin, Tensor end, Tensor? kept, {_TAPS}, Tensor(a!) out")
 kernel("keep_history", "Tensor x, Tensor ends, Tensor(a!) history")
-kernel("pool_frames", f"Tensor x, {_SEQUENCES}, Tensor(a!) pooled")
-kernel("spread_over_frames", f"Tensor pooled, {_SEQUENCES}, Tensor(a!) out")
+kernel("pool_frames", f"Tensor x, {_POOLING}, Tensor(a!)? argmax, Tensor(b!) pooled")
+kernel("spread_over_frames", f"Tensor pooled, {_POOLING}, Tensor? argmax, Tensor? x, int act, Tensor(a!) out")
 
 # csrc/norm
-_STEPS = f"bool relu, float rate, Tensor? state, int salt, Tensor? begin, Tensor? end, {_TAPS}"
+_STEPS = f"bool relu, {_DROPOUT}, Tensor? begin, Tensor? end, {_TAPS}"
 kernel(
     "layer_norm",
     f"Tensor x, Tensor scale, Tensor bias, Tensor(a!) saved, {_STEPS}, "
@@ -44,8 +46,15 @@ kernel(
     "Tensor? stacked_grad, Tensor(a!)? x_grad, Tensor(b!)? residual_grad, Tensor(c!) partial_sums",
 )
 
-# csrc/softmax/smoothing.cpp
-kernel("smooth_labels", "Tensor logits, Tensor labels, Tensor? mask, float share, Tensor(a!) loss, Tensor(b!)? grad")
+# csrc/selected/embedding.cpp
+kernel("look_up_rows", f"Tensor table, Tensor ids, Tensor valid, {_DROPOUT}, Tensor(a!) out")
+kernel("sort_few_ids", "Tensor ids, Tensor valid, Tensor(a!) sorted, Tensor(b!) order")
+
+# csrc/softmax/cross_entropy.cpp
+kernel(
+    "smoothed_ce_with_grad",
+    "Tensor logits, Tensor labels, Tensor? mask, float share, Tensor(a!) loss, Tensor(b!) argmax, Tensor(c!)? grad",
+)
 
 # csrc/optim
 kernel("parameter_gradients", "Tensor?[] xs, Tensor?[] terms, Tensor(a!)?[] outs, bool tf32")

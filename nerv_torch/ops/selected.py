@@ -20,8 +20,8 @@ kernel(
 _write_dots = kernel("dot_selected", "Tensor x, Tensor weight, Tensor? bias, Tensor ids, Tensor(a!) out")
 _update = kernel(
     "update_selected",
-    "Tensor? factors, Tensor x, Tensor ids, Tensor order, Tensor(a!) weight, Tensor(b!)? bias, Tensor(c!)? rule, "
-    "bool decay, Tensor? guard",
+    "Tensor? factors, Tensor x, Tensor ids, Tensor order, Tensor(a!) weight, Tensor(b!)? bias, Tensor(c!)? used, "
+    "Tensor(d!)? bias_used, Tensor(e!)? rule, bool decay, Tensor? guard",
 )
 
 
@@ -37,7 +37,7 @@ def tree_depth(classes: int) -> int:
 
 
 def _write_outer(factors: Tensor, x: Tensor, ids: Tensor, values: Tensor, order: Tensor, _: int, out: Tensor) -> None:
-    _update(factors, x, values, order, out.zero_(), None, None, False, None)
+    _update(factors, x, values, order, out.zero_(), None, None, None, None, False, None)
 
 
 _dot = Op(

@@ -150,7 +150,9 @@ class MomentumUpdater(Updater):
         if weight.sparse:
             rows, rule = torch.arange(len(grad), device=grad.device), self.coefficients(weight)
             used = torch.where(weight.row_uses[:, 0] != 0, rows, -1).int()
-            bare.update_selected(None, grad, used, rows, weight.trans, None, rule, weight.decays, self.guard)
+            bare.update_selected(
+                None, grad, used, rows, weight.trans, None, None, None, rule, weight.decays, self.guard
+            )
         else:
             self.apply_gradient(weight, grad)
 
@@ -158,10 +160,6 @@ class MomentumUpdater(Updater):
         """Applies a gradient that is held outside the weight."""
         rule = self.coefficients(weight)
         bare.momentum_update(grad, weight.trans, weight.velocity, weight.copy, rule, weight.decays, self.guard)
-
-    def apply_rows(self, weight: Trainable, ids: Tensor, err: Tensor, mask: Tensor | None) -> None:
-        """Applies the rule, without momentum, to the listed rows alone."""
-        bare.update_rows(err, ids, mask, weight.trans, self.coefficients(weight), self.guard)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {}

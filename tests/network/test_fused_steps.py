@@ -1,4 +1,4 @@
-"""The layer norm's chains and the deferred gradients, against the unfused network in float64."""
+"""The fused kernels of small networks and the deferred gradients, against the unfused network in float64."""
 
 import random
 
@@ -14,6 +14,14 @@ from nerv_torch.ops import bare
 from tests.network.reference import stack, weights_of
 
 STEPS, STREAMS, CLASSES = 23, 3, 5
+POOLS = {
+    "sum": lambda x: x.sum(0),
+    "mean": lambda x: x.mean(0),
+    "sqrt": lambda x: x.sum(0) / len(x) ** 0.5,
+    "max": lambda x: x.max(0).values,
+    "first": lambda x: x[0],
+    "last": lambda x: x[-1],
+}
 
 
 def random_layers(draw, width):
@@ -121,13 +129,85 @@ def test_parameter_gradients_of_many_shapes(device, dtype):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-12), ("fp32", 1e-5), ("bf16", 1e-2)])
-@pytest.mark.parametrize(("mode", "power"), [("sum", 0), ("mean", 1), ("sqrt", 0.5)])
-def test_pooling_and_its_gradient_on_packed_streams(device, precision, tolerance, mode, power):
+@pytest.mark.parametrize("mode", POOLS)
+def test_pooling_and_its_gradient_on_packed_streams(device, precision, tolerance, mode):
+    """The inputs are multiples of a half, so that maxima tie. The first of them gets the gradient."""
     steps, width, spans = 300, 70, [(0, 0, 0, 1), (0, 1, 1, 290), (2, 0, 0, 140), (2, 1, 140, 141), (2, 2, 141, 300)]
     net = nt.Network(L.GlobalPoolLayer("pool", width, mode), None, 3, steps, device, precision, max_sequences=4)
-    x, reset = torch.randn(steps, 3, width, dtype=torch.float64, requires_grad=True), torch.zeros(steps, 3, dtype=bool)
+    x = (2 * torch.randn(steps, 3, width, dtype=torch.float64)).round().div(2).requires_grad_()
     pooled, grad = torch.zeros(4, 3, width, dtype=torch.float64), torch.randn(4, 3, width, dtype=torch.float64)
+    reset = torch.zeros(steps, 3, dtype=bool)
     for stream, number, first, end in spans:
-        pooled[number, stream], reset[first, stream] = x[first:end, stream].sum(0) / (end - first) ** power, True
+        pooled[number, stream], reset[first, stream] = POOLS[mode](x[first:end, stream]), True
     assert relative_error(net.propagate([x.detach()], [290, 0, 300], reset)[0].cpu(), pooled) < tolerance
     assert relative_error(net.back_propagate([grad])[0].cpu(), torch.autograd.grad(pooled, x, grad)[0]) < tolerance
+
+
+def test_a_maximum_keeps_nan_and_minus_infinity(device):
+    x = torch.tensor([[1, -torch.inf], [torch.nan, -torch.inf], [2, -torch.inf]]).repeat(9, 1)[:, None]
+    net = nt.Network(L.GlobalPoolLayer("pool", 2, "max"), None, 1, len(x), device)
+    assert_close(net.propagate([x])[0].cpu(), torch.tensor([[torch.nan, -torch.inf]]), equal_nan=True)
+    assert net.back_propagate([torch.ones(1, 2)])[0].nonzero().tolist() == [[0, 0, 1], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("rule", RULES, ids=["AdamW", "SGD"])
+@pytest.mark.parametrize(
+    ("mode", "activation"), [*zip(POOLS, ["sigmoid", "relu", "softsign", "tanh", "relu", "tanh"], strict=True)]
+)
+def test_a_text_classifier_trains_as_the_unfused_network(device, rule, mode, activation, monkeypatch):
+    """The padding holds ids that are outside the table."""
+    monkeypatch.setattr(affine, "groups_gradient", lambda context, weight: True)
+    layers = [L.EmbeddingLayer("words", 1, 37, vocab_size=9), L.DropoutLayer("early", 37, 0.3)]
+    layers += [L.TDNNLayer("conv", 37, 21), L.ActivationLayer("act", 21, activation)]
+    layers += [L.GlobalPoolLayer("pool", 21, mode), L.DropoutLayer("late", 21, 0.3), L.AffineLayer("top", 21, CLASSES)]
+    layers.append(L.SoftmaxCELayer("ce", CLASSES, True, label_smoothing=0.2))
+    graph = L.GraphLayer("net", layers, [*L.chain(layers), ("<input>[2]", "ce[2]")], axes=["time", "sequence"])
+    fused, plain = twins(graph, device, "fp64")
+    assert "applies early" in fused.describe()
+    assert "applies late" in fused.describe()
+    for _ in range(4):
+        (x, labels), lengths, reset = random_batch(1)
+        words = torch.where(x[..., 0].isnan(), 99, torch.randint(9, (STEPS, STREAMS)))
+        for net in fused, plain:
+            net.train_step([words, labels], rule, lengths, reset)
+    assert_close(weights_of(fused), weights_of(plain))
+    assert_close(*(net.eval().propagate([words, labels], lengths, reset) for net in (fused, plain)), check_device=False)
+
+
+@pytest.mark.parametrize(("rows", "words"), [(1, 3), (32, 1), (33, 1), (64, 2), (255, 40), (2000, 300), (5000, 7)])
+@pytest.mark.parametrize("width", [3, 70])
+def test_an_embeddings_gradient_with_rare_and_common_ids(device, rows, words, width):
+    """An id's terms lie in one slab of the sorted ids, end with one, or span many."""
+    net = nt.Network(L.EmbeddingLayer("table", 1, width, vocab_size=words + 1), None, rows, 1, device, "fp64")
+    ids, grad = (words * torch.rand(rows) ** 3).long(), torch.randn(rows, width, dtype=torch.float64)
+    valid = torch.rand(rows) < (0.9 if rows > 64 else 1)
+    net.propagate([ids], valid.long())
+    net.back_propagate([grad])
+    table = net.weights["table_ltp"]
+    assert_close(table.grad.cpu(), grad.new_zeros(words + 1, width).index_add(0, ids[valid], grad[valid]))
+    assert table.row_uses[:, 0].nonzero().flatten().tolist() == ids[valid].unique().tolist()
+
+
+@pytest.mark.parametrize("shape", [(0, 1), (1, 1), (33, 3), (4096, 1)])
+def test_the_sort_of_a_few_ids_is_stable(device, shape):
+    ids, valid = torch.randint(-1, 50, shape, device=device), torch.rand(shape[0], device=device) < 0.8
+    found = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(ids.numel())
+    bare.sort_few_ids(ids, valid, *found)
+    assert_close(found, tuple(torch.where(valid[:, None], ids, -1).flatten().int().sort(stable=True)))
+
+
+def test_layers_have_nvtx_ranges_and_a_replay_marks_none(device, monkeypatch):
+    marks = []
+    monkeypatch.setattr(torch.cuda.nvtx, "range_push", marks.append)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: marks.append(None))
+    net = nt.Network(stack(L.AffineLayer("{top}", 3, 2), L.SoftmaxCELayer("ce", 2, True)), None, 4, 1, device)
+    assert net._executor.marks_ranges == (device == "cuda")
+    net._executor.marks_ranges = True
+    for _ in range(2):  # on a GPU, the second step is captured
+        marks.clear()
+        net.train_step(net.inputs, RULES[1])
+        assert [*dict.fromkeys(marks[::2])][1:] == ["{top} forward", "ce forward", "{top} backward", "{top} update"]
+        assert marks[1::2] == [None] * (len(marks) // 2)
+    marks.clear()
+    net.train_step(net.inputs, RULES[1])
+    assert bool(marks) == (device == "cpu")

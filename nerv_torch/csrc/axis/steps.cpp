@@ -12,7 +12,6 @@ struct MaskSteps {
   View<int64_t> lengths;
   View<bool> mask, reset, scored;
   double* guard;
-  bool counts_sequences;
   Fault fault;
 
   int64_t tiles() const { return ceil_div(mask.rows * mask.cols, +kTileItems); }
@@ -26,10 +25,10 @@ struct MaskSteps {
       const bool valid = t < length;
       if (t == 0) lengths(b, 0) = length;
       mask(t, b) = valid;
-      reset(t, b) = valid && (counts_sequences || (given_reset && given_reset(t, b)));
+      reset(t, b) = valid && given_reset && given_reset(t, b);
       scored(t, b) = valid && (!given_scored || given_scored(t, b));
       // The batch's lengths come first in a step, so they clear the guard.
-      if (first + item == 0 && guard && !counts_sequences) *guard = 0;
+      if (first + item == 0 && guard) *guard = 0;
     });
     if (tile > 0 || !given_lengths) return;
     block_for(int(mask.cols), [&](int b) {
@@ -84,6 +83,9 @@ struct FindSequences {
   View<const int64_t> lengths, advance;
   View<const bool> reset;
   View<int64_t> age, number, begin, end, counts;
+  View<bool> present;
+  double* guard;
+  Fault fault;
 
   int64_t tiles() const { return reset.cols; }
 
@@ -104,7 +106,12 @@ struct FindSequences {
             end(t, b) = t < length ? to : 0;
             if (starts_at(t)) to = t;
           }
-          if (stop == reset.rows) counts(b, 0) = length ? n + 1 : 0;
+          if (!present) return;
+          const int64_t found = length ? n + after.count + 1 : 0, count = found <= present.rows ? found : 0;
+          for (int64_t s = first; s < std::min(stop, present.rows); ++s) present(s, b) = s < count;
+          if (first > 0) return;
+          counts(b, 0) = count;
+          if (!fault.within(found, present.rows + 1) && guard) *guard = not_a_number<double>();
         });
   }
 };
@@ -154,27 +161,31 @@ Shape chunk_shape(const char* name, const Tensor& tensor) {
 }
 
 void mask_steps(const OptionalTensor& given_lengths, const OptionalTensor& given_reset,
-                const OptionalTensor& given_scored, bool counts_sequences, const Tensor& lengths, const Tensor& mask,
-                const Tensor& reset, const Tensor& scored, const OptionalTensor& guard) {
+                const OptionalTensor& given_scored, const Tensor& lengths, const Tensor& mask, const Tensor& reset,
+                const Tensor& scored, const OptionalTensor& guard) {
   const Shape shape = matrix_shape("mask", mask), column{shape.cols, 1};
   NERV_CHECK(shape.cols <= INT32_MAX && (!guard || guard.numel() == 1), "expected under 2^31 streams and one guard");
-  const MaskSteps op{
-      every_col<int64_t>("given_lengths", given_lengths, column),
-      matrix<const bool>("given_reset", given_reset, shape),
-      matrix<const bool>("given_scored", given_scored, shape),
-      matrix<int64_t>("lengths", lengths, column),
-      mask.view<bool>(),
-      matrix<bool>("reset", reset, shape),
-      matrix<bool>("scored", scored, shape),
-      guard.data<double>(),
-      counts_sequences,
-      counts_sequences ? Fault("a stream has more sequences than max_sequences: the count") : Fault("length")};
+  const MaskSteps op{every_col<int64_t>("given_lengths", given_lengths, column),
+                     matrix<const bool>("given_reset", given_reset, shape),
+                     matrix<const bool>("given_scored", given_scored, shape),
+                     matrix<int64_t>("lengths", lengths, column),
+                     mask.view<bool>(),
+                     matrix<bool>("reset", reset, shape),
+                     matrix<bool>("scored", scored, shape),
+                     guard.data<double>(),
+                     Fault("length")};
   for_job(op);
 }
 
+// `counts` and `present` are the lengths and the mask of the axis with a row for each sequence. A stream that has more
+// sequences than that has room for counts as having none, and makes the guard NaN.
 void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTensor& advance, const Tensor& age,
-                    const OptionalTensor& number, const Tensor& begin, const Tensor& end, const Tensor& counts) {
+                    const OptionalTensor& number, const Tensor& begin, const Tensor& end, const OptionalTensor& counts,
+                    const OptionalTensor& present, const OptionalTensor& guard) {
   const Shape shape = chunk_shape("reset", reset), column{shape.cols, 1};
+  const int64_t room = present ? matrix_shape("present", present).rows : 0;
+  NERV_CHECK(bool(counts) == bool(present) && room <= shape.rows && (!guard || guard.numel() == 1),
+             "counts and present go together, with at most one sequence for each step, and at most one guard");
   const FindSequences op{every_col<int64_t>("lengths", lengths, column),
                          every_col<int64_t>("advance", advance, column),
                          reset.view<const bool>(),
@@ -182,7 +193,10 @@ void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTe
                          matrix<int64_t>("number", number, shape),
                          matrix<int64_t>("begin", begin, shape),
                          matrix<int64_t>("end", end, shape),
-                         matrix<int64_t>("counts", counts, column)};
+                         matrix<int64_t>("counts", counts, column),
+                         matrix<bool>("present", present, {room, shape.cols}),
+                         guard.data<double>(),
+                         Fault("a stream has more sequences than max_sequences: the count")};
   for_job(op, sizeof(StreamScan));
 }
 

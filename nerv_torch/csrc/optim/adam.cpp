@@ -1,4 +1,6 @@
 // torch.optim.Adam and AdamW for many weights in one launch, with the gradient's scaling and the bfloat16 copies.
+#include <array>
+
 #include "common/logarithm.h"
 #include "loops/jobs.h"
 #include "optim/verdict.h"
@@ -46,15 +48,19 @@ struct AdamJob {
 
   NERV_HD void operator()(int64_t tile, void*) const {
     const Adam<A> adam(settings, verdict);
-    block_for(adam.skips() ? 0 : grid.items(tile), [&](int number) {
+    const auto load = [&](int number) {
+      const auto item = grid.item(tile, number);
+      const auto of = [&](const A* matrix) { return read<N>(matrix + item.row * stride + item.col, item.count); };
+      return std::array{of(grad), of(weight), of(mean), of(square)};
+    };
+    block_for<kItemsPerThread>(grid.items(tile), load, [&](int number, const auto& old) {
+      if (adam.skips()) return;
       const auto item = grid.item(tile, number);
       const int64_t at = item.row * stride + item.col;
-      const auto g = read<N>(grad + at, item.count), old_w = read<N>(weight + at, item.count);
-      const auto old_m = read<N>(mean + at, item.count), old_v = read<N>(square + at, item.count);
       Lanes<A, N> w, m, v;
       each_lane<N>([&](int k) {
-        w.at[k] = old_w[k], m.at[k] = old_m[k], v.at[k] = old_v[k];
-        adam.apply(g[k], w.at[k], m.at[k], v.at[k]);
+        w.at[k] = old[1][k], m.at[k] = old[2][k], v.at[k] = old[3][k];
+        adam.apply(old[0][k], w.at[k], m.at[k], v.at[k]);
       });
       write(weight + at, w, item.count), write(mean + at, m, item.count), write(square + at, v, item.count);
       if constexpr (std::is_same_v<A, float>) {

@@ -35,17 +35,18 @@ struct Judge {
   int64_t tiles() const { return 1; }
 
   NERV_HD void operator()(int64_t, void*) const {
+    // These loads are in flight during the sum.
+    const double count = rows ? *rows : 1, most = *clip_norm, steps = verdict[kSteps];
     const double squares = block_sum<double>(sum_count, [&](auto i) { return sums[i]; });
     block_for(1, [&](int) {
       bool good_loss = true;
       for (int64_t i = 0; i < guard.rows; ++i) good_loss &= finite(guard(i, 0));
-      const double divisor = rows && *rows > 1 ? *rows : 1, length = ::sqrt(squares) / divisor;
-      const double shrink = *clip_norm / (length + 1e-6);  // as in torch.nn.utils.clip_grad_norm_
+      const double divisor = count > 1 ? count : 1, length = ::sqrt(squares) / divisor;
+      const double shrink = most / (length + 1e-6);  // as in torch.nn.utils.clip_grad_norm_
       const bool good = good_loss && finite(length);
-      const double steps = verdict[kSteps] + good;
       if (good_loss && !good) *flag = 1;
       verdict[kScale] = good ? (shrink < 1 ? shrink : 1) / divisor : not_a_number<double>();
-      verdict[kSteps] = steps;
+      verdict[kSteps] = steps + good;
     });
   }
 };

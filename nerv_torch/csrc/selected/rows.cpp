@@ -6,7 +6,7 @@
 //
 // Each is the gradient of the other two. None does any work for the rows of the table that no id names.
 #include "common/offsets.h"
-#include "loops/tiles.h"
+#include "loops/jobs.h"
 #include "update/rule.h"
 
 namespace nerv {
@@ -16,10 +16,11 @@ namespace {
 template <class T>
 constexpr int kLanes = std::min(4, kVectorWidth<T>);
 constexpr int kDotThreads = 16;  // share one dot product
+constexpr int kSlabVectors = 8;  // the columns of a slab that one tile takes
 #else
 template <class T>
 constexpr int kLanes = 4 * kSimdStep<float>;
-constexpr int kDotThreads = 1;
+constexpr int kDotThreads = 1, kSlabVectors = 1;
 #endif
 
 constexpr int kInFlight = 4;  // rows whose loads a thread starts together
@@ -46,10 +47,9 @@ struct Term {
   Acc<T> factor;
 };
 
-// Adds N columns of `term(i)` to `sum` for each i below `count`, and returns the sum of the factors.
+// Adds N columns of `term(i)` to `sum` for each i below `count`.
 template <int N, class A, class Find>
-NERV_HD A add_terms(Lanes<A, N>& sum, int count, int lane_count, const Find& term) {
-  A factors = 0;
+NERV_HD void add_terms(Lanes<A, N>& sum, int count, int lane_count, const Find& term) {
   NERV_ROLLED
   for (int first = 0; first < count; first += kInFlight) {
     decltype(term(0)) terms[kInFlight] = {};
@@ -65,10 +65,8 @@ NERV_HD A add_terms(Lanes<A, N>& sum, int count, int lane_count, const Find& ter
     NERV_UNROLL
     for (int n = 0; n < kInFlight; ++n) {
       if (terms[n].row) each_lane<N>([&](int k) { sum.at[k] += terms[n].factor * rows[n][k]; });
-      factors += terms[n].factor;
     }
   }
-  return factors;
 }
 
 template <class T, class W, class A = Acc<T>, int N = kLanes<W>>
@@ -133,101 +131,127 @@ struct SumSelected {
   }
 };
 
-// The pairs (r, k), sorted by id. Some ids have a pair in every row, such as the root of a tree, so a first launch sums
-// each aligned slab of kSlab pairs that has one id. Sums are taken in a fixed order, and so repeat to the bit.
+// The pairs (r, k), sorted by id and cut into slabs. A first launch sums each id's pairs within a slab, and updates the
+// ids that lie in one. A second adds up the partial sums of the others. The order is fixed, so sums repeat to the bit.
 template <class T, class W, class A = Acc<T>, int N = kLanes<W>>
 struct SortedPairs {
   static constexpr int kSlab = 32;
   const int32_t* ids;
-  const int64_t* order;
   int count;
-  int64_t height;
-  Divisor per_row;
-  View<const A> factors;
-  View<const T> x;
-  View<A> slab_sums;  // the last column is for the bias
-
-  struct Sum {
-    Lanes<A, N> row;
-    A bias;
-  };
-
-  NERV_HD bool is_good(int id) const { return 0 <= id && id < height; }
-
-  NERV_HD Term<T> pair(int at, int col) const {
-    const auto [r, k] = per_row.divide_small(static_cast<int>(order[at]));
-    return {x.row(r) + col, factors ? factors(r, k) : 1};
-  }
-
-  NERV_HD void sum_slab(int slab, int col, int lane_count) const {
-    const int begin = slab * kSlab;
-    if (!is_good(ids[begin]) || ids[begin] != ids[begin + kSlab - 1]) return;
-    auto sum = all_lanes<N>(A(0));
-    const A bias = add_terms(sum, kSlab, lane_count, [&](int i) { return pair(begin + i, col); });
-    write(slab_sums.row(slab) + col, sum, lane_count);
-    if (col == 0) slab_sums(slab, x.cols) = bias;
-  }
-
-  // The sum for the id whose first pair is `begin`: its whole slabs, and the pairs on either side of them.
-  NERV_HD Sum sum_from(int begin, int col, int lane_count) const {
-    const auto same = [&, id = ids[begin]](int64_t i) { return ids[i] == id; };
-    int64_t reach = 1;
-    while (begin + reach < count && same(begin + reach)) reach *= 2;
-    const int end = partition_point(begin + reach / 2 + 1, std::min<int64_t>(begin + reach, count), same);
-    const int first_slab = ceil_div(begin, kSlab), slabs = std::max(end / kSlab - first_slab, 0);
-
-    Sum sum{all_lanes<N>(A(0)), 0};
-    sum.bias = add_terms(sum.row, end - begin - slabs * kSlab, lane_count, [&](int i) {
-      return pair(begin + i + (begin + i < first_slab * kSlab ? 0 : slabs * kSlab), col);
-    });
-    add_terms(sum.row, slabs, lane_count, [&](int i) {
-      sum.bias += slab_sums(first_slab + i, x.cols);
-      return Term<A>{slab_sums.row(first_slab + i) + col, 1};
-    });
-    return sum;
-  }
-};
-
-template <class T, class W>
-struct SumSlabs {
-  ItemGrid<kLanes<W>, 1> grid;
-  SortedPairs<T, W> pairs;
-
-  NERV_HD void operator()(int64_t tile, void*) const {
-    block_for(grid.items(tile), [&](int number) {
-      const auto at = grid.item(tile, number);
-      pairs.sum_slab(at.row, at.col, at.count);
-    });
-  }
-};
-
-template <class T, class W, class A = Acc<T>, int N = kLanes<W>>
-struct UpdateSelected {
-  ItemGrid<N, 1> grid;
-  SortedPairs<T, W> pairs;
   bool has_rule;
   StoredRule stored;
   View<W> table;
-  Cells bias;
+  Cells bias, used, bias_used;
+  // Two rows for each slab: for the id that comes from the slab before, and for one that starts here and goes on.
+  // The column after the table's last is for the bias.
+  View<A> partial_sums;
+
+  NERV_HD int slabs() const { return ceil_div(count, +kSlab); }
+
+  // -1 for a pair that does not exist, or whose id is outside the table.
+  NERV_HD int id_at(int at) const {
+    const int id = 0 <= at && at < count ? ids[at] : -1;
+    return 0 <= id && id < table.rows ? id : -1;
+  }
+
+  // Applies the whole gradient of some columns of a row.
+  NERV_HD void update(int id, int col, int lane_count, const Lanes<A, N>& sum, A bias_sum) const {
+    const auto old = read<N>(table.row(id) + col, lane_count);
+    const Rule<A> rule = has_rule ? stored.fetch<A>() : Rule<A>{-1, 0, 1, kInfinity<A>, true, nullptr};
+    if (!rule.active) return;
+    const A step = rule.step / (1 - rule.momentum);
+    bool finite = true;
+    for (int k = 0; k < N; ++k) finite &= is_finite(sum[k]);
+    if (!finite) rule.set_flag();
+    const auto updated = [&](int k) { return (old[k] - step * rule.template clipped<false>(sum[k])) * rule.keep; };
+    write(table.row(id) + col, lanes<N>(updated), lane_count);
+    if (bias && col == 0) bias.set(id, 0, bias.get<A>(id) - step * rule.clipped(bias_sum));
+    if (used && col == 0) used.set(id, 0, 1);
+    if (bias_used && col == 0) bias_used.set(id, 0, 1);
+  }
+};
+
+// A tile is some columns of one slab. All its terms are loaded at once, and then added up from the scratch memory.
+template <class T, class W, class A = Acc<T>, int N = kLanes<W>>
+struct WithinSlabs : SortedPairs<T, W> {
+  using SortedPairs<T, W>::kSlab;
+  const int64_t* order;
+  Divisor per_row, per_slab;
+  View<const A> factors;
+  View<const T> x;
+
+  struct Scratch {
+    Lanes<A, N> terms[kSlab][kSlabVectors];
+    A factors[kSlab];
+    int ids[kSlab + 2];  // with one more on either side
+  };
+
+  int64_t tiles() const { return this->slabs() * per_slab.value(); }
+
+  NERV_HD void operator()(int64_t tile, void* memory) const {
+    Scratch& scratch = *static_cast<Scratch*>(memory);
+    const auto place = per_slab.divide(tile);
+    const int slab = place.quotient, first = slab * kSlab, first_col = place.remainder * kSlabVectors * N;
+    int* const ids = scratch.ids + 1;
+    block_for(kSlab * kSlabVectors, [&](int item) {
+      const int i = item / kSlabVectors, v = item % kSlabVectors, col = first_col + v * N;
+      const auto pair = per_row.divide_small(static_cast<int>(order[std::min(first + i, this->count - 1)]));
+      const int id = this->id_at(first + i);
+      if (item < 2) ids[item ? kSlab : -1] = this->id_at(item ? first + kSlab : first - 1);
+      if (v == 0) ids[i] = id;
+      if (id < 0 || col >= x.cols) return;
+      const auto row = read<N>(x.row(pair.quotient) + col, lanes_from(col, x.cols, N));
+      const A factor = factors ? factors(pair.quotient, pair.remainder) : 1;
+      scratch.terms[i][v] = lanes<N>([&](int k) { return factor * row[k]; });
+      if (v == 0) scratch.factors[i] = factor;
+    });
+    block_for(kSlab * kSlabVectors, [&](int item) {
+      const int i = item / kSlabVectors, v = item % kSlabVectors, col = first_col + v * N, id = ids[i];
+      const bool continues = ids[i - 1] == id;
+      if (id < 0 || col >= x.cols || (continues && i > 0)) return;
+      auto sum = all_lanes<N>(A(0));
+      A bias_sum = 0;
+      int end = i;
+      for (; end < kSlab && ids[end] == id; ++end) {
+        each_lane<N>([&](int k) { sum.at[k] += scratch.terms[end][v][k]; });
+        bias_sum += scratch.factors[end];
+      }
+      const int lane_count = lanes_from(col, x.cols, N);
+      if (!continues && ids[end] != id) return this->update(id, col, lane_count, sum, bias_sum);
+      A* const partial = this->partial_sums.row(2 * slab + !continues);
+      write(partial + col, sum, lane_count);
+      if (col == 0) partial[x.cols] = bias_sum;
+    });
+  }
+};
+
+// An item is some columns of the id that starts in a slab and goes on after it, if there is one.
+template <class T, class W, class A = Acc<T>, int N = kLanes<W>>
+struct AcrossSlabs : SortedPairs<T, W> {
+  using SortedPairs<T, W>::kSlab;
+  ItemGrid<N, 1> grid;
+
+  int64_t tiles() const { return grid.tiles(); }
 
   NERV_HD void operator()(int64_t tile, void*) const {
     block_for(grid.items(tile), [&](int number) {
       const auto at = grid.item(tile, number);
-      const int id = pairs.ids[at.row];
-      if (!pairs.is_good(id) || (at.row > 0 && pairs.ids[at.row - 1] == id)) return;
-      const auto old = read<N>(table.row(id) + at.col, at.count);
-      const auto sum = pairs.sum_from(at.row, at.col, at.count);
-      const Rule<A> rule = has_rule ? stored.fetch<A>() : Rule<A>{-1, 0, 1, kInfinity<A>, true, nullptr};
-      if (!rule.active) return;
-      const A step = rule.step / (1 - rule.momentum);
-      bool finite = true;
-      for (int k = 0; k < N; ++k) finite &= is_finite(sum.row[k]);
-      if (!finite) rule.set_flag();
-      const auto updated = [&](int k) {
-        return (old[k] - step * rule.template clipped<false>(sum.row[k])) * rule.keep;
-      };
-      write(table.row(id) + at.col, lanes<N>(updated), at.count);
-      if (bias && at.col == 0) bias.set(id, 0, bias.get<A>(id) - step * rule.clipped(sum.bias));
+      const int slab = at.row, id = this->id_at((slab + 1) * kSlab);
+      const int last = this->id_at((slab + 1) * kSlab - 1), before = this->id_at(slab * kSlab - 1);
+      if (id < 0 || id != last || id == before) return;
+      const auto has_id = [&](int64_t later) { return this->ids[later * kSlab] == id; };
+      int reach = 2;
+      while (slab + reach < this->slabs() && has_id(slab + reach)) reach *= 2;
+      const int end = partition_point(slab + reach / 2 + 1, std::min(slab + reach, this->slabs()), has_id);
+
+      auto sum = all_lanes<N>(A(0));
+      A bias_sum = 0;
+      add_terms(sum, end - slab, at.count, [&](int i) {
+        const A* const partial = this->partial_sums.row(2 * (slab + i) + (i == 0));
+        bias_sum += partial[this->table.cols];
+        return Term<A>{partial + at.col, 1};
+      });
+      this->update(id, at.col, at.count, sum, bias_sum);
     });
   }
 };
@@ -276,8 +300,10 @@ void sum_selected(const OptionalTensor& factors, const Tensor& table, const Tens
 
 // `ids` is int32 [R * K], with equal ids adjacent, and `order` holds r * K + k for each. Ids outside the table are
 // passed over. The rule is that of update_rows, and the bias does not decay. With no rule, the gradients are added.
+// `used` and `bias_used`, columns like the bias, become 1 for each row that an id names.
 void update_selected(const OptionalTensor& factors, const Tensor& x, const Tensor& ids, const Tensor& order,
-                     const Tensor& table, const OptionalTensor& bias, const OptionalTensor& rule, bool decay,
+                     const Tensor& table, const OptionalTensor& bias, const OptionalTensor& used,
+                     const OptionalTensor& bias_used, const OptionalTensor& rule, bool decay,
                      const OptionalTensor& guard) {
   const Shape shape = matrix_shape("x", x);
   const int64_t height = matrix_shape("weight", table).rows, count = ids.numel();
@@ -288,28 +314,29 @@ void update_selected(const OptionalTensor& factors, const Tensor& x, const Tenso
              x);
   check_shape("weight", table, {height, shape.cols});
   check_rows_are_consecutive("weight", table);
-  check_apart(table, {&factors, &x, &bias});
+  check_apart(table, {&factors, &x, &bias, &used, &bias_used});
   const PackedRows rows(x);
   dispatch_mixed(x, table, [&](auto type, auto table_type) {
     using T = typename decltype(type)::type;
     using W = typename decltype(table_type)::type;
     using A = Acc<T>;
-    const int64_t slabs = count / SortedPairs<T, W>::kSlab;
-    const Tensor slab_sums = x.new_empty({slabs, round_up(shape.cols + 1, 4)}, dtype_of<A>());
+    const int64_t slabs = ceil_div(count, SortedPairs<T, W>::kSlab);
+    const Tensor partial_sums = x.new_empty({2 * slabs, round_up(shape.cols + 1, 4)}, dtype_of<A>());
     const SortedPairs<T, W> pairs{ids.data<const int32_t>(),
-                                  order.data<const int64_t>(),
                                   static_cast<int>(count),
-                                  height,
-                                  Divisor(per_row),
-                                  matrix<const A>("factors", factors, {shape.rows, per_row}),
-                                  rows.view<T>(),
-                                  slab_sums.view<A>()};
-    const SumSlabs<T, W> first{{slabs, shape.cols}, pairs};
-    const UpdateSelected<T, W> second{{count, shape.cols}, pairs,
-                                      bool(rule),          StoredRule(rule, guard, decay),
-                                      table.view<W>(),     column_cells("bias", bias, height)};
-    for_tiles(first, first.grid.tiles());
-    for_tiles(second, second.grid.tiles());
+                                  bool(rule),
+                                  StoredRule(rule, guard, decay),
+                                  table.view<W>(),
+                                  column_cells("bias", bias, height),
+                                  column_cells("used", used, height),
+                                  column_cells("bias_used", bias_used, height),
+                                  partial_sums.view<A>()};
+    if (shape.cols == 0) return;
+    for_job(WithinSlabs<T, W>{pairs, order.data<const int64_t>(), Divisor(per_row),
+                              Divisor(ceil_div(shape.cols, kSlabVectors * kLanes<W>)),
+                              matrix<const A>("factors", factors, {shape.rows, per_row}), rows.view<T>()},
+            sizeof(typename WithinSlabs<T, W>::Scratch));
+    for_job(AcrossSlabs<T, W>{pairs, {std::max<int64_t>(slabs - 1, 0), shape.cols}});
   });
 }
 

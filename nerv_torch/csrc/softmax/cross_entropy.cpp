@@ -70,11 +70,50 @@ struct HardLabels {
   }
   static NERV_HD State merge(State a, State b) { return State::merge(a, b); }
 
-  NERV_HD Writer finish(const Row& row, State state, bool record) const {
+  NERV_HD Writer finish(const Row& row, State state, bool record, A more_loss = 0) const {
     if (record)
-      vectors.record<A>(row, state.top.value - row.logit + log(state.sum), row.label < 0 ? -1 : state.top.col);
+      vectors.record<A>(row, state.top.value - row.logit + log(state.sum) + more_loss,
+                        row.label < 0 ? -1 : state.top.col);
     const auto probability = Probability<A>::of(state, row.scale);
     return {probability, {row.label, probability(row.logit) - row.scale}, row.live};
+  }
+};
+
+// Label smoothing spreads a share e of the label over the C classes. So the loss gains e * (the label's logit - the
+// mean logit), and the gradient gains e at the label and loses e / C everywhere.
+// The logits come twice, because their sum needs the zeros that pad a second input.
+template <class A>
+struct SmoothedLabels : HardLabels<A> {
+  using Hard = HardLabels<A>;
+  A share;
+
+  struct State {
+    Normalizer<A> softmax;
+    A total;
+  };
+
+  struct Writer {
+    Probability<A> probability;
+    A floor;
+    SpecialColumn<A> special_column;
+    bool live;
+
+    NERV_HD A operator()(A x, A) const {
+      const A grad = probability(x) - floor;
+      return live ? grad : 0;
+    }
+  };
+
+  template <class Part>
+  NERV_HD State summarize(Part& part) const {
+    return {Hard::summarize(part), part.sum([](A, A x) { return x; })};
+  }
+  static NERV_HD State merge(State a, State b) { return {Hard::merge(a.softmax, b.softmax), a.total + b.total}; }
+
+  NERV_HD Writer finish(const typename Hard::Row& row, State state, bool record) const {
+    const A floor = share / this->classes;
+    const auto hard = Hard::finish(row, state.softmax, record, share * row.logit - floor * state.total);
+    return {hard.probability, floor, {row.label, hard.special_column.value + share - floor}, row.live};
   }
 };
 
@@ -124,7 +163,7 @@ struct SoftLabels {
 };
 
 void cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& mask, const Tensor& grad_out,
-                   const Tensor& loss, const Tensor& argmax, const Tensor& grad) {
+                   const Tensor& loss, const Tensor& argmax, const Tensor& grad, double share = 0) {
   const Shape shape = matrix_shape("logits", logits);
   NERV_CHECK(shape.cols > 0 || shape.rows == 0, "there are no classes in ", logits);
   const Dtype loss_dtype = logits.dtype() == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
@@ -137,7 +176,7 @@ void cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& mas
   check_apart(loss, {&logits, &labels, &argmax});
   check_apart(argmax, {&logits, &labels});
 
-  if (is_floating(labels) && labels.same_shape(logits)) {
+  if (share == 0 && is_floating(labels) && labels.same_shape(logits)) {
     return dispatch_mixed(logits, labels, [&](auto type, auto label_type) {
       using T = typename decltype(type)::type;
       using Label = typename decltype(label_type)::type;
@@ -151,13 +190,21 @@ void cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& mas
   dispatch_floating(logits, [&](auto type) {
     using T = typename decltype(type)::type;
     const HardLabels<Acc<T>> op{vectors, matrix_cells("logits", logits, shape), ids, shape.cols, Fault("label")};
-    rewrite_rows(op, matrix<T>("grad", grad, shape), logits.view<const T>());
+    const View<T> out = matrix<T>("grad", grad, shape);
+    const View<const T> x = logits.view<const T>();
+    share == 0 ? rewrite_rows(op, out, x) : rewrite_rows(SmoothedLabels<Acc<T>>{op, Acc<T>(share)}, out, x, x);
   });
 }
 
 void softmax_ce_with_grad(const Tensor& logits, const Tensor& labels, const OptionalTensor& mask, const Tensor& loss,
                           const Tensor& argmax, const OptionalTensor& grad) {
   cross_entropy(logits, labels, mask, Tensor(), loss, argmax, grad);
+}
+
+// The same for class ids, with label smoothing.
+void smoothed_ce_with_grad(const Tensor& logits, const Tensor& labels, const OptionalTensor& mask, double share,
+                           const Tensor& loss, const Tensor& argmax, const OptionalTensor& grad) {
+  cross_entropy(logits, labels, mask, Tensor(), loss, argmax, grad, share);
 }
 
 void softmax_ce(const Tensor& logits, const Tensor& labels, const Tensor& loss) {
@@ -171,6 +218,7 @@ void softmax_ce_grad(const Tensor& grad_out, const Tensor& logits, const Tensor&
 }  // namespace
 
 NERV_OP(softmax_ce_with_grad);
+NERV_OP(smoothed_ce_with_grad);
 NERV_OP(softmax_ce);
 NERV_OP(softmax_ce_grad);
 
