@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -75,11 +75,13 @@ def complete(
     key: str = "model",
     names: Mapping[str, int] | None = None,
     inputs: Sequence[str] = (),
+    sparse: Mapping[int, Callable[[], int]] | None = None,
 ) -> Table:
     """Fills in what a recipe may leave out of a graph: repeats, ids, a stack's connections, and input widths.
 
     `dim_in` holds the widths of the graph's inputs, where known. `names` gives the widths that options may name,
-    and `inputs` the data slot of each input, which a layer of a stack may name in `with`.
+    and `inputs` the data slot of each input, which a layer of a stack may name in `with`. `sparse` has the inputs
+    that hold sets of ids, by port, each with a function that finds its dense width.
     """
     if not isinstance(graph.get("layers"), list | tuple) or not graph["layers"]:
         raise RecipeError(f"{key}.layers: expected a list of one or more layers")
@@ -91,10 +93,17 @@ def complete(
     with keyed(f"{key}.connections"):
         sources = {destination: source for source, destination, *_ in wiring}
     widths = {f"{INPUT}[{port}]": width for port, width in enumerate(dim_in, 1)}
+    slots = {f"{INPUT}[{port}]": slot for port, slot in enumerate(inputs, 1)}
+    sizes = {f"{INPUT}[{port}]": size for port, size in (sparse or {}).items()}
     for index, (at, layer) in enumerate(layers):
         fed: list[int | None] = []
         while (port := f"{layer['id']}[{len(fed) + 1}]") in sources:
             fed.append(widths.get(sources[port]))
+        if layer["type"] == "affine" and (size := sizes.get(sources.get(f"{layer['id']}[1]", ""))):
+            others = [sources[f"{layer['id']}[{port}]"] for port in range(2, len(fed) + 1)]
+            if any(not slots.get(source, "").endswith("_values") for source in others):
+                raise RecipeError(f"{at}: with a sparse input it takes no other; add two layers up with a combiner")
+            layer = _sparse_affine(layer, size)
         layers[index] = at, (layer := _sized(layer, fed, at, names or {}))
         built: Layer = build(layer, at)
         widths |= {f"{built.id}[{port}]": width for port, width in enumerate(built.dim_out, 1)}
@@ -215,6 +224,14 @@ def _chain(layers: list[tuple[str, Table]], inputs: Sequence[str]) -> list[list[
             edges.append((sources[name], f"{layer['id']}[{port}]"))
         sources[layer["id"]] = f"{layer['id']}[1]"
     return [[source, to, 0] for source, to in edges]
+
+
+def _sparse_affine(affine: Table, find_size: Callable[[], int]) -> Table:
+    """The layer that takes the place of an affine one on a sparse input. Its `dim_in`, if given, is the dense width."""
+    layer = {**affine, "type": "sparse_affine"}
+    if "size" not in layer:
+        layer["size"] = layer.pop("dim_in", None) or find_size()
+    return layer
 
 
 def _sized(layer: Table, fed: list[int | None], key: str, names: Mapping[str, int]) -> Table:

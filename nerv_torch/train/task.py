@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import hashlib
 from collections.abc import Callable, Container, Sequence, Sized
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from ..data import (
 from ..data.reader import Slots
 from ..devices import memory_note
 from ..io.streams import PathLike, resolve
-from ..layers import GraphLayer, ParamRepo
+from ..layers import GraphLayer, Layer, ParamRepo
 from ..layers.features import FRAME_RATE
 from ..layers.gserver import CostLayer
 from ..model import graph as graphs
@@ -80,7 +81,9 @@ def prepare(
         raise RecipeError("data.train: a value is required")
     usual = ["words", "tags" if model.tags else "next"] if model.vocabulary else ["feats", "labels"]
     usual = ["audio", "tokens"] if model.tokens else usual
-    inputs = recipe.model.inputs or graphs.default_inputs(recipe.model.layers, *usual)
+    sparse = train.origin(0)[0].sparse if len(train) else ()
+    layers = _with_sparse_values(recipe, train, usual[0]) if sparse else recipe.model.layers
+    inputs = recipe.model.inputs or graphs.default_inputs(layers, *usual)
     axes = [_axis(train, slot) for slot in inputs]
     if axes[0] == "sequence":
         raise RecipeError(f"model.inputs: the first input needs a row for each frame, but {inputs[0]!r} has one in all")
@@ -93,10 +96,16 @@ def prepare(
             raise RecipeError(f"model.inputs: the data has no slot {absent[0]!r}")
         with keyed("data.transforms"):
             widths[0] = model.transforms.output_dim(widths[0] or 0)
-        description: Table = {"layers": recipe.model.layers, "connections": recipe.model.connections}
+        description: Table = {"layers": layers, "connections": recipe.model.connections}
         sets: dict[str, Sized | None] = {"vocabulary": model.vocabulary, "tags": model.tags, "tokens": model.tokens}
         names = {name: len(members) for name, members in sets.items() if members}
-        init_graph, model.graph = model.graph, graphs.complete(description, widths, names=names, inputs=inputs)
+        sizes = {
+            port: functools.partial(_dense_width, slot, train, *([valid] if valid else []))
+            for port, slot in enumerate(inputs, 1)
+            if slot in sparse
+        }
+        init_graph = model.graph
+        model.graph = graphs.complete(description, widths, names=names, inputs=inputs, sparse=sizes)
         tokens = token_inputs(graphs.build(model.graph), inputs)
         axes = ["tokens" if slot in tokens else axis for slot, axis in zip(inputs, axes, strict=True)]
         model.graph |= {"axes": axes} if set(axes) != {"time"} else {}
@@ -113,6 +122,7 @@ def prepare(
         raise RecipeError(f"model.inputs: the graph's inputs have the axes {graph.axes}, but {inputs} have {axes}")
 
     readers = [(slot, *reader) for port, slot in enumerate(inputs, 1) for reader in graphs.consumers(graph, port)]
+    _check_sparse(readers, sparse)
     labelled = [(slot, layer, port) for slot, layer, port in readers if port in layer.classes()]
     classes = {slot: layer.classes()[port] for slot, layer, port in labelled}
     for table in sources.tables:
@@ -228,6 +238,36 @@ def _width(reader: Reader, slot: str) -> int | None:
             if len(values):
                 return values.shape[1] if values.ndim == 2 else 1
     return None
+
+
+def _with_sparse_values(recipe: Recipe, reader: Reader, usual: str) -> list[Table]:
+    """The recipe's layers. An affine one that starts a stack takes the values of a sparse slot along with its ids."""
+    model = recipe.model
+    values = f"{(model.inputs or [usual])[0]}_values"
+    if model.connections or not model.layers or model.layers[0].get("type") != "affine":
+        return model.layers
+    is_input = values in (model.inputs or [values]) and _width(reader, values) is not None
+    return [{"with": values, **model.layers[0]}, *model.layers[1:]] if is_input else model.layers
+
+
+def _dense_width(slot: str, *readers: Reader) -> int:
+    """One more than the largest id in a sparse slot."""
+    largest = 0
+    for reader in readers:
+        for index in range(len(reader)):
+            with contextlib.suppress(UtteranceError):  # the survey reports it
+                largest = int(reader.features(index, slot).max(initial=largest))
+    return largest + 1
+
+
+def _check_sparse(readers: Sequence[tuple[str, Layer, int]], sparse: Container[str]) -> None:
+    """Refuses a layer that would take the ids of a sparse slot for real numbers."""
+    for slot, layer, port in readers:
+        if slot in sparse and port not in (*layer.id_ports, *layer.targets):
+            raise RecipeError(
+                f"model.layers: {layer} cannot take the sparse slot {slot!r} at its input {port}; "
+                "make that the first input of an affine layer, outside any nested graph"
+            )
 
 
 def _check_widths(found: Survey, graph: GraphLayer, inputs: Sequence[str], transforms: Pipeline) -> None:

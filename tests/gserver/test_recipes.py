@@ -107,6 +107,26 @@ def test_sparse_inputs_and_sets_of_labels(tmp_path, device):
         trained(tmp_path / "out", device, layers, train, 1, data)
 
 
+@pytest.mark.parametrize("stated", [{}, {"dim_in": 1000}, {"size": 1000, "with": "feats_values"}])
+def test_an_affine_layer_takes_a_sparse_slot(tmp_path, device, stated):
+    """It trains as `sparse_affine` does, and by default is as wide as the largest id needs."""
+    (tmp_path / "x").write_text("".join(f"u{at} [ {at} 0.5 900 {at % 2 - 0.5} ]\n" for at in range(40)))
+    (tmp_path / "y").write_text("".join(f"u{at} {at % 2}\n" for at in range(40)))
+    data = {"train": {"feats": f"ark:{tmp_path}/x", "labels": f"ark:{tmp_path}/y", "sparse": {"feats": 2}}}
+
+    def weight(*layers):
+        (folder := tmp_path / f"run{len([*tmp_path.iterdir()])}").mkdir()
+        _, model = trained(folder, device, [*layers, {"type": "softmax_ce"}], {"batch_size": 8}, 1, data)
+        return model.params["affine0_ltp"].trans
+
+    named = {"type": "sparse_affine", "id": "affine0", "with": "feats_values", "size": 1000 if stated else 901}
+    assert torch.equal(weight({"type": "affine", "dim_out": 2, **stated}), weight(named | {"dim_out": 2}))
+    with pytest.raises(RecipeError, match="'relu0' cannot take the sparse slot 'feats'"):
+        weight({"type": "relu"})
+    with pytest.raises(RecipeError, match=r"layers\[0\]: with a sparse input it takes no other"):
+        weight({"type": "affine", "dim_out": 2, "with": "labels"})
+
+
 def test_lambda_learns_to_rank_and_reports_ndcg(tmp_path, device):
     queries = [torch.randn(5 + at % 4, 3) for at in range(40)]
     reader = DatasetReader([(x, x[:, 0].clamp(0, 2).round().long()) for x in queries])
