@@ -21,11 +21,12 @@ def in_forward_ad() -> bool:
 
 def is_ordinary(args: Iterable[Any]) -> bool:
     """False under forward-mode AD, torch.func, a dispatch mode or jit.trace, and if `args` holds a tensor subclass."""
-    return (
-        forward_ad._current_level < 0
-        and not (in_torch_func() or count_dispatch_modes() or is_jit_tracing())
-        and _PLAIN_TYPES.issuperset(map(type, args))
-    )
+    if forward_ad._current_level >= 0 or in_torch_func() or count_dispatch_modes() or is_jit_tracing():
+        return False
+    for arg in args:  # noqa: SIM110, since a loop is quicker than `all` or a set's method
+        if type(arg) not in _PLAIN_TYPES:
+            return False
+    return True
 
 
 def has_dispatch_subclass(args: Iterable[Any]) -> bool:

@@ -82,7 +82,7 @@ class Op:
             "Meta": self._run_on_meta,
             "Autograd": self._record,
         }.items():
-            library.impl(self.functional, lambda *args, body=body: body(*args, *defaults[len(args) :]), key)
+            library.impl(self.functional, lambda *args, body=body: body((*args, *defaults[len(args) :])), key)
 
     def gradient(self, keep: Callable[..., tuple[Any, ...]] = lambda *_: ()) -> Callable[[Callable[..., Any]], None]:
         """Decorates the formula `backward(needs, err, *kept)`, where `kept = keep(*args, *outputs)`.
@@ -109,9 +109,9 @@ class Op:
             return out
         if _is_compiling() or not is_ordinary(args):
             return self.functional(*args)
-        if self.differentiable and _is_grad_enabled() and any_requires_grad(*args):
+        if any_requires_grad(*args) and self.differentiable and _is_grad_enabled():
             return self._function.apply(self, self._run, *args)
-        return self._run(*args)
+        return self._run(args)
 
     def _check_out(self, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
         if _is_grad_enabled() and self.differentiable and any(getattr(arg, "requires_grad", False) for arg in args):
@@ -119,7 +119,9 @@ class Op:
         refuse_tangents(self.name, *(args if self.differentiable else ()), *outputs)
         mark_written(self.name, *outputs)
 
-    def _outputs(self, *args: Any) -> Any:
+    # The methods below take the arguments as one tuple: each `*args` would add a twentieth to a small call.
+
+    def _outputs(self, args: tuple[Any, ...]) -> Any:
         try:
             return self._allocate(*args)
         except AttributeError as error:
@@ -131,24 +133,21 @@ class Op:
             shown = (f"{arg.dtype}{list(arg.shape)}"[6:] if isinstance(arg, Tensor) else repr(arg) for arg in args)
             raise RuntimeError(f"{self.name}: there is no result for the arguments ({', '.join(shown)})") from error
 
-    def _run(self, *args: Any) -> Any:
-        result = self._outputs(*args)
+    def _run(self, args: tuple[Any, ...]) -> Any:
+        result = self._outputs(args)
         try:
-            if type(result) is tuple:
-                self._write(*args, *result)
-            else:
-                self._write(*args, result)
+            self._write(*args + (result if type(result) is tuple else (result,)))
         except RuntimeError:
             if any(isinstance(arg, Tensor) and is_batched_gradient(arg) for arg in args):
                 return self.functional(*args)  # Torch can loop over the batch only for an op that returns its result.
             raise
         return result
 
-    def _run_on_meta(self, *args: Any) -> Any:
+    def _run_on_meta(self, args: tuple[Any, ...]) -> Any:
         check_one_device(self.name, args)
-        return self._outputs(*args)
+        return self._outputs(args)
 
-    def _record(self, *args: Any) -> Any:
+    def _record(self, args: tuple[Any, ...]) -> Any:
         # Only tracers, tensor subclasses and the outer levels of torch.func need to see the functional op again.
         run = self._run if is_ordinary(args) or below_autograd is None else self._run_below_autograd
         if self.differentiable:
@@ -157,9 +156,9 @@ class Op:
                 if in_torch_func():
                     raise NotImplementedError(f"torch.func cannot differentiate {self.name}; use torch.autograd.grad")
                 return self._function.apply(self, run, *args)
-        return run(*args)
+        return run(args)
 
-    def _run_below_autograd(self, *args: Any) -> Any:
+    def _run_below_autograd(self, args: tuple[Any, ...]) -> Any:
         with below_autograd():
             return self.functional(*args)
 
@@ -172,7 +171,7 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: Op, run: Callable[..., Any], *args: Any) -> Any:
-        result = run(*args)
+        result = run(args)
         outputs = result if type(result) is tuple else (result,)
         kept = op._keep(*args, *outputs)
         ctx.save_for_backward(*[item if isinstance(item, Tensor) else None for item in kept])
