@@ -90,14 +90,14 @@ class GlobalPoolLayer(_SequenceLayer):
     # The parts, which a plan calls with the layers that it has folded in
 
     def forward(self, x: Tensor, y: Tensor, dropout: DropoutLayer | None = None) -> None:
-        """`y = dropout(pool(x))`."""
+        """Pools `x` into `y`, and applies the mask of a `dropout` layer."""
         self._argmax = y.new_empty(y.shape, dtype=torch.int32) if self.mode == "max" else None
         bare.pool_frames(x, *_pooling(self.context.axis, self.mode, dropout, self._argmax), y)
 
     def backward(
         self, grad: Tensor, x: Tensor, x_grad: Tensor, dropout: DropoutLayer | None = None, through: str = "linear"
     ) -> None:
-        """Gives the gradient of `x`, taken back `through` the activation that gave it."""
+        """Takes `grad` back to `x_grad`, through `dropout`, and `through` the activation that gave `x`."""
         pooling = _pooling(self.context.axis, self.mode, dropout, self._argmax)
         bare.spread_over_frames(grad, *pooling, x, activation_code(through), x_grad)
 
