@@ -71,6 +71,54 @@ struct Largest : ColumnOp {
   }
 };
 
+#ifndef __CUDACC__
+
+// On a CPU, sequences of a few frames are pooled two to four times faster by a gather, which stays in SIMD registers.
+template <class T, class A = Acc<T>>
+struct PoolShort : LaneGatherOp {
+  View<const T> x;
+  Offsets offsets;
+  Mode mode;
+  View<int32_t> argmax;
+
+  bool suits() const {
+    constexpr int kMeanLength = 8, kLongest = 128;
+    bool is_short = x.rows <= kMeanLength * offsets.count() && (!argmax || argmax.col_stride == 1);
+    for (int64_t b = 0; is_short && b < offsets.count(); ++b) is_short = offsets.sequence(b).size() <= kLongest;
+    return is_short;
+  }
+
+  struct Run : Owner {
+    A weight;
+  };
+
+  NERV_HD Run run(int64_t b, int64_t) const {
+    const Range rows = offsets.sequence(b);
+    return {{rows, b}, unless_empty_or_bad(rows, weight_of_a_frame<A>(mode, rows.size()))};
+  }
+
+  template <int N>
+  NERV_HD Lanes<A, N> elements(const Run& run, int64_t i) const {
+    const T* const first = x.row(run.begin) + i;
+    if (mode != kMax) {
+      auto sum = all_lanes<N>(A(0));
+      read_strided<N>(first, x.row_stride, run.size(), [&](int, int k, A term) { sum.at[k] += term; });
+      return lanes<N>([&](int k) { return sum[k] * run.weight; });
+    }
+    const int32_t first_row = run.size() > 0 ? run.begin : -1;
+    auto top = all_lanes<N>(unless_empty_or_bad(run, -kInfinity<A>));
+    auto rows = all_lanes<N>(first_row);
+    read_strided<N>(first, x.row_stride, run.size(), [&](int j, int k, A value) {
+      const bool better = beats(value, top[k]);
+      top.at[k] = better ? value : top[k], rows.at[k] = better ? first_row + j : rows[k];
+    });
+    if (argmax) write(argmax.row(run.number) + i, rows);
+    return top;
+  }
+};
+
+#endif
+
 template <class T>
 struct Chosen : GatherOp {
   View<const T> x;
@@ -144,6 +192,9 @@ void sequence_pool(const Tensor& x, const Tensor& offsets, int64_t code, const T
     const View<int32_t> rows = matrix<int32_t>("argmax", argmax, shape);
     const View<const T> in = frames.view<T>();
     if (mode > kMax) return gather(Chosen<T>{{}, in, sequences, mode}, pooled, shape.cols);
+#ifndef __CUDACC__
+    if (const PoolShort<T> op{{}, in, sequences, mode, rows}; op.suits()) return gather(op, pooled, shape.cols);
+#endif
     if (mode < kMax) return reduce_sequences(Total<T>{{}, mode, pooled}, sequences, in);
     if (!rows) return reduce_sequences(Top<T>{{}, pooled}, sequences, in);
     reduce_sequences(Largest<T>{{}, pooled, rows}, sequences, in);

@@ -3,8 +3,8 @@
 // The frames are a ragged batch with `offsets`, which is one stream, or else time-major streams with the `begin` and
 // `end` of axis/taps.h. The weights are float32, or float64 beside float64.
 //
-// Both kernels are register-tiled: a thread takes kSteps steps and kTaps taps at a time, so each frame that it loads
-// serves several products.
+// The work is tiled in registers: a thread takes kSteps steps and kTaps taps of kCols columns at a time, so each frame
+// that it loads serves several products.
 #include <array>
 
 #include "axis/taps.h"
@@ -15,6 +15,8 @@
 
 #ifdef __CUDACC__
 #include "loops/access.cuh"
+#else
+#include "loops/gather.h"
 #endif
 
 namespace nerv {
@@ -24,7 +26,7 @@ namespace {
 constexpr int kCols = 1, kSteps = 8, kTaps = 8;
 using loops::advance;
 #else
-constexpr int kCols = kSimdStep<float>, kSteps = 4, kTaps = 4;
+constexpr int kCols = 4 * kSimdStep<float>, kSteps = 4, kTaps = 4;
 using std::advance;
 #endif
 
@@ -44,18 +46,17 @@ struct Lookahead {
     return {m.row(row(stream, step)), steps - step, m.cols, direction * streams * m.row_stride};
   }
 
-  // How many of a step's taps stay in its sequence, or -1 if the offsets are bad.
-  NERV_HD int taps(int64_t stream, int64_t step) const {
-    if (step >= steps) return 0;
+  // How many of a row's taps stay in its sequence, or -1 if the offsets are bad.
+  NERV_HD int taps(int64_t row) const {
     const auto inside = [&](int64_t t, Range own) {
       return static_cast<int>(std::min<int64_t>(direction > 0 ? own.end - t : t - own.begin + 1, length));
     };
     if (chunk.end) {
-      const Place at = chunk.place(row(stream, step));
+      const Place at = chunk.place(row);
       return at.holds(at.t) ? inside(at.t, {at.begin, at.end}) : 0;
     }
-    const Range own = offsets.around(row(stream, step));
-    return own.size() < 0 ? -1 : inside(row(stream, step), own);
+    const Range own = offsets.around(row);
+    return own.size() < 0 ? -1 : inside(row, own);
   }
 };
 
@@ -70,12 +71,13 @@ struct Tiles : Lookahead {
   };
 
   int64_t slabs() const { return ceil_div(steps, slab) * streams; }
+  int64_t count() const { return slabs() * bands.value(); }
 
   NERV_HD Tile start(int number, void* scratch) const {
     const auto across = bands.divide_small(number), down = by_streams.divide_small(across.quotient);
     int* const counts = static_cast<int*>(scratch);
     const Tile tile{across.quotient, down.remainder, down.quotient * slab, across.remainder * band * kCols, counts};
-    block_for(slab, [&](int r) { counts[r] = taps(tile.stream, tile.step + r); });
+    block_for(slab, [&](int r) { counts[r] = tile.step + r < steps ? taps(row(tile.stream, tile.step + r)) : 0; });
     return tile;
   }
 
@@ -110,10 +112,18 @@ struct Tiles : Lookahead {
   }
 };
 
-template <class A>
-NERV_HD void add_product(Lanes<A, kCols>& sum, const Lanes<A, kCols>& a, const Lanes<A, kCols>& b) {
-  each_lane<kCols>([&](int k) { sum.at[k] += a[k] * b[k]; });
+template <class A, int N>
+NERV_HD void add_product(Lanes<A, N>& sum, const Lanes<A, N>& a, const Lanes<A, N>& b) {
+  each_lane<N>([&](int k) { sum.at[k] += a[k] * b[k]; });
 }
+
+// The width of equal bands of at most `widest` vectors, and whole sectors if there are several.
+int band_of(int64_t width, int widest) {
+  const int64_t vectors = std::max<int64_t>(ceil_div(width, kCols), 1);
+  return vectors <= widest ? vectors : round_up(ceil_div(vectors, ceil_div(vectors, widest)), 16);
+}
+
+#ifdef __CUDACC__
 
 // A thread computes kSteps steps of its columns.
 template <class T, class A = Acc<T>>
@@ -145,6 +155,46 @@ struct RowConv : Tiles {
     });
   }
 };
+
+template <class T>
+void convolve(const Lookahead& window, View<const T> x, View<const Acc<T>> weight, View<T> out) {
+  const int band = band_of(window.width, 64);
+  const int slab = kSteps * std::clamp<int64_t>(ceil_div(window.steps, kSteps), 1, kTileItems / band);
+  const RowConv<T> op{{window, slab, band}, x, weight, out};
+  for_tiles(op, op.count(), slab * sizeof(int));
+}
+
+#else
+
+// On a CPU, tiles make the convolution itself slower than a gather, unless it has many taps.
+template <class T, class A = Acc<T>>
+struct RowConv : LaneGatherOp {
+  Lookahead window;
+  View<const T> x;
+  View<const A> weight;
+
+  struct Run {
+    const T* first;
+    int taps;
+  };
+
+  NERV_HD Run run(int64_t row, int64_t) const { return {x.row(row), window.taps(row)}; }
+
+  template <int N>
+  NERV_HD Lanes<A, N> elements(Run run, int64_t i) const {
+    auto sum = all_lanes<N>(run.taps < 0 ? not_a_number<A>() : A(0));
+    const int64_t step = window.direction * window.streams * x.row_stride;
+    for (int j = 0; j < run.taps; ++j) add_product(sum, read<N>(weight.row(j) + i), read<N>(run.first + j * step + i));
+    return sum;
+  }
+};
+
+template <class T>
+void convolve(const Lookahead& window, View<const T> x, View<const Acc<T>> weight, View<T> out) {
+  gather(RowConv<T>{{}, window, x, weight}, out, window.width);
+}
+
+#endif
 
 // A thread sums the gradient of kTaps taps of its columns over the slab.
 template <class T, class A = Acc<T>>
@@ -185,12 +235,6 @@ Lookahead lookahead(const Tensor& x, int64_t length, int direction, const Tensor
   return {Offsets(offsets, shape.rows), chunk, static_cast<int>(length), direction, steps.rows, steps.cols, shape.cols};
 }
 
-// The width of equal bands of at most `widest` vectors, and whole sectors if there are several.
-int band_of(int64_t width, int widest) {
-  const int64_t vectors = std::max<int64_t>(ceil_div(width, kCols), 1);
-  return vectors <= widest ? vectors : round_up(ceil_div(vectors, ceil_div(vectors, widest)), 16);
-}
-
 void row_conv(const Tensor& x, const Tensor& weight, const OptionalTensor& offsets, const OptionalTensor& begin,
               const OptionalTensor& end, bool adjoint, const Tensor& out) {
   const Lookahead window = lookahead(x, matrix_shape("weight", weight).rows, adjoint ? -1 : 1, offsets, begin, end);
@@ -199,13 +243,9 @@ void row_conv(const Tensor& x, const Tensor& weight, const OptionalTensor& offse
   check_apart(out, {&x, &weight, &offsets});
   const PackedRows frames(x), taps(weight);
   const Samples results(out);
-  const int band = band_of(window.width, 64);
-  const int slab = kSteps * std::clamp<int64_t>(ceil_div(window.steps, kSteps), 1, kTileItems / band);
-  const Tiles tiles{window, slab, band};
   dispatch_floating(x, [&](auto type) {
     using T = typename decltype(type)::type;
-    const RowConv<T> op{tiles, frames.view<T>(), taps.view<Acc<T>>(), results.view<T>()};
-    if (out.numel() > 0) for_tiles(op, tiles.slabs() * tiles.bands.value(), slab * sizeof(int));
+    if (out.numel() > 0) convolve(window, frames.view<T>(), taps.view<Acc<T>>(), results.view<T>());
   });
   results.commit();
 }
@@ -226,7 +266,7 @@ void row_conv_weight_grad(const Tensor& grad_out, const Tensor& x, int64_t lengt
     using A = Acc<T>;
     const Tensor slab_sums = x.new_empty({tiles.slabs(), out.numel()}, dtype_of<A>());
     const WeightGrad<T> op{tiles, frames.view<T>(), gradients.view<T>(), slab_sums.view<A>()};
-    for_tiles(op, tiles.slabs() * tiles.bands.value(), kSlab * sizeof(int));
+    for_tiles(op, tiles.count(), kSlab * sizeof(int));
     colsum(slab_sums, out);
   });
 }
