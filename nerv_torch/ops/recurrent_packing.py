@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .index import check_lengths
-from .ragged import batch2sequence, longest, offsets_of, sequence2batch
+from .ragged import batch2sequence, longest, offsets_of, sequence2batch_with_order
 
 States = Sequence[Any]  # tensors [..., batch, width], or None
 
@@ -42,9 +42,9 @@ def run_ragged(
 
     Without `max_length`, it waits for the device to learn the longest sequence.
     """
-    packed = sequence2batch(x, offsets)
+    packed, order, inverse = sequence2batch_with_order(x, offsets)
     steps = longest(x, offsets) if max_length is None else max_length
-    lengths, order = offsets.diff().sort(descending=True, stable=True)
+    lengths = offsets.diff()[order]
     if max_length is not None:
         check_lengths(lengths, steps + 1)
     # A GPU reports bad offsets only later, so even then these must fit the rows.
@@ -54,7 +54,7 @@ def run_ragged(
         if state is not None and state.shape[-2:-1] != order.shape:
             raise RuntimeError(f"a state must have a row for each of {len(order)} sequences, got {list(state.shape)}")
     y, final = run(packed, reordered(states, order), lengths, offsets_of(lengths.size(0) - ended))
-    return batch2sequence(y, offsets), reordered(final, order.argsort())
+    return batch2sequence(y, offsets), reordered(final, inverse)
 
 
 def reordered(states: States, order: Tensor | None) -> States:
