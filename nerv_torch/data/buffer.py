@@ -190,15 +190,15 @@ class Buffer(abc.ABC):
         edges = np.concatenate([[0], np.cumsum(ends - starts)])
         stored = {slot: np.full((len(starts), self.max_tokens), -1) for slot in self._token_slots}
         continuing = set(plan.utterances[plan.ends < self._lengths[plan.utterances]].tolist())
-        pieces = np.stack([plan.utterances, starts, ends, edges[:-1]], axis=1).tolist()
-        for piece, (index, start, end, at) in enumerate(pieces):
+        columns = np.stack([plan.utterances, starts, ends, edges[:-1]]).tolist()  # a list for each would start the GC
+        for piece, (index, start, end, at) in enumerate(zip(*columns, strict=True)):
             slots = self._kept.get(index) or unfinished.get(index) or self._read(index)
             if index in continuing:
                 unfinished[index] = slots
             for slot, values in slots.items():
                 if slot not in stored:
                     kind = self._stored if slot in self._real else np.int64
-                    count = len(pieces) if slot in self._per_utterance else edges[-1]
+                    count = len(starts) if slot in self._per_utterance else edges[-1]
                     stored[slot] = np.empty((count, *values.shape[1:]), kind)
                 if slot in self._per_utterance:
                     stored[slot][piece] = values[0]

@@ -156,7 +156,7 @@ class SeqBuffer(Buffer):
     def _plan(self, utterances: Array, streams: Array, begins: Array, ends: Array, steps: int) -> Plan:
         """`begins` and `ends` count from the pool's first step."""
         pieces = np.full((steps, self.batch_size), len(utterances))  # padding is a last piece, of one frame
-        for piece, (stream, begin, end) in enumerate(np.stack([streams, begins, ends], axis=1).tolist()):
+        for piece, (stream, begin, end) in enumerate(zip(*np.stack([streams, begins, ends]).tolist(), strict=True)):
             pieces[max(begin, 0) : end, stream] = piece
         valid = pieces < len(utterances)
         lengths = np.append(self._lengths[utterances], 1)
