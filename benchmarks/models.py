@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -106,6 +107,22 @@ SIZES = {
 }
 
 
+def _with_the_first_ones_masks(steps: Sequence[Callable[[], Any]]) -> list[Any]:
+    """The steps' results with no dropout. All take the first's ReLU masks, a few of which rounding would change."""
+    masks: list[Tensor] = []
+
+    def relu(calls: Iterator[int], x: Tensor, inplace: bool = False) -> Tensor:
+        if (call := next(calls)) == len(masks):
+            masks.append(x > 0)
+        return x * masks[call]
+
+    results = []
+    for step in steps:
+        with mock.patch.multiple(F, dropout=lambda x, *_, **__: x, relu=functools.partial(relu, itertools.count())):
+            results.append(step())
+    return results
+
+
 def compare(bench: Bench, name: str, case: Case, precision: str) -> None:
     autocast = functools.partial(torch.autocast, bench.device, torch.bfloat16, precision == "bf16")
 
@@ -129,9 +146,10 @@ def compare(bench: Bench, name: str, case: Case, precision: str) -> None:
     )
     doubles = [x.double() if x.is_floating_point() else x for x in case.inputs]
     reference = training(copy.deepcopy(case.model).double(), case.loss, doubles)
-    with mock.patch.object(F, "dropout", lambda x, *_, **__: x):
-        results = [step() for step in (ours, peer, reference)]
+    results = _with_the_first_ones_masks([ours, peer, reference])
     bench.check(f"{name}: the loss", results[0][0], results[2][0], TOLERANCES[precision])
+    for scan in (module for module in swapped.modules() if isinstance(module, nt.nn.Scan)):
+        assert scan.explain().startswith("Compiled"), scan.explain()
     more, labels = {}, [label for label, _ in case.model.named_parameters()]
     for which, pattern in ("all weights", ""), ("recurrent weights", "lstm|rnn"):
         chosen = [at for at, label in enumerate(labels, 1) if re.search(pattern, label)]

@@ -21,8 +21,9 @@ from .harness import Bench, installed
 
 
 def _busy(bench: Bench, work: Work) -> float:
-    with profile(activities=[ProfilerActivity.CUDA]) as trace, bench.alone():
+    with bench.alone(), profile(activities=[ProfilerActivity.CUDA]) as trace:  # `alone` launches kernels of its own
         work()
+        torch.cuda.synchronize()
     events = trace.profiler.kineto_results.events()
     return sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e3
 
