@@ -1,6 +1,7 @@
 // A block moves a tile of 64 rows by 128 columns of one slab. A thread has a strip of 8 columns
 // in each of 4 rows, and moves them with 16-byte accesses where they are aligned. When the source is transposed,
-// neighbouring threads take neighbouring rows, which makes its reads coalesce.
+// neighbouring threads take neighbouring rows, which makes its reads coalesce. When the target is not aligned, the
+// strips of neighbouring threads interleave, which makes the writes of single elements coalesce.
 #include "recurrent/transfer.h"
 
 #include <algorithm>
@@ -37,6 +38,9 @@ template <class T>
 NERV_HD T* at(T* base, const Grid& grid, int slab, int row, int col) {
   return base + (slab * grid.stride[0] + row * grid.stride[1] + col * grid.stride[2]);
 }
+
+// How far apart the columns of a strip are.
+NERV_HD int spacing(const Transfer& job) { return job.aligned_to || job.transposes ? 1 : kSide; }
 
 NERV_HD void fill(const Transfer& job, uint32_t tile, int thread) {
   const int64_t bytes = job.to.size[2] * (job.to.dtype == Dtype::kFloat64   ? 8
@@ -75,17 +79,18 @@ NERV_HD void load(const T* first, const Transfer& job, int col, int present, F (
   const int count = static_cast<int>(job.from.size[2]) - col;
   const int64_t down = kSide * job.from.stride[1];
   Pack<T, kStrip> strips[kTurns] = {};
-  if (job.aligned_from && count >= kStrip) {
+  const int apart = spacing(job);
+  if (job.aligned_from && apart == 1 && count >= kStrip) {
     NERV_UNROLL
     for (int i = 0; i < kTurns; ++i) {
       if (present >> i & 1) strips[i] = *reinterpret_cast<const Pack<T, kStrip>*>(first + i * down);
     }
   } else {
     NERV_UNROLL
-    for (int j = 0; j < kStrip; ++j, first += job.from.stride[2]) {
+    for (int j = 0; j < kStrip; ++j, first += apart * job.from.stride[2]) {
       NERV_UNROLL
       for (int i = 0; i < kTurns; ++i) {
-        if (j < count && present >> i & 1) strips[i].at[j] = first[i * down];
+        if (j * apart < count && present >> i & 1) strips[i].at[j] = first[i * down];
       }
     }
   }
@@ -96,7 +101,7 @@ NERV_HD void load(const T* first, const Transfer& job, int col, int present, F (
 
 template <class T, class F>
 NERV_HD void store(T* first, const Transfer& job, int col, int turns, const F (&values)[kTurns][kStrip]) {
-  const int count = static_cast<int>(job.to.size[2]) - col;
+  const int count = static_cast<int>(job.to.size[2]) - col, apart = spacing(job);
   NERV_UNROLL
   for (int i = 0; i < kTurns; ++i, first += kSide * job.to.stride[1]) {
     if (i >= turns) break;
@@ -109,7 +114,7 @@ NERV_HD void store(T* first, const Transfer& job, int col, int turns, const F (&
     }
     NERV_UNROLL
     for (int j = 0; j < kStrip; ++j) {
-      if (j < count) first[j * job.to.stride[2]] = strip.at[j];
+      if (j * apart < count) first[j * apart * job.to.stride[2]] = strip.at[j];
     }
   }
 }
@@ -187,8 +192,8 @@ NERV_HD void move(const Transfers& all, uint32_t tile, int thread, int end) {
     if (job.rule == Rule::kSumOfRows) {
       sum_rows<F>(job, slab, across * kThreads + thread);
     } else {
-      copy<F>(all, job, slab, top + (job.transposes ? minor : major),
-              across * kTileCols + (job.transposes ? major : minor) * kStrip);
+      const int row = job.transposes ? minor : major, strip = job.transposes ? major : minor;
+      copy<F>(all, job, slab, top + row, across * kTileCols + (spacing(job) == 1 ? strip * kStrip : strip));
     }
   }
 }
