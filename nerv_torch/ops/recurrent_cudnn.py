@@ -1,4 +1,4 @@
-"""Where cuDNN beats our recurrent kernels. The limits were measured on an H200, natively and emulating an RTX 3090."""
+"""Where cuDNN beats our recurrent kernels. The limits are fitted to drawn shapes on an H100, natively and emulated."""
 
 from __future__ import annotations
 
@@ -18,31 +18,35 @@ def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, trainin
     gpu = extension.gpu(x.get_device())
     if not gpu.has_mma:
         return True
-    if steps == 1 and batch <= 64 and not packed:
-        return False
+    if steps == 1 and batch <= 64 and hidden <= 2048 and not (packed or training):
+        return False  # One launch does it all.
     autocast = torch.is_autocast_enabled("cuda")
     dtype = torch.float16 if autocast else x.dtype
     # cuDNN has a persistent kernel for small layers in strict float32, where ours go step by step.
     if dtype is torch.float32 and hidden <= (64 if training else 384) and not cudnn_uses_tf32():
         return True
-    # In inference that kernel takes up to 128 units in one launch for a layer, whatever their alignment. Ours has four.
-    short = steps <= (100 if hidden < 96 else 24) and batch <= 64 and 48 <= hidden <= 128 and mode in ("LSTM", "GRU")
-    if short and dtype in (torch.float16, torch.float32) and not (training or autocast or packed):
+    if dtype is torch.bfloat16:
+        return False  # cuDNN's best kernels do not take it.
+    is_rnn = mode.startswith("RNN")
+    misaligned = hidden * dtype.itemsize % 16 != 0  # cuDNN's large GEMMs are then slow
+
+    # In TF32 and float16, inference on that kernel is as fast as ours for light layers, and takes fewer launches.
+    light = hidden <= 256 and batch <= 512 if is_rnn else hidden <= (128 if steps <= 32 else 95) and batch <= 256
+    if light and not (training or packed or autocast or mode == "LSTMP"):
         return True
-    one_packed_step = packed and steps == 1 and not training
-    if dtype is torch.bfloat16 or (hidden * dtype.itemsize % 16 and not one_packed_step):
-        return False  # cuDNN's best kernels take neither.
+
+    # We gain at each step, and pay once for more launches and for padded copies of the weights.
+    if training:
+        costly = hidden > 1536 or (hidden > 512 and batch > 512) or (is_rnn and (packed or hidden > 1024))
+        steps_to_repay = 4 if costly else 0
+    else:
+        steps_to_repay = 0 if autocast else 32 if hidden >= 2048 and batch <= 64 else 6 if packed else 4
+    if steps < steps_to_repay and not (misaligned and hidden >= 1024 and batch > 768):
+        return True
+    if hidden >= 2048 and batch <= 2 and not gpu.has_wgmma:
+        return True  # Reading the weights is all the work.
 
     # Large GEMMs are all the work, and cuDNN keeps their results in 16 bits where we keep float32.
-    large = batch * hidden >= (2**21 if gpu.has_wgmma else 2**20) or (hidden >= 2048 and batch >= 256)
-    if dtype is torch.float16 and not (training or gpu.has_wgmma):
-        large = batch * hidden >= (2**18 if hidden >= 2048 else 2**19)
-    if large and hidden > 128 and steps >= 4 and mode != "LSTMP":
-        return True
-    if training or autocast:
-        return False
-    # Launches are all the work, and cuDNN has fewer for each layer.
-    if steps <= (12 if mode.startswith("RNN") else 4 if packed else 1):
-        return True
-    # Its persistent kernel also wins on the very smallest layers.
-    return hidden <= 64 and batch <= 8 and not packed
+    large = 2**21 if gpu.has_wgmma else 2**20 if training or hidden < 384 else 2**18
+    is_large = batch * hidden >= large or (hidden >= 1536 and batch >= 256)
+    return is_large and hidden > 128 and steps >= 4 and mode != "LSTMP" and not misaligned

@@ -373,18 +373,24 @@ def test_a_private_name_that_disappears_stops_neither_the_import_nor_eager_use()
 
 
 @pytest.mark.parametrize(
-    ("hidden", "steps", "dtype", "training", "to_cudnn"),
+    ("mode", "hidden", "steps", "batch", "dtype", "training", "to_cudnn"),
     [
-        (66, 24, torch.float16, False, True),
-        (128, 8, torch.float32, False, True),
-        (128, 100, torch.float32, False, False),
-        (200, 8, torch.float16, False, False),
-        (66, 24, torch.bfloat16, False, False),
-        (66, 24, torch.float16, True, False),
+        ("GRU", 66, 24, 4, torch.float16, False, True),
+        ("GRU", 128, 8, 4, torch.float32, False, True),
+        ("GRU", 128, 100, 4, torch.float32, False, False),
+        ("GRU", 200, 8, 4, torch.float16, False, False),
+        ("GRU", 66, 24, 4, torch.bfloat16, False, False),
+        ("GRU", 66, 24, 4, torch.float16, True, False),
+        ("RNN_TANH", 146, 232, 74, torch.float16, False, True),
+        ("LSTM", 512, 1, 64, torch.float32, False, False),
+        ("LSTM", 479, 1, 1152, torch.float32, False, True),
+        ("LSTM", 3179, 3, 7, torch.float32, True, True),
+        ("LSTM", 2048, 100, 128, torch.float32, True, False),
+        ("LSTM", 128, 100, 4096, torch.float16, True, False),
     ],
 )
-def test_short_inference_of_small_layers_goes_to_cudnn(hidden, steps, dtype, training, to_cudnn, monkeypatch):
+def test_which_calls_go_to_cudnn(mode, hidden, steps, batch, dtype, training, to_cudnn, monkeypatch):
     monkeypatch.setattr(extension, "gpu", lambda _: extension.Gpu(90, True, True, True, 132, 227 << 10))
     monkeypatch.setattr(recurrent_cudnn, "cudnn_uses_tf32", lambda: True)
     x = torch.empty(0, dtype=dtype)
-    assert recurrent_cudnn.is_faster("GRU", x, hidden, steps, 4, training, packed=False) == to_cudnn
+    assert recurrent_cudnn.is_faster(mode, x, hidden, steps, batch, training, packed=False) == to_cudnn
