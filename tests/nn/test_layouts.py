@@ -111,7 +111,7 @@ def test_only_the_last_backward_pass_overwrites_the_activations(device, path, ki
         cell = module._cell()._replace(kind="gru_before")
         module._cell = lambda: cell
     # The larger batch is past the size at which a pass recycles its gates for the input's GEMMs.
-    for batch in 5, 120 if device == "cpu" else 1100:
+    for batch in 5, 450 if device == "cpu" else 1100:
         for x in torch.randn(30, batch, 13), packed_batch(random.Random(batch).choices(range(4, 60), k=batch), 13):
             x = x.to(device, torch.float32)
             data = x.data.requires_grad_()

@@ -40,8 +40,9 @@ class Layer {
       if (multiplies_dx) dx_target = space_.output(dx_grid, dx_grid.size[1], Workspace<T>::aligned(in_.inputs));
     };
     // A large pass makes each copy for its input's GEMMs only when it is needed, in memory that the last has freed.
-    const bool late = direction_bytes() > kLargeBytes, alone_and_late = late && in_.directions == 1;
-    if (!alone_and_late) prepare_inputs(), prepare_dx();
+    const bool late = direction_bytes() > kLargeBytes;
+    const bool x_is_late = late && in_.directions == 1 && in_.x.numel() * int64_t{sizeof(T)} > 2 * kSmallBytes;
+    if (!x_is_late) prepare_inputs(), prepare_dx();
     run(
         [&](Direction<T>& direction) {
           direction.start_backward(dy, d_final);
@@ -51,11 +52,11 @@ class Layer {
         [&](Direction<T>& direction, int index) {
           direction.state_gradient(d_initial);
           direction.recurrent_weight_gradients(Weights::of(gradients, index));
-          if (alone_and_late) prepare_inputs();
+          if (x_is_late) prepare_inputs();
           space_.before.run();
           direction.input_weight_gradient(inputs, Weights::of(gradients, index).w_ih);
           if (late) space_.make_room();
-          if (alone_and_late) space_.release(inputs), prepare_dx();
+          if (x_is_late) space_.release(inputs), prepare_dx();
           if (multiplies_dx && late) direction.load_input_weight(), space_.before.run();
           if (dx) direction.input_gradient(dx, dx_target);
           if (multiplies_dx && index + 1 == in_.directions) space_.store(dx_grid, dx_target);
