@@ -63,16 +63,17 @@ def setup_with_kernels() -> None:
     with toolchain.activated(bool(cuda_home), STAGING.absolute(), wanted[0].architectures) as toolkit_flags:
 
         def extension(target, library: str) -> Extension:
-            folder, flags = STAGING / f"{target.kind}_{library}", target.flags(library)
+            folder, is_core = STAGING / f"{target.kind}_{library}", library == sources.CORE
+            flags = target.flags(is_core)
             made = (CUDAExtension if target.is_cuda else CppExtension)(
                 f"nerv_torch.extension.{target.name(library)}",
                 [str(path) for path in sources.stage(library, target.is_cuda, folder)],
                 include_dirs=[str(folder.absolute())],
                 extra_compile_args={"cxx": [], "nvcc": flags} if target.is_cuda else flags + UNDO_PYTHON_FLAGS,
-                extra_link_args=target.link_flags(library) + toolkit_flags,
+                extra_link_args=target.link_flags(is_core) + toolkit_flags,
                 py_limited_api=True,
             )
-            made.core = None if library == sources.CORE else f"nerv_torch.extension.{target.name(sources.CORE)}"
+            made.core = None if is_core else f"nerv_torch.extension.{target.name(sources.CORE)}"
             return made
 
         # The slowest libraries start first.

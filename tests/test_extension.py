@@ -148,13 +148,18 @@ def test_every_source_gets_one_object_of_its_own(cuda, patterns, tmp_path):
 @pytest.mark.parametrize(("compiler", "given"), [("true", True), ("false", False)])
 def test_a_flag_of_gcc_goes_only_to_a_compiler_that_takes_it(compiler, given, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    assert ("-fno-tree-loop-distribute-patterns" in targets.Target("avx2").flags("core")) == given
+    assert ("-fno-tree-loop-distribute-patterns" in targets.Target("avx2").flags()) == given
 
 
-def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
+def test_a_missing_compiler_says_what_to_install(start):
+    assert re.search(r"NoCompiler: .*apt install g\+\+", start(CXX="no-such-compiler").communicate(timeout=300)[1])
+
+
+def test_with_built_kernels_and_no_compiler_only_a_new_cell_is_refused(monkeypatch):
+    extension.load("cpu", "recurrent")
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(toolchain.BuildError, match=r"apt install g\+\+"), toolchain.activated(False, tmp_path):
-        pass
+    with pytest.raises(extension.NoCompiler):
+        extension.load_cell("// never built", torch.device("cpu"), 4)
 
 
 def test_a_compiler_that_fails_is_named(start):
@@ -206,9 +211,7 @@ def machine(monkeypatch, tmp_path):
 
 def gencodes(target):
     """Such as "86:sm_90", for machine code for sm_90 that is made from compute_86."""
-    flags = [
-        flag.removeprefix("-gencode=arch=compute_") for flag in target.flags("core") if flag.startswith("-gencode")
-    ]
+    flags = [flag.removeprefix("-gencode=arch=compute_") for flag in target.flags() if flag.startswith("-gencode")]
     return " ".join(flags).replace(",code=", ":")
 
 

@@ -52,7 +52,7 @@ def _build(device_type: str) -> None:
 
 
 def _compile_cuda(options: argparse.Namespace) -> int:
-    flags = Target("cuda", tuple(options.arch)).flags("recurrent")
+    flags = Target("cuda", tuple(options.arch)).flags()
     command = ["nvcc", "-std=c++17", "-x", "cu", "-c", "-o", os.devnull, *flags]
     command += [f"-I{CSRC}", "-isystem", str(Path(torch.__file__).parent / "include")]
     command += [] if options.quiet else ["-Xptxas=-v"]

@@ -42,7 +42,7 @@ def _load(source: str, target: Target, element_bytes: int) -> int:
         return [path]
 
     recurrent = load("cuda" if target.is_cuda else "cpu", "recurrent")
-    path = build(target, f"cell_{target.kind}_{digest}", "a cell's kernels", stage, target.flags("recurrent"))
+    path = build(target, f"cell_{target.kind}_{digest}", "a cell's kernels", stage)
     kernels = ctypes.CDLL(str(path)).nerv_cell_kernels
     kernels.restype, number = ctypes.c_void_p, int(digest, 16)
     recurrent.nerv_add_cell(ctypes.c_int64(number), ctypes.c_void_p(kernels()), element_bytes)

@@ -65,13 +65,9 @@ def find(target: Target, library: str) -> Path | None:
 def open_library(target: Target, library: str) -> ctypes.CDLL:
     """Loads the core and then `library`, and builds whichever is missing."""
     core = [] if library == CORE else [open_library(target, CORE)._name]
+    stage = functools.partial(sources.stage, library, target.is_cuda)
     path = find(target, library) or build(
-        target,
-        target.name(library),
-        f"the {library} kernels",
-        functools.partial(sources.stage, library, target.is_cuda),
-        target.flags(library),
-        target.link_flags(library) + core,
+        target, target.name(library), f"the {library} kernels", stage, core, is_core=library == CORE
     )
     return ctypes.CDLL(str(path))
 
@@ -81,12 +77,13 @@ def build(
     name: str,
     what: str,
     stage: Callable[[Path], list[Path]],
-    flags: list[str],
-    link_flags: Sequence[str] = (),
+    linked: Sequence[str] = (),
+    is_core: bool = False,
 ) -> Path:
     """The library `name` in the cache, which is built unless it is there.
 
-    `stage(folder)` puts the headers and sources into a folder, and lists the sources. `what` is for messages.
+    `stage(folder)` puts the headers and sources into a folder, and lists the sources. `what` is for messages, and
+    `linked` has the paths of libraries that it calls.
     The build has a lock that the operating system frees, and a fresh folder, so a killed one leaves no trap.
     """
     cache = cache_folder()
@@ -110,14 +107,15 @@ def build(
             toolchain.activated(target.is_cuda, Path(scratch), target.architectures) as toolkit_flags,
         ):
             print(f"nerv_torch: building {what} for {target}, once, in {cache}", file=sys.stderr, flush=True)
-            staged = Path(scratch, "csrc")
+            staged, flags = Path(scratch, "csrc"), target.flags(is_core)
+            link_flags = [*target.link_flags(is_core), *linked, *toolkit_flags]
             try:
                 built = cpp_extension.load(
                     name,
                     [str(path) for path in stage(staged)],
                     extra_cflags=[] if target.is_cuda else flags,
                     extra_cuda_cflags=flags if target.is_cuda else [],
-                    extra_ldflags=[shlex.quote(flag) for flag in (*link_flags, *toolkit_flags)],
+                    extra_ldflags=list(map(shlex.quote, link_flags)),
                     extra_include_paths=[str(staged)],
                     build_directory=scratch,
                     is_python_module=False,

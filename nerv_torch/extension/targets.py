@@ -62,9 +62,9 @@ class Target:
     def is_cuda(self) -> bool:
         return self.kind.startswith("cuda")
 
-    def flags(self, library: str) -> list[str]:
+    def flags(self, is_core: bool = False) -> list[str]:
         """The flags for the C++ compiler, or for nvcc."""
-        visibility = _EXPORTED if library == CORE else _HIDDEN
+        visibility = _EXPORTED if is_core else _HIDDEN
         if not self.is_cuda:
             tuning = [_WHOLE_COPIES] if self.kind == "avx2" and _compiler_takes(_WHOLE_COPIES) else []
             return _STABLE_ABI + _HOST + visibility + _INSTRUCTION_SETS[self.kind] + tuning
@@ -74,9 +74,9 @@ class Target:
         ptx = [f"-gencode=arch=compute_{number},code=compute_{number}" for number in self.ptx]
         return _STABLE_ABI + _DEVICE + [f"-Xcompiler={flag}" for flag in visibility] + machine_code + ptx
 
-    def link_flags(self, library: str) -> list[str]:
+    def link_flags(self, is_core: bool = False) -> list[str]:
         """An undefined symbol fails the link. The others find the loaded core by its soname, wherever its file is."""
-        soname = [f"-Wl,-soname,nerv_{self.kind}_core.so"] if library == CORE else []
+        soname = [f"-Wl,-soname,nerv_{self.kind}_core.so"] if is_core else []
         return ["-Wl,-z,defs", *soname] if sys.platform == "linux" else []
 
     def name(self, library: str) -> str:
