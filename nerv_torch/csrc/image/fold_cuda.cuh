@@ -5,7 +5,6 @@
 #include "loops/access.cuh"
 #include "loops/shared_copy.cuh"
 #include "loops/tiles.h"
-#include "sequence/knob.h"
 
 namespace nerv {
 namespace loops {
@@ -65,65 +64,6 @@ struct FoldPixels {
     if (sample >= image.rows) return;
     sum_taps<G, false>(w, columns.row(sample) + first * strides.channel, strides, {}, at,
                        image.row(sample) + first * w.pixels(), std::min<Index>(w.channels - first, +G));
-  }
-};
-
-// For the layout "cfo", where a line of positions is whole vectors. A tile is several lines of pixels. It first sums
-// the taps of each column of the window with vector loads, and then adds those sums, each shifted to its pixels.
-template <class T, class A = Acc<T>>
-struct FoldLines {
-  static constexpr int N = kVectorWidth<T>, kLinesAtOnce = 4;
-  SlidingWindow w;
-  View<const T> columns;
-  View<T> image;
-  Strides<int> strides = Strides<int>::of(w, false);
-  Divisor per_line{w.x.positions / N};
-  int64_t all_lines = w.channels * w.z.pixels * w.y.pixels, line_bytes = sizeof(A) * w.x.taps * w.x.positions;
-  int lines = std::min(kBlock / per_line.value(), 2 * kTileBytes / line_bytes) / kLinesAtOnce * kLinesAtOnce;
-  Divisor tiles{ceil_div(all_lines, std::max(lines, 1))};
-
-  bool launch() const {
-    if (w.x.positions % N || !has_aligned_rows<N>(columns) || lines == 0) return false;
-    return for_tiles(*this, image.rows * tiles.value(), lines * line_bytes), true;
-  }
-
-  __device__ __forceinline__ void operator()(int tile, void* scratch) const {
-    const auto sums = [&](int dx, int line) { return static_cast<A*>(scratch) + (dx * lines + line) * w.x.positions; };
-    const int sample = take_quotient(tile, tiles), top = tile * lines, count = std::min<int>(all_lines - top, lines);
-    block_for(count * per_line.value(), [&](int item) {
-      const int line = take_quotient(item, per_line);
-      int y = top + line, z = take_quotient(y, w.y.by_pixels), channel = take_quotient(z, w.z.by_pixels);
-      const T* const from = global_offset(columns.row(sample), channel, strides.channel) + item * N;
-      NERV_ROLLED
-      for (int dx = 0; dx < w.x.taps; dx += kTapsInFlight) {
-        Lanes<A, N> totals[kTapsInFlight] = {};
-        w.each_line_over<int>({z, y, 0}, [&](int tap, int pz, int py) {
-          const T* const first = from + strides.to({pz, py, 0});
-          Vector<T, N> terms[kTapsInFlight];
-          each_lane<kTapsInFlight>(
-              [&](int n) { terms[n].load(global_offset(first, tap + std::min(dx + n, w.x.taps - 1), strides.tap)); });
-          each_lane<kTapsInFlight>([&](int n) { each_lane<N>([&](int k) { totals[n].at[k] += terms[n][k]; }); });
-        });
-        each_lane<kTapsInFlight>([&](int n) {
-          if (dx + n < w.x.taps) reinterpret_cast<Lanes<A, N>*>(sums(dx + n, line))[item] = totals[n];
-        });
-      }
-    });
-    const int apart = lines / kLinesAtOnce;
-    T* const corner = image.row(sample) + top * w.x.pixels;
-    NERV_ROLLED
-    for (int item = threadIdx.x; item < apart * w.x.pixels; item += kBlock) {
-      int x = item, line = take_quotient(x, w.x.by_pixels);
-      A totals[kLinesAtOnce] = {};
-      NERV_ROLLED
-      for (int dx = 0; dx < w.x.taps; ++dx) {
-        const int px = w.x.position(x, dx);
-        if (w.x.has_position(px)) each_lane<kLinesAtOnce>([&](int k) { totals[k] += sums(dx, line + k * apart)[px]; });
-      }
-      each_lane<kLinesAtOnce>([&](int k) {
-        if (line + k * apart < count) *global_offset(corner + item, k * apart, w.x.pixels) = static_cast<T>(totals[k]);
-      });
-    }
   }
 };
 
@@ -231,8 +171,7 @@ void fold(SlidingWindow w, View<const T> columns, bool by_rows, View<T> image) {
     return FoldPixels<T, int64_t>{w, columns, image, Strides<int64_t>::of(w, by_rows)}.launch();
   // Contiguous samples count as one sample with more channels, so that each thread finds G channels to work on.
   if (is_dense(image) && is_dense(columns)) w.channels *= std::exchange(image.rows, 1);
-  if (!knob("K_LINES", 1) || !FoldLines<T>{w, columns, image}.launch())
-    FoldPixels<T, int>{w, columns, image, Strides<int>::of(w, false)}.launch();
+  FoldPixels<T, int>{w, columns, image, Strides<int>::of(w, false)}.launch();
 }
 
 }  // namespace nerv

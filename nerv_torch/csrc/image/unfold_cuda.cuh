@@ -9,7 +9,6 @@
 #include "loops/access.cuh"
 #include "loops/shared_copy.cuh"
 #include "loops/tiles.h"
-#include "sequence/knob.h"
 
 namespace nerv {
 namespace loops {
@@ -18,15 +17,14 @@ template <class T>
 constexpr int kSector = kSectorBytes / sizeof(T);
 
 // For any window, size and layout. A thread gathers the same N adjacent elements in each of several samples.
-template <class T, class Index, int N>
+template <class T, class Index>
 struct UnfoldElements {
-  static constexpr int kInFlight = 4;
+  static constexpr int N = sizeof(T) == 2 ? 4 : 2, kSamples = 4 * N, kInFlight = 4;
   SlidingWindow w;
   View<const T> image;
   View<T> columns;
   bool by_rows;
-  int kSamples = knob("K_SAMPLES", 16);
-  Divisor pitch{by_rows ? w.channels * w.taps() : w.positions()}, tiles{ceil_div(columns.cols, N* kBlock)};
+  Divisor pitch{by_rows ? w.channels * w.taps() : w.positions()}, tiles{ceil_div(ceil_div(columns.cols, N), kBlock)};
 
   void launch() const { for_tiles(*this, ceil_div(image.rows, kSamples) * tiles.value()); }
 
@@ -43,7 +41,7 @@ struct UnfoldElements {
   __device__ __forceinline__ void operator()(int tile, void*) const {
     const int64_t first_sample = int64_t{take_quotient(tile, tiles)} * kSamples;
     const Index first = (Index{tile} * kBlock + threadIdx.x) * N;
-    const int count = std::min<Index>(columns.cols - first, N);
+    const int count = std::min<Index>(columns.cols - first, +N);
     if (count <= 0) return;
     const auto sources = lanes<N>([&](int k) { return k < count ? source(first + k) : -1; });
     const T* from = image.row(first_sample);
@@ -67,9 +65,8 @@ template <class T>
 void unfold_elements(SlidingWindow w, View<const T> image, bool by_rows, View<T> columns) {
   const auto launch = [&](View<const T> from, View<T> to) {
     const bool fits_32_bits = std::max(from.cols, to.cols) < 1 << 30;
-    if (fits_32_bits && knob("K_N", 4) == 2) return UnfoldElements<T, int, 2>{w, from, to, by_rows}.launch();
-    fits_32_bits ? UnfoldElements<T, int, 4>{w, from, to, by_rows}.launch()
-                 : UnfoldElements<T, int64_t, 4>{w, from, to, by_rows}.launch();
+    fits_32_bits ? UnfoldElements<T, int>{w, from, to, by_rows}.launch()
+                 : UnfoldElements<T, int64_t>{w, from, to, by_rows}.launch();
   };
   if (image.cols == 0) image = {columns.data, image.rows};  // it is all padding, which still reads a pixel
   if (!is_dense(image) || !is_dense(columns)) return launch(image, columns);
@@ -97,7 +94,7 @@ struct UnfoldPatch {
   View<T> columns;
   int band, lines, span;
   int taps = w.taps(), pitch = w.channels * taps;
-  int apart = std::max(kSector<T> / std::gcd(pitch, kSector<T>), knob("K_APART", 4));
+  int apart = std::max(kSector<T> / std::gcd(pitch, kSector<T>), 8);  // rows that have the same alignment
   Divisor height{w.y.under(lines)}, width{w.x.under(span)};
   Divisor per_row{round_up(band * taps + kSector<T> - 1, kSector<T>) / N};
   Divisor bands{ceil_div(w.channels, band)}, down{ceil_div(w.y.positions, lines)},
@@ -105,7 +102,7 @@ struct UnfoldPatch {
 
   // Shrinks the tile until its patch fits, and it is small enough to balance the SMs. Returns false if none fits.
   static bool launch(const SlidingWindow& w, View<const T> image, View<T> columns) {
-    const int kRowBytes = knob("K_ROWBYTES", 1024), kPatchBytes = 28 << 10, kOutputBytes = knob("K_OUT", 48) << 10;
+    constexpr int kRowBytes = 1 << 10, kPatchBytes = 28 << 10, kOutputBytes = 48 << 10;
     int band = next_power_of_two(ceil_div(kRowBytes / sizeof(T), w.taps())), lines = w.y.positions,
         span = w.x.positions;
     if (w.channels < 2 * band) band = w.channels;
@@ -152,7 +149,7 @@ struct UnfoldPatch {
     }
     load_patch(image.row(at.outer) + first * w.pixels(), channels, corner, patch);
 
-    // A thread keeps to its N columns, in rows `apart` apart, which all have the same alignment.
+    // A thread keeps to its N columns, and steps down `apart` rows at a time.
     const int64_t position = (corner.z * w.y.positions + corner.y) * w.x.positions + corner.x;
     NERV_ROLLED
     for (int item = threadIdx.x; item < apart * static_cast<int>(per_row.value()); item += kBlock) {
@@ -197,7 +194,7 @@ struct UnfoldPatch {
 
 template <class T>
 void unfold(const SlidingWindow& w, View<const T> image, bool by_rows, View<T> columns) {
-  const int kShortestRow = knob("K_SHORTEST", 64);  // of a patch; the rows of a shorter one are mostly partial sectors
+  constexpr int kShortestRow = 64;  // shorter rows read few enough lines for a gather
   const bool in_patches = by_rows && w.channels * w.taps() >= kShortestRow && w.offsets_fit_32_bits(image.rows);
   if (!in_patches || !loops::UnfoldPatch<T>::launch(w, image, columns))
     loops::unfold_elements(w, image, by_rows, columns);
