@@ -5,12 +5,6 @@
 #include "common/offsets.h"
 #include "loops/tiles.h"
 #include "sequence/frames.h"
-#include "sequence/knob.h"
-
-#ifdef __CUDACC__
-#include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_scan.cuh>
-#endif
 
 namespace nerv {
 namespace {
@@ -28,10 +22,10 @@ NERV_HD Ranked alone(const Offsets& offsets, int64_t b) {
 
 #ifdef __CUDACC__
 
-// A stable multiway merge sort that also takes the prefix sum of the lengths. ATen's sort lacks that, and takes a third
-// as long as the copy that follows. Each launch merges blockDim.y runs. A block takes 32 sequences, and each of its
-// warps ranks them within one run: by counting in the first launch, whose runs are not sorted, and by binary search
-// after that.
+// A stable multiway merge sort that also takes the prefix sum of the lengths. For up to 512 sequences it is one launch,
+// and a quarter of the time of CUB's sort and scan. Each launch merges blockDim.y runs. A block takes 32 sequences, and
+// each of its warps ranks them within one run: by counting in the first launch, whose runs are not sorted, and by
+// binary search after that.
 constexpr int kMaxWays = 16;
 
 template <bool kFirst>
@@ -61,24 +55,6 @@ __global__ void merge_kernel(const Offsets offsets, int64_t run, const Ranked* f
   for (int way = 1; way < blockDim.y; ++way) passed += found[0][way][threadIdx.x], frames += found[1][way][threadIdx.x];
   own.frames_before = frames;
   to[first + passed] = own;
-}
-
-__global__ void keys_kernel(const Offsets offsets, uint32_t* lengths, uint32_t* numbers) {
-  const int64_t b = blockIdx.x * 256 + threadIdx.x;
-  if (b < offsets.count()) lengths[b] = alone(offsets, b).length, numbers[b] = b;
-}
-
-// Temporary, and only timed: the launches that CUB would take.
-void time_cub(const Offsets& offsets) {
-  const int n = offsets.count();
-  const loops::Workspace<uint32_t> space(4 * n);
-  const loops::Workspace<char> scratch(32 << 20);
-  uint32_t* const p = space.data();
-  size_t bytes = 32 << 20;
-  loops::launch(keys_kernel, ceil_div(n, 256), 256, 0, offsets, p, p + n);
-  cub::DeviceRadixSort::SortPairsDescending(scratch.data(), bytes, p, p + 2 * n, p + n, p + 3 * n, n, 0,
-                                            bits_for(offsets.rows() + 2), current_stream());
-  if (knob("K_CUB", 0) == 1) cub::DeviceScan::ExclusiveSum(scratch.data(), bytes, p + 2 * n, p, n, current_stream());
 }
 
 // `buffers` is a double buffer for the sequences. Returns the half that holds the result.
@@ -189,15 +165,11 @@ void reorder(const Tensor& x, const Tensor& offsets, bool reverse, const Tensor&
   check_apart(out, {&x, &offsets});
   check_apart(permutation, {&x, &offsets, &out});
   if (count == 0) return;
-#ifdef __CUDACC__
-  if (knob("K_CUB", 0) > 0) return time_cub(sequences);
-#endif
   const Tensor buffers = x.new_empty({2 * count, int64_t{sizeof(Ranked)}}, Dtype::kUInt8);
   const Tensor tables = x.new_empty({count + shape.rows + 1}, Dtype::kInt64);
   int64_t* const by_rank = permutation.data<int64_t>();
   const Order order{sequences, reverse, sort_sequences(sequences, static_cast<Ranked*>(buffers.address())),
                     tables.data<int64_t>() + count, by_rank ? by_rank + count : tables.data<int64_t>()};
-  if (knob("K_CUB", 0) < 0) return;
   const Tabulate tabulate{order, by_rank};
   for_tiles(tabulate, tabulate.tiles);
   const PackedRows frames(x);
