@@ -114,7 +114,7 @@ class AffineLayer(Layer):
         }
 
     def update_in_turn(self, delta: Tensor, input: Tensors, updater: MomentumUpdater) -> None:
-        """`add_gradients(delta, input)` and `updater`'s step, one weight at a time, so that they share one buffer."""
+        """Each matrix's gradient from `delta` and `input`, and then `updater`'s step, so that they share one buffer."""
         for port, (x, weight) in enumerate(zip(input, self._factors, strict=True), 1):
             if port in self.diagonal and not weight.frozen:
                 weight.add_colsum(x * delta)
@@ -124,6 +124,9 @@ class AffineLayer(Layer):
                 self.context.correlate(x, delta, grad, add=False)
                 updater.apply_gradient(weight, grad)
                 del grad
+
+    def update_bias(self, delta: Tensor, updater: MomentumUpdater) -> None:
+        """What `update_in_turn` leaves: has `updater` apply the column sums of `delta` to the bias."""
         if self.biased and not (bias := self.weights["bp"]).frozen:
             bias.add_colsum(delta)
             updater.apply(bias)

@@ -135,10 +135,20 @@ class Axis:
         if self.tracked:
             self._find_sequences(self.number)
 
-    def _find_sequences(self, number: Tensor | None) -> None:
+    def begin_pass(self, counter: Tensor | None) -> None:
+        """Prepares this root and its whole family. It also adds 1 to `counter`, where it can in the same launch."""
+        if self.tracked:
+            self._find_sequences(self.number, counter)
+        elif counter is not None:
+            counter.add_(1)
+        for axis in list(self.family())[1:]:
+            axis.prepare()
+
+    def _find_sequences(self, number: Tensor | None, counter: Tensor | None = None) -> None:
         rows = self._derived.get("sequence")
         counted = (rows.lengths[:, None], rows.reset, self._guard) if rows else (None, None, None)
-        bare.find_sequences(self.lengths, self.reset, self.advance, self.age, number, self.begin, self.end, *counted)
+        found = self.age, number, self.begin, self.end, *counted
+        bare.find_sequences(self.lengths, self.reset, self.advance, *found, counter)
 
 
 class StridedAxis(Axis):

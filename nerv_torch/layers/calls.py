@@ -37,7 +37,7 @@ def entry_point(method: Callable[..., None], matrices: bool) -> Callable[..., No
             raise RuntimeError(f"{self} cannot write into a tensor that requires grad")
         with torch.no_grad():
             if method.__name__ == "propagate":
-                _begin_alone(self)
+                self.context.begin_pass(self.context.axis, self.draws == "dropout")
             # Some kernels write only contiguous rows.
             packed = [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in tensors[1]]
             _fill(method, self, [tensors[0], list(packed), *tensors[2:]], matrices)
@@ -89,11 +89,3 @@ def _enter_alone(layer: Layer, input: Sequence[Tensor], output: Sequence[Tensor]
         )
     if layer.finds_sequences:
         axis.track()
-
-
-def _begin_alone(layer: Layer) -> None:
-    """What a network does before a forward pass."""
-    for axis in layer.context.axis.family():
-        axis.prepare()
-    if layer.draws == "dropout" and layer.context.training:
-        layer.context.random.next_step()

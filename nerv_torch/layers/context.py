@@ -123,6 +123,10 @@ class Context:
     def training(self, mode: bool) -> None:
         self.run.training = mode
 
+    def begin_pass(self, time: Axis, drops: bool) -> None:
+        """What comes before a forward pass: derives the axes from `time`, and draws new masks if a layer `drops`."""
+        time.begin_pass(self.random.step if drops and self.training else None)
+
     # The rows of the current call
 
     @property

@@ -65,6 +65,7 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
     def propagate(self, input: Tensors, output: Tensors) -> None:
         self.decide(input)
         self.score(input, output)
+        self.count(output)
 
     # The parts, between which a plan starts the sort on a side stream
 
@@ -83,7 +84,10 @@ class DecisionLossLayer(RowSparseLayer, LossLayer):
             self._plain_losses = losses.clone()
             losses.mul_(input[2][:, 0])
         self._publish(losses, output[0])
-        self.tally(losses)
+
+    def count(self, output: Tensors) -> None:
+        """Adds the losses that `score` gave for `output` to the totals."""
+        self.tally(self._losses(output[0]))
 
     def pass_gradient(self, bp_err: Tensors, next_bp_err: Errors, input: Tensors) -> None:
         self._factors = self._grad

@@ -30,6 +30,7 @@ class Random:
 
     Attributes:
         state: int64 (seed, step) on the device, for the dropout kernel.
+        step: a view of that step. Each forward pass in training adds 1, which moves dropout on to its next masks.
         torch_state: the same on the host, from which torch's generator is seeded for wrapped modules.
     """
 
@@ -37,14 +38,11 @@ class Random:
         self._seed = seed
         self.torch_state = torch.tensor([dropout_seed, 0], device="cpu")
         self.state = self.torch_state.to(device, copy=True)
+        self.step = self.state[1:]
 
     def seed_of(self, name: str) -> int:
         """A seed that depends only on the network's and on the name."""
         return _hash(self._seed, name)
-
-    def next_step(self) -> None:
-        """Moves dropout on to its next masks."""
-        self.state[1:].add_(1)
 
     def next_torch_step(self) -> contextlib.AbstractContextManager[None]:
         """Within this, torch's own random functions draw the next step's numbers."""

@@ -15,7 +15,7 @@ from .params import BiasParam, LinearTransParam
 from .weight import Slot, Weight, glorot
 
 Order = tuple[Tensor, Tensor]  # sorted ids, and where each came from
-FEW_IDS = {"cuda": 4096, "cpu": 256}  # up to here one quadratic kernel sorts them faster than torch's launches
+FEW_IDS = {"cuda": 1 << 16, "cpu": 256}  # up to here, our rank sort is faster than torch's
 
 
 def table_slots(height: int, width: int, bias: Tensor | None = None) -> dict[str, Slot]:
@@ -55,9 +55,9 @@ class RowSparseLayer(Layer):
     def sort(self, input: Tensors) -> Order:
         """The ids in the order that `learn` needs."""
         ids = self.selection(input)
-        if ids.dtype != torch.int64 or ids.numel() > FEW_IDS[ids.device.type]:
+        if ids.numel() > FEW_IDS[ids.device.type]:
             return sort_ids(self._valid_ids(input))
-        order = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(ids.numel())
+        order = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(ids.numel(), dtype=torch.int64)
         bare.sort_few_ids(ids, self.context.mask, *order)
         return order
 

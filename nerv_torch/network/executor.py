@@ -18,7 +18,9 @@ from ..ops import raise_faults
 from ..ops._cuda_streams import new_stream
 from .operations import Step
 
-SIDE_STREAMS = 3  # an update's last blocks leave most of the GPU idle, unless another update can start
+# The side streams that independent steps take in turn. An update's last blocks leave most of the GPU idle, unless
+# another update can start.
+TURNS = 3
 
 # torch keeps a cuBLAS workspace for each stream, and newer versions free it with any graph captured on that stream.
 # So live executors share no stream, an executor drops its graphs all at once, and streams are reused.
@@ -41,7 +43,7 @@ class Executor:
             try:
                 streams = _idle_streams[context.device].pop()
             except IndexError:
-                streams = [new_stream(context.device, priority) for priority in (-1, *[0] * SIDE_STREAMS)]
+                streams = [new_stream(context.device, priority) for priority in (-1, *[0] * (2 + TURNS))]
             self._main, *self._sides = streams
             weakref.finalize(self, _release, self.graphs, context.device, streams).atexit = False
 
@@ -52,20 +54,22 @@ class Executor:
     def run(self, steps: Sequence[Step], *, overlap: bool = True) -> None:
         """A step marked `aside` starts on a side stream, after the steps before it that are not `independent`.
 
-        Those that are take the side streams in turn from the last, and the others the first. They join at the end.
+        Those have one side stream, the steps that call cuBLAS have another, and the rest take the others in turn.
+        All join at the end.
         """
         if not (self.overlaps and overlap):
             for step in steps:
                 self._call(step)
             return
-        main, turns, forked = torch.cuda.current_stream(), cycle(self._sides[::-1]), set()
+        main, (ordered, for_cublas, *others) = torch.cuda.current_stream(), self._sides
+        turns, forked = cycle(others), set()
         awaited: torch.cuda.Event | None = None
         try:
             for step in steps:
                 if not step.aside:
                     self._call(step)
                     continue
-                side = next(turns) if step.independent else self._sides[0]
+                side = for_cublas if step.calls_cublas else next(turns) if step.independent else ordered
                 side.wait_stream(main)
                 forked.add(side)
                 if awaited:

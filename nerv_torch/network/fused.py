@@ -39,6 +39,7 @@ class OnePassLoss(LayerOperation):
     """The forward pass over the logits writes their gradient too, and the totals are added up on a side stream."""
 
     layer: SoftmaxCELayer
+    assumes_unit_grad = True
 
     @property
     def note(self) -> str:
@@ -113,8 +114,10 @@ class Affine(LayerOperation):
         yield self.step("backward", self.layer.pass_gradient, grad, *buffers, node.input_activations, t=t)
 
     def after_backward(self) -> Iterator[Step]:
-        if self.trained:
-            yield self._update(self.wiring.updater) if self.wiring.updater else self._gradients()
+        if updater := self.wiring.updater:
+            yield from self._update(updater)
+        elif self.trained:
+            yield self._gradients()
 
     @property
     def _differentiates_activation(self) -> bool:
@@ -132,15 +135,15 @@ class Affine(LayerOperation):
         rest = any(weight not in deferred for weight in self.trained)
         return self.step("backward", self.layer.add_gradients, grad, inputs, deferred, aside=rest, independent=rest)
 
-    def _update(self, updater: MomentumUpdater) -> Step:
+    def _update(self, updater: MomentumUpdater) -> Iterator[Step]:
         context, grad = self.layer.context, self.wiring.totals[0]
         update = self.layer.update_in_one_pass if self._one_pass else self.layer.update_in_turn
-        # Any other way calls cuBLAS, which would need a workspace on each stream.
         own_kernel = self._one_pass and has_update_kernel(context, grad)
         last = own_kernel and updates_last(context, grad)
-        return self.step(
-            "update", update, grad, self.wiring.inputs, updater, aside=True, independent=own_kernel, last=last
-        )
+        streams = {"aside": True, "independent": True, "calls_cublas": not own_kernel, "last": last}
+        yield self.step("update", update, grad, self.wiring.inputs, updater, **streams)
+        if not self._one_pass:
+            yield self.step("update", self.layer.update_bias, grad, updater, aside=True, independent=True)
 
 
 class Pool(LayerOperation):
@@ -155,14 +158,8 @@ class Pool(LayerOperation):
     def backward(self, t: int | None) -> Iterator[Step]:
         wiring, node = self.wiring, self.wiring.node
         if (x_grad := wiring.input_grads[0]) is not None:
-            arguments = (
-                wiring.totals[0],
-                wiring.inputs[0],
-                x_grad,
-                node.dropout,
-                node.input_activations.get(1, "linear"),
-            )
-            yield self.step("backward", self.layer.backward, *arguments)
+            folded = node.dropout, node.input_activations.get(1, "linear")
+            yield self.step("backward", self.layer.backward, wiring.totals[0], wiring.inputs[0], x_grad, *folded)
 
 
 class RowSparse(LayerOperation):
@@ -176,6 +173,7 @@ class RowSparse(LayerOperation):
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
         self._aside = wiring.updater is not None or wiring.deferred is not None
+        self._grads = wiring.totals
 
     @property
     def note(self) -> str:
@@ -187,7 +185,7 @@ class RowSparse(LayerOperation):
 
     def backward(self, t: int | None) -> Iterator[Step]:
         wiring = self.wiring
-        grads, input_grads, inputs = (self.at(t, each) for each in (wiring.totals, wiring.input_grads, wiring.inputs))
+        grads, input_grads, inputs = (self.at(t, each) for each in (self._grads, wiring.input_grads, wiring.inputs))
         if dropout := wiring.node.dropout:
             yield self.step("backward", dropout.back_propagate, grads, grads, grads, grads, t=t)
         yield self.step("backward", self.layer.pass_gradient, grads, input_grads, inputs, t=t)
@@ -206,7 +204,7 @@ class RowSparse(LayerOperation):
     def _learn(self) -> None:
         wiring = self.wiring
         order = self._order if self._aside else self.layer.sort(wiring.inputs)
-        self.layer.learn(wiring.totals, wiring.inputs, order, wiring.updater)
+        self.layer.learn(self._grads, wiring.inputs, order, wiring.updater)
 
 
 class Embedding(RowSparse):
@@ -224,10 +222,16 @@ class Decisions(RowSparse):
 
     layer: DecisionLossLayer
 
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(wiring)
+        if wiring.unit_grad:
+            self.assumes_unit_grad, self._grads = True, []
+
     def forward(self, t: int | None) -> Iterator[Step]:
         yield self.step("forward", self.layer.decide, self.wiring.inputs)
         yield from super().after_forward()
         yield self.step("forward", self.layer.score, self.wiring.inputs, self.wiring.outputs)
+        yield self.step("forward", self.layer.count, self.wiring.outputs, aside=self._aside)
 
     def after_forward(self) -> Iterator[Step]:
         yield from ()

@@ -1,4 +1,4 @@
-"""The small gradients of a training step, which are computed together once the backward pass has reached them all."""
+"""The small gradients of a training step, which are computed together at the end of its backward pass."""
 
 from __future__ import annotations
 

@@ -23,7 +23,8 @@ class Step(NamedTuple):
         name, phase: the layer, and "forward", "backward" or "update", for the profile.
         t: the step of the chunk, on a cycle.
         aside: it may run on a side stream, because only other such steps later read its results or write its arguments.
-        independent: not even those do, so it may take any side stream.
+        independent: not even those do, so none waits for it.
+        calls_cublas: it is independent, but keeps to one side stream, since each would need a workspace.
         last: it is independent, and faster after the backward pass than beside it.
     """
 
@@ -33,6 +34,7 @@ class Step(NamedTuple):
     t: int | None = None
     aside: bool = False
     independent: bool = False
+    calls_cublas: bool = False
     last: bool = False
 
 
@@ -44,6 +46,7 @@ class Operation:
     """
 
     updates: Sequence[Weight] = ()  # the weights that it updates itself
+    assumes_unit_grad = False  # it is a loss that takes its gradient to be 1, and so reads none
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring, self.name = wiring, wiring.node.name

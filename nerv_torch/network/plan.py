@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..layers import Context, Layer
+from ..layers import Layer
 from ..optim.updaters import MomentumUpdater
 from . import fused
 from .batch import clear_padding
@@ -19,7 +19,6 @@ from .gradients import DeferredGradients
 from .learner import Learner
 from .operations import Operation, ShiftOperation, Step
 from .program import Program
-from .schedule import Stage
 from .wiring import GradientFlow, updates_itself
 
 Kind = Literal["step", "forward", "losses", "outputs"]
@@ -63,13 +62,15 @@ class Plan:
         start = [
             Step(value.producer.name, "backward", partial(grad.copy_, value.axis.mask[:, None]))
             for value, grad in ones.items()
-            if value.producer and not isinstance(self.operations[value.producer], fused.OnePassLoss)
+            if value.producer and not self.operations[value.producer].assumes_unit_grad
         ]
         if from_losses and (learner.updater.takes_mean or not step):
             count = partial(torch.sum, program.loss_axis.scored, 0, True, dtype=torch.float64, out=program.ledger.rows)
-            start.append(Step(_NETWORK, "backward", count, aside=step))
+            start.append(Step(_NETWORK, "backward", count, aside=step, independent=step))
         self.forward = list(self._forward())
-        self.backward = sorted([*start, *self._backward(deferred)], key=lambda step: step.last)
+        self.backward = sorted([*start, *self._backward()], key=lambda step: step.last)
+        if deferred:
+            self.backward.append(Step(_NETWORK, "backward", deferred.compute))
         self.update, self.average = list(self._update()), list(self._average())
 
     def _owns_its_weights(self, layer: Layer) -> bool:
@@ -79,11 +80,9 @@ class Plan:
 
     def _forward(self) -> Iterator[Step]:
         program, context = self._program, self._program.context
-        if name := next((name for name, layer in program.layers.items() if layer.draws == "dropout"), None):
-            yield Step(name, "forward", partial(_next_masks, context))
-        for axis in program.time.family():
-            if axis.tracked or axis.parent:
-                yield Step(_NETWORK, "forward", axis.prepare)
+        drops = any(layer.draws == "dropout" for layer in program.layers.values())
+        if drops or program.time.tracked:
+            yield Step(_NETWORK, "forward", partial(context.begin_pass, program.time, drops))
         readers = program.graph.readers()
         for value in program.graph.inputs:
             never_read_padding = ("window", "softmax_ce", "embedding") if value.ids else ("window",)
@@ -104,27 +103,15 @@ class Plan:
         if input.axis is not program.time or program.context.run.has_lengths:
             clear_padding(program.buffers[input], input.axis)
 
-    def _backward(self, deferred: DeferredGradients) -> list[Step]:
-        """The deferred gradients follow the last stage that lists one, on a side stream if the pass goes on."""
-        steps: list[Step] = []
+    def _backward(self) -> Iterator[Step]:
         for stage in reversed(self._program.stages):
-            listed = len(deferred)
-            steps += self._backward_stage(stage)
-            if len(deferred) > listed:
-                ready = len(steps)
-        if deferred:
-            aside = not all(step.aside for step in steps[ready:])
-            steps.insert(ready, Step(_NETWORK, "backward", deferred.compute, aside=aside, independent=aside))
-        return steps
-
-    def _backward_stage(self, stage: Stage) -> Iterator[Step]:
-        active = {node: op for node in stage.nodes if (op := self.operations[node]).wiring.output_grads}
-        yield from (step for operation in active.values() for step in operation.before_backward())
-        for node, t in reversed(stage.calls()):
-            if node in active:
-                yield from active[node].add_up(t)
-                yield from active[node].backward(t)
-        yield from (step for operation in active.values() for step in operation.after_backward())
+            active = {node: op for node in stage.nodes if (op := self.operations[node]).wiring.output_grads}
+            yield from (step for operation in active.values() for step in operation.before_backward())
+            for node, t in reversed(stage.calls()):
+                if node in active:
+                    yield from active[node].add_up(t)
+                    yield from active[node].backward(t)
+            yield from (step for operation in active.values() for step in operation.after_backward())
 
     def _update(self) -> Iterator[Step]:
         """Any updater but NERV's takes one step. That one gets the weights that no operation or layer updates."""
@@ -149,8 +136,3 @@ class Plan:
             yield Step(_NETWORK, "update", average.advance)
             for weight in self._learner.weights:
                 yield Step(_NETWORK, "update", partial(average.add, weight), aside=True, independent=True)
-
-
-def _next_masks(context: Context) -> None:
-    if context.training:
-        context.random.next_step()

@@ -16,7 +16,7 @@ kernel(
     "find_sequences",
     "Tensor lengths, Tensor reset, Tensor? advance, "
     "Tensor(a!) age, Tensor(b!)? number, Tensor(c!) begin, Tensor(d!) end, "
-    "Tensor(e!)? counts, Tensor(f!)? present, Tensor(g!)? guard",
+    "Tensor(e!)? counts, Tensor(f!)? present, Tensor(g!)? guard, Tensor(h!)? counter",
 )
 kernel(
     "stride_steps",
@@ -46,9 +46,9 @@ kernel(
     "Tensor? stacked_grad, Tensor(a!)? x_grad, Tensor(b!)? residual_grad, Tensor(c!) partial_sums",
 )
 
-# csrc/selected/embedding.cpp
+# csrc/selected
 kernel("look_up_rows", f"Tensor table, Tensor ids, Tensor valid, {_DROPOUT}, Tensor(a!) out")
-kernel("sort_few_ids", "Tensor ids, Tensor valid, Tensor(a!) sorted, Tensor(b!) order")
+kernel("sort_few_ids", "Tensor ids, Tensor? valid, Tensor(a!) sorted, Tensor(b!) order")
 
 # csrc/softmax/cross_entropy.cpp
 kernel(

@@ -85,6 +85,7 @@ struct FindSequences {
   View<int64_t> age, number, begin, end, counts;
   View<bool> present;
   double* guard;
+  int64_t* counter;
   Fault fault;
 
   int64_t tiles() const { return reset.cols; }
@@ -106,6 +107,7 @@ struct FindSequences {
             end(t, b) = t < length ? to : 0;
             if (starts_at(t)) to = t;
           }
+          if (counter && b == 0 && first == 0) ++*counter;
           if (!present) return;
           const int64_t found = length ? n + after.count + 1 : 0, count = found <= present.rows ? found : 0;
           for (int64_t s = first; s < std::min(stop, present.rows); ++s) present(s, b) = s < count;
@@ -179,13 +181,15 @@ void mask_steps(const OptionalTensor& given_lengths, const OptionalTensor& given
 
 // `counts` and `present` are the lengths and the mask of the axis with a row for each sequence. A stream that has more
 // sequences than that has room for counts as having none, and makes the guard NaN.
+// `counter` goes up by one. This is a pass's first kernel, so that saves the pass a launch.
 void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTensor& advance, const Tensor& age,
                     const OptionalTensor& number, const Tensor& begin, const Tensor& end, const OptionalTensor& counts,
-                    const OptionalTensor& present, const OptionalTensor& guard) {
+                    const OptionalTensor& present, const OptionalTensor& guard, const OptionalTensor& counter) {
   const Shape shape = chunk_shape("reset", reset), column{shape.cols, 1};
   const int64_t room = present ? matrix_shape("present", present).rows : 0;
   NERV_CHECK(bool(counts) == bool(present) && room <= shape.rows && (!guard || guard.numel() == 1),
              "counts and present go together, with at most one sequence for each step, and at most one guard");
+  NERV_CHECK(!counter || counter.numel() == 1, "expected one counter, got ", counter);
   const FindSequences op{every_col<int64_t>("lengths", lengths, column),
                          every_col<int64_t>("advance", advance, column),
                          reset.view<const bool>(),
@@ -196,6 +200,7 @@ void find_sequences(const Tensor& lengths, const Tensor& reset, const OptionalTe
                          matrix<int64_t>("counts", counts, column),
                          matrix<bool>("present", present, {room, shape.cols}),
                          guard.data<double>(),
+                         counter.data<int64_t>(),
                          Fault("a stream has more sequences than max_sequences: the count")};
   for_job(op, sizeof(StreamScan));
 }

@@ -4,7 +4,7 @@
 #include "common/activation.h"
 #include "common/offsets.h"
 #include "elementwise/dropout.h"
-#include "loops/tiles.h"
+#include "loops/jobs.h"
 
 namespace nerv {
 namespace {
@@ -47,6 +47,8 @@ struct Decide {
   View<int32_t> ids;
   Fault fault;
 
+  int64_t tiles() const { return grid.tiles(); }
+
   NERV_HD void operator()(int64_t tile, void*) const {
     block_for(grid.items(tile), [&](int number) {
       const auto at = grid.item(tile, number);
@@ -71,7 +73,7 @@ void decide(const Choose& choose, const Tensor& labels, const Tensor& mask, cons
                           matrix_cells("signs", signs, shape),
                           ids.view<int32_t>(),
                           Fault("label")};
-  for_tiles(op, op.grid.tiles());
+  for_job(op);
 }
 
 void hsigmoid_paths(const Tensor& labels, const OptionalTensor& mask, int64_t classes, const Tensor& ids,
@@ -95,6 +97,8 @@ struct DecisionLosses {
   View<const A> signs, shifts;
   View<const int32_t> ids;
   Cells losses;
+
+  int64_t tiles() const { return ceil_div(terms.rows, rows_each); }
 
   NERV_HD void operator()(int64_t tile, void*) const {
     const int64_t first = tile * rows_each;
@@ -128,7 +132,7 @@ void decision_losses(const Tensor& scores, const Tensor& ids, const Tensor& sign
                                every_col<A>("shifts", shifts, {shifts ? shifts.numel() : 0, 1}),
                                matrix<const int32_t>("ids", ids, shape),
                                column_cells("losses", losses, shape.rows)};
-    for_tiles(op, ceil_div(shape.rows, op.rows_each));
+    for_job(op);
   });
 }
 

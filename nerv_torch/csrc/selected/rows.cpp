@@ -15,12 +15,12 @@ namespace {
 #ifdef __CUDACC__
 template <class T>
 constexpr int kLanes = std::min(4, kVectorWidth<T>);
-constexpr int kDotThreads = 16;  // share one dot product
-constexpr int kSlabVectors = 8;  // the columns of a slab that one tile takes
+constexpr int kDotThreads = 16;   // share one dot product
+constexpr int kSlabVectors = 32;  // the columns of a slab that one tile takes
 #else
 template <class T>
 constexpr int kLanes = 4 * kSimdStep<float>;
-constexpr int kDotThreads = 1, kSlabVectors = 1;
+constexpr int kDotThreads = 1, kSlabVectors = 4;
 #endif
 
 constexpr int kInFlight = 4;  // rows whose loads a thread starts together
@@ -79,6 +79,8 @@ struct DotSelected {
   int64_t pairs;
   Cells bias, scores;
 
+  int64_t tiles() const { return ceil_div(pairs, kPairs); }
+
   NERV_HD void operator()(int64_t tile, void* scratch) const {
     A* const parts = static_cast<A*>(scratch);
     const int count = lanes_from(tile * kPairs, pairs, kPairs);
@@ -116,6 +118,8 @@ struct SumSelected {
   int per_row;
   View<T> out;
 
+  int64_t tiles() const { return grid.tiles(); }
+
   NERV_HD void operator()(int64_t tile, void*) const {
     block_for(grid.items(tile), [&](int number) {
       const auto at = grid.item(tile, number);
@@ -143,7 +147,7 @@ struct SortedPairs {
   View<W> table;
   Cells bias, used, bias_used;
   // Two rows for each slab: for the id that comes from the slab before, and for one that starts here and goes on.
-  // The column after the table's last is for the bias.
+  // The last column is for the bias.
   View<A> partial_sums;
 
   NERV_HD int slabs() const { return ceil_div(count, +kSlab); }
@@ -154,20 +158,27 @@ struct SortedPairs {
     return 0 <= id && id < table.rows ? id : -1;
   }
 
-  // Applies the whole gradient of some columns of a row.
-  NERV_HD void update(int id, int col, int lane_count, const Lanes<A, N>& sum, A bias_sum) const {
-    const auto old = read<N>(table.row(id) + col, lane_count);
-    const Rule<A> rule = has_rule ? stored.fetch<A>() : Rule<A>{-1, 0, 1, kInfinity<A>, true, nullptr};
+  NERV_HD Rule<A> rule() const { return has_rule ? stored.fetch<A>() : Rule<A>{-1, 0, 1, kInfinity<A>, true, nullptr}; }
+  NERV_HD bool has_columns() const { return bias || used || bias_used; }
+
+  // Applies the whole gradient of some columns of a row, which held `old`.
+  template <class Old>
+  NERV_HD void update(const Rule<A>& rule, W* to, int lane_count, const Old& old, const Lanes<A, N>& sum) const {
     if (!rule.active) return;
     const A step = rule.step / (1 - rule.momentum);
     bool finite = true;
     for (int k = 0; k < N; ++k) finite &= is_finite(sum[k]);
     if (!finite) rule.set_flag();
     const auto updated = [&](int k) { return (old[k] - step * rule.template clipped<false>(sum[k])) * rule.keep; };
-    write(table.row(id) + col, lanes<N>(updated), lane_count);
-    if (bias && col == 0) bias.set(id, 0, bias.get<A>(id) - step * rule.clipped(bias_sum));
-    if (used && col == 0) used.set(id, 0, 1);
-    if (bias_used && col == 0) bias_used.set(id, 0, 1);
+    write(to, lanes<N>(updated), lane_count);
+  }
+
+  // The same for the row's bias, and its marks.
+  NERV_HD void update_columns(const Rule<A>& rule, int id, A sum) const {
+    if (!rule.active) return;
+    if (bias) bias.set(id, 0, bias.get<A>(id) - rule.step / (1 - rule.momentum) * rule.clipped(sum));
+    if (used) used.set(id, 0, 1);
+    if (bias_used) bias_used.set(id, 0, 1);
   }
 };
 
@@ -182,7 +193,12 @@ struct WithinSlabs : SortedPairs<T, W> {
 
   struct Scratch {
     Lanes<A, N> terms[kSlab][kSlabVectors];
-    A factors[kSlab];
+    struct {
+      A factor;
+      int row, id;
+      int end;      // of its id's pairs in this slab, if it is the first of those; or else 0
+      int partial;  // the row of `partial_sums` for them, or -1 if the id has no others
+    } pairs[kSlab];
     int ids[kSlab + 2];  // with one more on either side
   };
 
@@ -190,42 +206,72 @@ struct WithinSlabs : SortedPairs<T, W> {
 
   NERV_HD void operator()(int64_t tile, void* memory) const {
     Scratch& scratch = *static_cast<Scratch*>(memory);
+    auto& pairs = scratch.pairs;
     const auto place = per_slab.divide(tile);
     const int slab = place.quotient, first = slab * kSlab, first_col = place.remainder * kSlabVectors * N;
+    const Rule<A> rule = this->rule();
     int* const ids = scratch.ids + 1;
-    block_for(kSlab * kSlabVectors, [&](int item) {
-      const int i = item / kSlabVectors, v = item % kSlabVectors, col = first_col + v * N;
-      const auto pair = per_row.divide_small(static_cast<int>(order[std::min(first + i, this->count - 1)]));
-      const int id = this->id_at(first + i);
-      if (item < 2) ids[item ? kSlab : -1] = this->id_at(item ? first + kSlab : first - 1);
-      if (v == 0) ids[i] = id;
-      if (id < 0 || col >= x.cols) return;
-      const auto row = read<N>(x.row(pair.quotient) + col, lanes_from(col, x.cols, N));
-      const A factor = factors ? factors(pair.quotient, pair.remainder) : 1;
-      scratch.terms[i][v] = lanes<N>([&](int k) { return factor * row[k]; });
-      if (v == 0) scratch.factors[i] = factor;
+    block_for(kSlab + 2, [&](int item) {
+      const int i = item - 1;
+      const auto pair = per_row.divide_small(static_cast<int>(order[clamp(first + i, 0, this->count - 1)]));
+      ids[i] = this->id_at(first + i);
+      if (i < 0 || i == kSlab) return;
+      pairs[i].row = pair.quotient, pairs[i].factor = factors ? factors(pair.quotient, pair.remainder) : 1;
     });
-    block_for(kSlab * kSlabVectors, [&](int item) {
-      const int i = item / kSlabVectors, v = item % kSlabVectors, col = first_col + v * N, id = ids[i];
-      const bool continues = ids[i - 1] == id;
-      if (id < 0 || col >= x.cols || (continues && i > 0)) return;
-      auto sum = all_lanes<N>(A(0));
-      A bias_sum = 0;
-      int end = i;
-      for (; end < kSlab && ids[end] == id; ++end) {
-        each_lane<N>([&](int k) { sum.at[k] += scratch.terms[end][v][k]; });
-        bias_sum += scratch.factors[end];
-      }
-      const int lane_count = lanes_from(col, x.cols, N);
-      if (!continues && ids[end] != id) return this->update(id, col, lane_count, sum, bias_sum);
-      A* const partial = this->partial_sums.row(2 * slab + !continues);
-      write(partial + col, sum, lane_count);
-      if (col == 0) partial[x.cols] = bias_sum;
+    block_for(kSlab, [&](int i) {
+      const int id = pairs[i].id = ids[i];
+      const bool continues = ids[i - 1] == id, leads = id >= 0 && (i == 0 || !continues);
+      const int end = pairs[i].end = leads ? partition_point(i + 1, kSlab, [&](int j) { return ids[j] == id; }) : 0;
+      pairs[i].partial = continues ? 2 * slab : ids[end] == id ? 2 * slab + 1 : -1;
+    });
+
+    const auto col_of = [&](int item) { return first_col + item % kSlabVectors * N; };
+    const auto columns = [&](bool wanted, const auto* row, int item) {
+      const int col = col_of(item);
+      decltype(read<N>(row)) values;
+      if (wanted && col < x.cols) values = read<N>(row + col, lanes_from(col, x.cols, N));
+      return values;
+    };
+    block_for<kInFlight>(
+        kSlab * kSlabVectors,
+        [&](int item) {
+          const auto& pair = pairs[item / kSlabVectors];
+          return columns(pair.id >= 0, x.row(pair.row), item);
+        },
+        [&](int item, const auto& row) {
+          if (pairs[item / kSlabVectors].id < 0 || col_of(item) >= x.cols) return;
+          const A factor = pairs[item / kSlabVectors].factor;
+          scratch.terms[item / kSlabVectors][item % kSlabVectors] = lanes<N>([&](int k) { return factor * row[k]; });
+        });
+    block_for<kInFlight>(
+        kSlab * kSlabVectors,
+        [&](int item) {
+          const auto& pair = pairs[item / kSlabVectors];
+          return columns(pair.end > 0 && pair.partial < 0, this->table.row(pair.id), item);
+        },
+        [&](int item, const auto& old) {
+          const int i = item / kSlabVectors, col = col_of(item), lane_count = lanes_from(col, x.cols, N);
+          const int end = pairs[i].end, partial = pairs[i].partial;
+          if (end == 0 || lane_count <= 0) return;
+          auto sum = all_lanes<N>(A(0));
+          for (int j = i; j < end; ++j) {
+            const Lanes<A, N>& term = scratch.terms[j][item % kSlabVectors];
+            each_lane<N>([&](int k) { sum.at[k] += term[k]; });
+          }
+          if (partial >= 0) return write(this->partial_sums.row(partial) + col, sum, lane_count);
+          this->update(rule, this->table.row(pairs[i].id) + col, lane_count, old, sum);
+        });
+    block_for(first_col == 0 && this->has_columns() ? kSlab : 0, [&](int i) {
+      if (pairs[i].end == 0) return;
+      A sum = 0;
+      for (int j = i; j < pairs[i].end; ++j) sum += pairs[j].factor;
+      if (pairs[i].partial < 0) return this->update_columns(rule, pairs[i].id, sum);
+      this->partial_sums(pairs[i].partial, this->partial_sums.cols - 1) = sum;
     });
   }
 };
 
-// An item is some columns of the id that starts in a slab and goes on after it, if there is one.
+// An item is some columns, or the bias, of the id that starts in a slab and goes on after it, if there is one.
 template <class T, class W, class A = Acc<T>, int N = kLanes<W>>
 struct AcrossSlabs : SortedPairs<T, W> {
   using SortedPairs<T, W>::kSlab;
@@ -239,19 +285,28 @@ struct AcrossSlabs : SortedPairs<T, W> {
       const int slab = at.row, id = this->id_at((slab + 1) * kSlab);
       const int last = this->id_at((slab + 1) * kSlab - 1), before = this->id_at(slab * kSlab - 1);
       if (id < 0 || id != last || id == before) return;
+      const Rule<A> rule = this->rule();
       const auto has_id = [&](int64_t later) { return this->ids[later * kSlab] == id; };
       int reach = 2;
       while (slab + reach < this->slabs() && has_id(slab + reach)) reach *= 2;
-      const int end = partition_point(slab + reach / 2 + 1, std::min(slab + reach, this->slabs()), has_id);
+      const int later = partition_point(slab + reach / 2 + 1, std::min(slab + reach, this->slabs()), has_id) - slab - 1;
 
-      auto sum = all_lanes<N>(A(0));
-      A bias_sum = 0;
-      add_terms(sum, end - slab, at.count, [&](int i) {
-        const A* const partial = this->partial_sums.row(2 * (slab + i) + (i == 0));
-        bias_sum += partial[this->table.cols];
-        return Term<A>{partial + at.col, 1};
-      });
-      this->update(id, at.col, at.count, sum, bias_sum);
+      const int64_t stride = this->partial_sums.row_stride;
+      const A* const own = this->partial_sums.row(2 * slab + 1);
+      if (const int lane_count = lanes_from(at.col, this->table.cols, N); lane_count > 0) {
+        W* const to = this->table.row(id) + at.col;
+        const auto old = read<N>(to, lane_count);
+        const auto start = read<N>(own + at.col, lane_count);
+        auto sum = lanes<N>([&](int k) { return A(start[k]); });
+        read_strided<N>(
+            own + stride + at.col, 2 * stride, later, [&](int, int k, A term) { sum.at[k] += term; }, lane_count);
+        this->update(rule, to, lane_count, old, sum);
+      } else if (this->has_columns()) {
+        const A* const column = own + this->partial_sums.cols - 1;
+        A sum = *column;
+        read_strided<1>(column + stride, 2 * stride, later, [&](int, int, A term) { sum += term; });
+        this->update_columns(rule, id, sum);
+      }
     });
   }
 };
@@ -275,7 +330,7 @@ void dot_selected(const Tensor& x, const Tensor& table, const OptionalTensor& bi
     using W = typename decltype(table_type)::type;
     using Op = DotSelected<T, W>;
     const Op op{rows.view<T>(), table_rows.view<W>(), selection, Divisor(pairs.cols), ids.numel(), biases, out};
-    for_tiles(op, ceil_div(op.pairs, Op::kPairs), kTileItems * sizeof(Acc<T>));
+    for_job(op, kTileItems * sizeof(Acc<T>));
   });
 }
 
@@ -294,7 +349,7 @@ void sum_selected(const OptionalTensor& factors, const Tensor& table, const Tens
     const SumSelected<T, W> op{
         {pairs.rows, shape.cols},     table_rows.view<W>(), selection, matrix<const Acc<T>>("factors", factors, pairs),
         static_cast<int>(pairs.cols), out.view<T>()};
-    for_tiles(op, op.grid.tiles());
+    for_job(op);
   });
 }
 
@@ -336,7 +391,7 @@ void update_selected(const OptionalTensor& factors, const Tensor& x, const Tenso
                               Divisor(ceil_div(shape.cols, kSlabVectors * kLanes<W>)),
                               matrix<const A>("factors", factors, {shape.rows, per_row}), rows.view<T>()},
             sizeof(typename WithinSlabs<T, W>::Scratch));
-    for_job(AcrossSlabs<T, W>{pairs, {std::max<int64_t>(slabs - 1, 0), shape.cols}});
+    for_job(AcrossSlabs<T, W>{pairs, {std::max<int64_t>(slabs - 1, 0), shape.cols + kLanes<W>}});
   });
 }
 
