@@ -125,7 +125,6 @@ class Executor:
         run = self._context.run
         run.t, run.running = step.t, True
         try:
-            # A replay runs none of this. Nsight Systems finds its kernels' ranges from those of the capture.
             with torch.cuda.nvtx.range("{} {}", step.name, step.phase) if self.marks_ranges else nullcontext():
                 step.run()
         finally:
