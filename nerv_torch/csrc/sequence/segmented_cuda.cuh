@@ -243,11 +243,13 @@ void launch_segments(const Op& op, const Offsets& offsets, const View<T>& out, c
   const int width = bands == 1 ? vectors : round_up(ceil_div(vectors, bands), 4);
   const int height = std::min(tallest, kSegmentThreads / width);
   const int groups = std::min(ceil_div(kFewestThreads, width * height), kMaxGroups);
+  const int threads = width * height * groups;
 
   // The marks fill one wave. With a spacing of at least sqrt(rows), a merge reads no more rows than a split has.
-  const double one_wave = double(rows) * bands * width * height / (gpu.sm_count * kSegmentThreadsPerSm) + 1;
+  const int64_t resident = gpu.sm_count * (kSegmentThreadsPerSm / round_up(threads, kWarp));
+  const int64_t one_wave = ceil_div(rows, std::max<int64_t>(resident / bands, 1) * groups);
   const int64_t spacing =
-      std::clamp<int64_t>(std::max(one_wave, std::sqrt(rows)), 2 * kRowsPerThread * height, 1 << 29);
+      std::clamp<int64_t>(std::max<int64_t>(one_wave, std::sqrt(rows)), 2 * kRowsPerThread * height, 1 << 29);
   const int64_t marks = ceil_div(rows, spacing);
 
   // About a third of the shared memory is left to L1, which holds the loads in flight. An odd count of rows spreads
@@ -258,7 +260,6 @@ void launch_segments(const Op& op, const Offsets& offsets, const View<T>& out, c
   const Workspace<State> partials(marks * cols);
   const Plan plan{offsets, Divisor(spacing), Divisor(bands), {partials.data(), marks, cols, cols}, out, kept_rows};
   const dim3 block(width, height, groups);
-  const size_t threads = width * height * groups;
   launch(segments_kernel<kMaps, N, Op, Plan, Ins>, ceil_div(marks + offsets.count(), groups) * bands, block,
          threads * (kStateBytes + kept_rows * kRowBytes), op, plan, ins);
   Launch(grid_of(ceil_div(marks, groups) * bands), block, threads * kStateBytes)
