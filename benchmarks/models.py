@@ -139,7 +139,7 @@ def compare(bench: Bench, name: str, case: Case, precision: str) -> None:
     def inference(model: nn.Module) -> Work:
         return torch.no_grad()(autocast()(functools.partial(model.eval(), *case.inputs)))
 
-    swapped = case.swap(copy.deepcopy(case.model))
+    swapped = case.swap(copy.deepcopy(case.model)).to(bench.device)  # `to` puts weights back in one block
     ours, peer = (
         training(swapped, case.our_loss or case.loss, case.inputs),
         training(case.model, case.loss, case.inputs),

@@ -78,7 +78,7 @@ class Case:
         self.shape, self.precision = shape, PRECISIONS[precision]
         with torch.device(device):
             self.peer = shape.module(torch.nn).to(self.precision.dtype)
-        self.ours = nn.swap_recurrent(copy.deepcopy(self.peer))
+        self.ours = nn.swap_recurrent(copy.deepcopy(self.peer)).to(device)  # `to` puts the weights back in one block
 
         def random(*size: int) -> Tensor:
             return torch.randn(size, dtype=self.precision.dtype, device=device)

@@ -9,11 +9,13 @@ from .. import extension
 from .recurrent_traced import cudnn_uses_tf32
 
 
-def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, training: bool, packed: bool) -> bool:
+def is_faster(
+    mode: str, x: Tensor, hidden: int, steps: int, batch: int, training: bool, packed: bool, flat: bool
+) -> bool:
     """Every eager call of a module on a GPU asks this, so it must be quick.
 
     `mode` is the module's, or "LSTMP". `x` is its input, or the data of a PackedSequence. `training` tells whether a
-    backward pass may follow.
+    backward pass may follow. `flat` tells whether the weights lie in one block, which cuDNN otherwise has to make.
     """
     gpu = extension.gpu(x.get_device())
     if not gpu.has_mma:
@@ -32,7 +34,7 @@ def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, trainin
 
     # In TF32 and float16, inference on that kernel is as fast as ours for light layers, and takes fewer launches.
     light = hidden <= 256 and batch <= 512 if is_rnn else hidden <= (128 if steps <= 32 else 95) and batch <= 256
-    if light and not (training or packed or autocast or mode == "LSTMP"):
+    if light and flat and not (training or packed or autocast or mode == "LSTMP"):
         return True
 
     # We gain at each step, and pay once for more launches and for padded copies of the weights.
@@ -41,7 +43,7 @@ def is_faster(mode: str, x: Tensor, hidden: int, steps: int, batch: int, trainin
         steps_to_repay = 4 if costly else 0
     else:
         steps_to_repay = 0 if autocast else 32 if hidden >= 2048 and batch <= 64 else 6 if packed else 4
-    if steps < steps_to_repay and not (misaligned and hidden >= 1024 and batch > 768):
+    if steps < steps_to_repay and flat and not (misaligned and hidden >= 1024 and batch > 768):
         return True
     if hidden >= 2048 and batch <= 2 and not gpu.has_wgmma:
         return True  # Reading the weights is all the work.

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from nerv_torch import extension, nn, ops
+from nerv_torch.nn import _handover
 from nerv_torch.ops import _torch_private, recurrent_cudnn
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Torch's, about deprecation, tracing and oneDNN.
@@ -393,4 +394,14 @@ def test_which_calls_go_to_cudnn(mode, hidden, steps, batch, dtype, training, to
     monkeypatch.setattr(extension, "gpu", lambda _: extension.Gpu(90, True, True, True, 132, 227 << 10))
     monkeypatch.setattr(recurrent_cudnn, "cudnn_uses_tf32", lambda: True)
     x = torch.empty(0, dtype=dtype)
-    assert recurrent_cudnn.is_faster(mode, x, hidden, steps, batch, training, packed=False) == to_cudnn
+    assert recurrent_cudnn.is_faster(mode, x, hidden, steps, batch, training, packed=False, flat=True) == to_cudnn
+
+
+@pytest.mark.gpu
+def test_a_short_call_goes_to_cudnn_only_while_the_weights_lie_in_one_block():
+    if not extension.gpu().has_mma:
+        pytest.skip("needs a GPU since Ampere")
+    module, x = nn.GRU(100, 100).cuda(), torch.randn(2, 3, 100, device="cuda")
+    with torch.no_grad():
+        assert _handover.torch_is_better(module, x, (), None)
+        assert not _handover.torch_is_better(copy.deepcopy(module), x, (), None)
