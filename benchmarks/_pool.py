@@ -83,8 +83,8 @@ class Pool:
 
     def run(self, jobs: Sequence[Job]) -> list[str]:
         """Starts the jobs in their order, as far as memory allows. Returns the names of the cases that failed."""
-        if self.settings["compile"] and self.processes > 1:
-            importlib.import_module("torch._dynamo")  # once, for all the forks. Importing Inductor would start CUDA.
+        # Optimisers and the profiler import it too, which takes seconds. Importing Inductor here would start CUDA.
+        importlib.import_module("torch._dynamo")
         self._jobs = jobs
         self._queue = [job for job in jobs for _ in range(min(PARTS[job.part][0], self.processes))]
         try:
