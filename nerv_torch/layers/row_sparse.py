@@ -15,7 +15,7 @@ from .params import BiasParam, LinearTransParam
 from .weight import Slot, Weight, glorot
 
 Order = tuple[Tensor, Tensor]  # sorted ids, and where each came from
-FEW_IDS = {"cuda": 1 << 16, "cpu": 256}  # up to here, our rank sort is faster than torch's
+FEW_IDS = {"cuda": 48 << 10, "cpu": 256}  # up to here, our rank sort is faster than torch's
 
 
 def table_slots(height: int, width: int, bias: Tensor | None = None) -> dict[str, Slot]:

@@ -188,7 +188,7 @@ def test_an_embeddings_gradient_with_rare_and_common_ids(device, rows, words, wi
     assert table.row_uses[:, 0].nonzero().flatten().tolist() == ids[valid].unique().tolist()
 
 
-@pytest.mark.parametrize("shape", [(0, 1), (1, 1), (33, 3), (2048, 1), (683, 3), (1300, 15)])
+@pytest.mark.parametrize("shape", [(0, 1), (1, 1), (33, 3), (1024, 1), (205, 5), (683, 3), (1300, 15)])
 def test_the_sort_of_a_few_ids_is_stable(device, shape):
     ids, valid = torch.randint(-1, 50, shape, device=device), torch.rand(shape[0], device=device) < 0.8
     found = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(ids.numel())

@@ -9,7 +9,7 @@
 namespace nerv {
 namespace {
 
-constexpr int kChunk = 2048, kMostIds = 1 << 16;
+constexpr int kChunk = 1024, kMostIds = 1 << 16;
 constexpr int kRanked = 32, kParts = kTileItems / kRanked;  // a tile ranks that many ids, each in that many parts
 
 struct Ranks {
@@ -56,12 +56,16 @@ struct WithinChunks : Ranks {
     };
     block_for<4>(4 * kParts * each, load, [&](int at, int key) { key_at(at) = key; });
     const auto earlier = [&](int own, int part) {
-      const int key = key_at(own - origin);
+      const int at = own - origin, key = key_at(at);
       int found = 0;
       for (int v = part * each; v < (part + 1) * each; ++v) {
         const auto four = scratch.keys[v];
+        const int bound = key + (v < at / 4);  // an equal id counts if it came first
         NERV_UNROLL
-        for (int k = 0; k < 4; ++k) found += four.at[k] < key + (4 * v + k < own - origin);
+        for (int k = 0; k < 4; ++k) found += four.at[k] < bound;
+      }
+      if (part == 0) {
+        for (int other = at / 4 * 4; other < at; ++other) found += key_at(other) == key;
       }
       return found;
     };
