@@ -184,3 +184,15 @@ def test_replays_on_changing_inputs_beside_a_busy_stream():
             differs |= (value != reference).any()
     assert scan.explain().startswith("Compiled")
     assert not differs
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_under_autocast_is_compiled(mode, device):
+    cell, x = torch.nn.LSTMCell(8, 16).to(device), torch.randn(5, 3, 8, device=device)
+    scan, state = nt.nn.Scan(cell), None
+    with mode():
+        with torch.autocast(device, torch.float16):
+            y = scan(x)[0]
+        wanted = torch.stack([(state := cell(frame, state))[0] for frame in x])
+    assert scan.explain().startswith("Compiled"), scan.explain()
+    assert relative_error(y, wanted.double()) < TOLERANCES["fp16"]

@@ -66,7 +66,7 @@ class _Ops(TorchDispatchMode):
             self._found.append(f"its Python or its shapes depend on a tensor's values, through {func}")
         if torch.Tag.nondeterministic_seeded in func.tags:
             self._found.append(f"it draws random numbers at each step, with {func}")
-        if torch.is_grad_enabled() != self._grad_enabled:
+        if self._grad_enabled and not torch.is_grad_enabled():  # The reverse is autocast's, for a cast that it caches.
             self._found.append(f"it runs {func} under no_grad or in an autograd.Function")
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (kwargs or {})
         self.written += [given.get(argument.name) for argument in func._schema.arguments if argument.is_write]
