@@ -33,17 +33,6 @@ __device__ __forceinline__ T* global_offset(T* base, Index count, Index step) {
   return base;
 }
 
-// The two halves of a barrier between blocks: a block adds 1 to a counter in global memory, and polls it.
-__device__ __forceinline__ void increment_release(unsigned* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-}
-
-__device__ __forceinline__ unsigned load_acquire(const unsigned* counter) {
-  unsigned value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-  return value;
-}
-
 // A word that other blocks may be polling.
 __device__ __forceinline__ void store_relaxed(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
