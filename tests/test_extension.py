@@ -157,6 +157,7 @@ def test_a_missing_compiler_says_what_to_install(start):
 
 def test_with_built_kernels_and_no_compiler_only_a_new_cell_is_refused(monkeypatch):
     extension.load("cpu", "recurrent")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", os.devnull)  # no folder can be made there
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(extension.NoCompiler):
         extension.load_cell("// never built", torch.device("cpu"), 4)

@@ -96,6 +96,7 @@ def build(
 
     from . import toolchain
 
+    toolchain.require_compilers(target.is_cuda)  # first, because a machine without them may have no writable cache
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{name}.lock"):
         if library.exists():

@@ -60,29 +60,36 @@ def require_architectures(home: Path, architectures: Iterable[int]) -> None:
         )
 
 
+def require_compilers(cuda: bool) -> Path | None:
+    """Raises `NoCompiler` if the C++ compiler is missing or, for `cuda`, nvcc. Returns the CUDA toolkit's folder."""
+    if host_compiler() is None:
+        raise NoCompiler(
+            "nerv_torch needs a C++ compiler to build its kernels, and found none. Install one "
+            "(Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; macOS: xcode-select --install) or set CXX."
+        )
+    if not cuda:
+        return None
+    if (home := cuda_home()) is None:
+        raise NoCompiler(
+            f"nerv_torch has no CUDA build, and found no nvcc for torch's CUDA {torch.version.cuda} to make one. "
+            'Install nerv_torch with its cuda extra (pip install ".[cuda]") or set CUDA_HOME to a matching toolkit.'
+        )
+    return home
+
+
 @contextlib.contextmanager
 def activated(cuda: bool, scratch: Path, architectures: Iterable[int] = ()) -> Iterator[list[str]]:
     """Sets torch's builder up for one library, of the given GPU `architectures`, and yields its link flags."""
     import ninja
     from torch.utils import cpp_extension
 
-    if host_compiler() is None:
-        raise NoCompiler(
-            "nerv_torch needs a C++ compiler to build its kernels, and found none. Install one "
-            "(Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; macOS: xcode-select --install) or set CXX."
-        )
+    home = require_compilers(cuda)
     with contextlib.ExitStack() as stack:
         # A virtual environment that was not activated leaves its ninja off the PATH.
         stack.enter_context(mock.patch.dict(os.environ, PATH=os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])))
-        if not cuda:
+        if home is None:
             yield []
             return
-        home = cuda_home()
-        if home is None:
-            raise NoCompiler(
-                f"nerv_torch has no CUDA build, and found no nvcc for torch's CUDA {torch.version.cuda} to make one. "
-                'Install nerv_torch with its cuda extra (pip install ".[cuda]") or set CUDA_HOME to a matching toolkit.'
-            )
         require_architectures(home, architectures)
         stack.enter_context(mock.patch.object(cpp_extension, "CUDA_HOME", str(home)))
         # NVIDIA's wheels ship only the versioned name of the runtime, which -lcudart does not find.

@@ -73,7 +73,7 @@ class Scan(torch.nn.Module):
         if trace is None:
             return "Scan has not been called yet."
         if trace.cell is None:
-            return f"Stepped: the cell is called from Python at each step, because {trace.refusal}."
+            return f"Stepped: the cell is called from Python at each step, because {trace.refusal.rstrip('.')}."
         return f"Compiled: {trace.cell.describe()}."
 
     def extra_repr(self) -> str:

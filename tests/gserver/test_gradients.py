@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import nerv_torch as nt
 from nerv_torch import layers as L
 from nerv_torch.layers.gserver import GSERVER_TYPES
+from tests.layers.training import assert_matches_finite_difference
 from tests.network.reference import weights_of
 
 STEPS, STREAMS = 7, 3
@@ -116,13 +117,7 @@ def check_finite_differences(names, device):
     pairs = [(inputs[0], net.back_propagate()[0].cpu())]
     pairs += [(weight.trans, weight.grad) for weight in net.weights.values() if not weight.frozen]
     for value, grad in pairs:
-        nudge = 1e-6 * torch.randn_like(value)
-        value.add_(nudge)
-        above = objective()
-        value.sub_(2 * nudge)
-        below = objective()
-        value.add_(nudge)
-        assert (above - below) / 2 == pytest.approx((grad * nudge).sum().item(), rel=1e-5, abs=1e-12)
+        assert_matches_finite_difference(objective, value, grad, rel=1e-5, abs=1e-12)
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 import nerv_torch as nt
 from nerv_torch import layers as L
+from tests.layers.training import assert_matches_finite_difference
 
 ROWS = 6
 BILINEAR = {"in1_features": 3, "in2_features": 2, "out_features": 4}
@@ -86,13 +87,7 @@ def test_the_backward_pass_matches_finite_differences(name, device):
     pairs = [pair for port, pair in enumerate(zip(input, input_errors, strict=True), 1) if port not in layer.id_ports]
     for value, grad in pairs + [(weight.trans, weight.grad) for weight in layer.weights.values()]:
         for _ in range(3):
-            nudge = 1e-6 * torch.randn_like(value)
-            value.add_(nudge)
-            above = objective()
-            value.sub_(2 * nudge)
-            below = objective()
-            value.add_(nudge)
-            assert (above - below) / 2 == pytest.approx((grad * nudge).sum().item(), rel=1e-6, abs=1e-13)
+            assert_matches_finite_difference(objective, value, grad, rel=1e-6, abs=1e-13)
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -1,10 +1,22 @@
-"""Trains one layer in a network, where on a GPU `train_step` becomes a CUDA graph."""
+"""Checks of one layer: against finite differences, and in a network, where on a GPU a step is a CUDA graph."""
 
+import pytest
 import torch
 from torch.testing import assert_close
 
 import nerv_torch as nt
 from nerv_torch import layers as L
+
+
+def assert_matches_finite_difference(objective, value, grad, **tolerances):
+    """`grad` is the gradient of `objective()` by `value`, along one random direction."""
+    nudge = 1e-6 * torch.randn_like(value)
+    value.add_(nudge)
+    above = objective()
+    value.sub_(2 * nudge)
+    below = objective()
+    value.add_(nudge)
+    assert (above - below) / 2 == pytest.approx((grad * nudge).sum().item(), **tolerances)
 
 
 def with_loss(layer):

@@ -246,10 +246,11 @@ def test_padding_gives_a_stepped_cell_no_nan():
 
 def test_without_a_compiler_it_steps_and_says_so(monkeypatch):
     def fail(*_):
-        raise extension.NoCompiler("found none")
+        raise extension.NoCompiler("Found none.")
 
     monkeypatch.setattr(extension, "load_cell", fail)
-    assert "cannot be built here" in compare(CELLS["gru"](6), "cpu", "fp64", "plain", compiled=False).explain()
+    scan = compare(CELLS["gru"](6), "cpu", "fp64", "plain", compiled=False)
+    assert scan.explain().endswith("cannot be built here. Found none.")
 
 
 def test_torch_func_copies_and_modes():
