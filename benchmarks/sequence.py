@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,7 @@ class Case:
     kept: int = 0  # bytes that the forward pass must write for the backward pass to read
     target: float | None = None  # of an eager forward call
     headline: bool = False  # also in bf16, and against torch.compile
+    reference: Function | None = None  # for the check, where the peer may rightly give another result
 
 
 def run(bench: Bench) -> None:
@@ -71,6 +73,12 @@ def _ragged(label: str, lengths: Tensor, width: int, headline: bool) -> Iterator
     def pool(x: Tensor, mode: str) -> Tensor:
         return torch.segment_reduce(x, mode, offsets=offsets, unsafe=True, initial=0 if mode != "max" else None)
 
+    def first_maximum(x: Tensor) -> Tensor:
+        """Among millions of float32 maxima a few are tied. The peer shares their gradient, and ours picks the first."""
+        candidates = torch.where(x == pool(x.detach(), "max")[owner], frames[:, None], rows)
+        first = torch.segment_reduce(candidates.double(), "min", offsets=offsets, initial=rows)
+        return F.pad(x, (0, 0, 0, 1)).gather(0, first.long())
+
     def softmax(x: Tensor) -> Tensor:
         powers = (x - pool(x.detach(), "max").index_select(0, owner)).exp()
         return powers / pool(powers, "sum").index_select(0, owner)
@@ -82,7 +90,7 @@ def _ragged(label: str, lengths: Tensor, width: int, headline: bool) -> Iterator
         targets = (running.cumsum(0) - running)[step] + ranks[owner]
         return x.index_select(0, torch.empty_like(frames).index_copy_(0, targets, frames))
 
-    def case(name: str, ours: Callable[..., Tensor], peer: Function, **facts: float | bool) -> Case:
+    def case(name: str, ours: Callable[..., Tensor], peer: Function, **facts: Any) -> Case:
         return Case(f"{name}, {label}", (rows, width), partial(ours, offsets=offsets), peer, **facts)
 
     yield case("sequence mean", partial(ops.sequence_pool, mode="mean"), partial(pool, mode="mean"), headline=headline)
@@ -91,6 +99,7 @@ def _ragged(label: str, lengths: Tensor, width: int, headline: bool) -> Iterator
         partial(ops.sequence_pool, mode="max"),
         lambda x: pool(x, "max").nan_to_num(0, None, 0),
         kept=4 * count * width,
+        reference=first_maximum,
     )
     if longest * count < 10 * rows:  # or else it would time little but zeros
         yield case(
@@ -156,7 +165,7 @@ def _measure(bench: Bench, case: Case, dtype: torch.dtype) -> None:
     name = case.name + (", bf16" if dtype == torch.bfloat16 else "")
     x = torch.randn(case.shape, device=bench.device, dtype=dtype, requires_grad=True)
     exact_x = x.detach().double().requires_grad_()
-    y, exact = case.ours(x), case.peer(exact_x)
+    y, exact = case.ours(x), (case.reference or case.peer)(exact_x)
     err, tolerance = torch.randn_like(y), 1e-5 if dtype == torch.float32 else 1e-2
     bench.check(name, y, exact, tolerance)
     has_backward = exact.requires_grad
