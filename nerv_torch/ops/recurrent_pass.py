@@ -126,7 +126,7 @@ def room_to_save(
     (gates, extra, middle), (gate_rows, outputs) = _SHAPES[settings[0]], w_hh.shape
     rows, hidden = x.shape[0] * batch if x.dim() == 3 else x.shape[0], padded(gate_rows // gates)
     size = rows * (gates + extra) * hidden + (rows + batch) * (middle * hidden + padded(outputs))
-    size += spare * batch * gates * hidden
+    size += batch * gates * hidden if spare else 0
     return empty(x, torch.float32 if x.is_cpu and dtype.itemsize < 4 else dtype, directions * size)
 
 
