@@ -92,8 +92,9 @@ def test_a_subclass_that_wraps_forward_is_swapped_copied_and_swapped_back():
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module):
         assert isinstance(twin, Residual)
         assert repr(twin) == "nerv_torch.Residual(3, 3)"
-        assert twin(x).grad_fn.next_functions[1][0].name() == "RecurrentStackBackward"
-        assert_close(twin(x), want)
+        y = twin(x)
+        assert y.grad_fn.next_functions[1][0].name() == "RecurrentStackBackward"
+        assert_close(y, want)
         assert type(nn.swap_recurrent(twin, "torch")) is Residual
 
 
