@@ -45,7 +45,15 @@ def deepspeech(models: Any, batch: int, frames: int) -> Case:
     theirs, ours = (
         lambda output, ctc=ctc: ctc(output.transpose(0, 1), targets, *lengths) for ctc in (F.ctc_loss, nt.ops.ctc_loss)
     )
-    return Case(models.DeepSpeech(80, n_class=29), [torch.randn(batch, 1, frames, 80)], theirs, ours)
+    model = models.DeepSpeech(80, n_class=29)
+    # The check cannot share the masks inside the RNN, and one unit rounded across zero would fail it. So each unit is
+    # set firmly on or off.
+    for name, weight in model.bi_rnn.named_parameters():
+        if name.startswith("weight_hh"):
+            weight.data /= 4
+        elif name.startswith("bias_hh"):
+            weight.data += torch.arange(len(weight)) % 2 * 2 - 1
+    return Case(model, [torch.randn(batch, 1, frames, 80)], theirs, ours)
 
 
 def wavernn(models: Any, batch: int, frames: int) -> Case:
