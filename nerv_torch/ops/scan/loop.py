@@ -98,9 +98,10 @@ class CompiledCell:
                 return self(x, states, tensors, layout, path)
         graph, cell = self.graph, self.formulas
         known = {node: tensors[index] for node, index in graph.tensors.items()}
-        overrides: dict[Any, Callable[..., Any]] = {over_steps: functools.partial(_over_steps, layout)}
-        if x.is_cuda:
-            overrides[aten.mm.default] = functools.partial(matmul, tf32=self.tf32)
+        overrides: dict[Any, Callable[..., Any]] = {
+            over_steps: functools.partial(_over_steps, layout),
+            aten.mm.default: functools.partial(matmul, tf32=self.tf32),
+        }
         hoisted = Evaluator(graph, known | {graph.x: x}, overrides)
         weights = [self._weight(stage, hoisted) for stage in range(len(graph.gemms))]
         constants = map(self._as_vector, map(hoisted, graph.constants), cell.constants)
