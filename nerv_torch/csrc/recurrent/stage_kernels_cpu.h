@@ -27,12 +27,9 @@ NERV_HD void load_unit(Unit<T>& unit, const Program<T>& program, const Wiring<T>
   for (int k = 0; k < S::kRounds * S::kTerms; ++k) unit.total[k] = totals[k];
 }
 
-// The sums over the units of stream b, into that row of `io.totals`. `results` is the stream's row of the GEMM.
-template <class S, class T>
-void find_totals(const Program<T>& program, const Wiring<T>& io, int i, int b, const T* results) {
-  const Flags flags = program.schedule.flags(program.time(i), b);
-  if (!flags.live) return;
-  const int row = program.rows(i).first + b;
+// The sums over the units of a live stream b in `row`. `kCut` is a constant so that the loop vectorises.
+template <class S, bool kCut, class T>
+void sum_rounds(const Program<T>& program, const Wiring<T>& io, int row, int b, const T* results) {
   T totals[kMaxTotals] = {};
   each_constant<S::kRounds>([&](auto round) {
     alignas(64) T lanes[S::kTerms][kUnitMultiple] = {};
@@ -40,7 +37,7 @@ void find_totals(const Program<T>& program, const Wiring<T>& io, int i, int b, c
 #pragma GCC ivdep
       for (int j = 0; j < kUnitMultiple; ++j) {
         Unit<T> unit;
-        unit.flags = {true, flags.cut};
+        unit.flags = {true, kCut};
         load_unit<S>(unit, program, io, row, b, first + j, results + first + j, io.width(), totals);
         S::run(program.options, unit);
         NERV_UNROLL
@@ -53,6 +50,14 @@ void find_totals(const Program<T>& program, const Wiring<T>& io, int i, int b, c
     }
   });
   std::copy_n(totals, S::kRounds * S::kTerms, io.totals.at(b, 0));
+}
+
+// Puts stream b's sums into that row of `io.totals`. `results` is the stream's row of the GEMM.
+template <class S, class T>
+void find_totals(const Program<T>& program, const Wiring<T>& io, int i, int b, const T* results) {
+  const Flags flags = program.schedule.flags(program.time(i), b);
+  const auto sum = flags.cut ? sum_rounds<S, true, T> : sum_rounds<S, false, T>;
+  if (flags.live) sum(program, io, program.rows(i).first + b, b, results);
 }
 
 // One task. With __restrict, the compiler knows that storing a result changes neither `program` nor `io`.
