@@ -21,9 +21,11 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, double alpha,
   if (a.dtype() != out.dtype())
     return multiply(converted(a, out.dtype()), converted(b, out.dtype()), out, alpha, beta, false);
   // On AMD's processors MKL, which ATen calls, reaches half the speed of our kernel.
-  if (is_amd() && a.dtype() == Dtype::kFloat32 && out.stride(1) == 1 &&
-      std::min({a.size(0), a.size(1), b.size(1)}) >= kPanelWidth) {
-    return blocked_gemm(a.view<float>(), b.view<float>(), out.view<float>(), alpha, beta);
+  if (is_amd() && a.dtype() == Dtype::kFloat32 && std::min({a.size(0), a.size(1), b.size(1)}) >= kPanelWidth) {
+    const auto left = a.view<float>(), right = b.view<float>(), result = out.view<float>();
+    if (out.stride(1) == 1) return blocked_gemm(left, right, result, alpha, beta);
+    if (out.stride(0) == 1)
+      return blocked_gemm(right.transposed(), left.transposed(), result.transposed(), alpha, beta);
   }
   NERV_CHECK(aoti_torch_cpu_addmm_out(out.handle(), out.handle(), a.handle(), b.handle(), beta, alpha) == 0,
              "ATen's GEMM failed for ", a, " @ ", b);
