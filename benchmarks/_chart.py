@@ -39,7 +39,7 @@ def main() -> None:
     axes.set_yticks(range(len(cases)), list(cases))
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel(f"times faster than the best of PyTorch and cuDNN, on an {card}")
+    axes.set_xlabel(f"times as fast as the best of PyTorch and cuDNN\n{card}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(DOCS / "speed.png", dpi=110)
