@@ -45,8 +45,8 @@ struct Budget {
   constexpr int slots(int run) const { return std::max(run * tiles - resident, 0); }
 };
 
-// The sets of eight registers that an MMA warp needs for addresses and counters: the fewest at which no loop spills.
-// One more than needed would push a 1,024-unit LSTMP off a card with 99 KB of shared memory.
+// The sets of eight registers that an MMA warp needs for addresses and counters: the fewest that keep spills out of
+// nearly every loop. One more than needed would push a 1,024-unit LSTMP off a card with 99 KB of shared memory.
 constexpr int address_sets(const Traits& gpu, int units, int stages, const StageTraits& first) {
   if (gpu.has_wgmma || (first.receives && units == 16 && (stages == 2 || !gpu.has_clusters))) return 3;
   return gpu.has_clusters && stages == 1 && first.accumulators * units > 96 ? 5 : 4;
