@@ -98,6 +98,15 @@ class RecurrentBase(torch.nn.RNNBase):
         y, h = super().forward(input, *hx)
         return y, (h,)
 
+    def _weights_have_changed(self) -> bool:
+        """Torch's `forward` asks this first, and looks up each weight by name. The quick answer repays a hand-over."""
+        known, weights = vars(self).get("_flat_weight_refs", ()), self._parameters.values()
+        if len(known) == len(weights) and all(
+            ref is not None and ref() is w for ref, w in zip(known, weights, strict=True)
+        ):
+            return False
+        return super()._weights_have_changed()
+
     def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = input
         lengths, starts = describe_packed(data, batch_sizes)

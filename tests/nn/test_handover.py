@@ -405,3 +405,23 @@ def test_a_short_call_goes_to_cudnn_only_while_the_weights_lie_in_one_block():
     with torch.no_grad():
         assert _handover.torch_is_better(module, x, (), None)
         assert not _handover.torch_is_better(copy.deepcopy(module), x, (), None)
+
+
+@pytest.mark.parametrize("name", ["weight_ih_l0", "bias_hh_l0"])
+@pytest.mark.parametrize("change", ["assign", "parametrize", "functional_call"])
+def test_a_call_that_is_handed_over_sees_a_replaced_weight(change, name, device, monkeypatch):
+    monkeypatch.setattr("nerv_torch.nn.recurrent.torch_is_better", lambda *_: True)
+    peer, x = torch.nn.GRU(3, 4).to(device), torch.randn(5, 2, 3, device=device)
+    ours, new = nn.swap_recurrent(copy.deepcopy(peer)).to(device), torch.randn_like(getattr(peer, name))
+
+    def after_the_change(module):
+        module(x)
+        if change == "assign":
+            setattr(module, name, torch.nn.Parameter(new.clone()))
+        if change == "parametrize":
+            torch.nn.utils.parametrize.register_parametrization(module, name, torch.nn.Sigmoid())
+        return torch.func.functional_call(
+            module, {name: new.clone()} if change == "functional_call" else {}, x
+        ), module(x)
+
+    assert_close(after_the_change(ours), after_the_change(peer))

@@ -43,7 +43,7 @@ def check(emissions, tags, transitions, offsets, tolerance=None):
             )
 
 
-@pytest.mark.parametrize("count", [2, 9, 16, 23, 33, 65, 128, 129, 300, 1024])
+@pytest.mark.parametrize("count", [2, 9, 16, 23, 33, 65, 128, 129, 166, 200, 300, 1024])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
 def test_against_float64_loops(count, dtype, device):
     check(*batch([1, 0, 37, 2, 0, 14, 0] if count < 200 else [4, 1], count, device, dtype))

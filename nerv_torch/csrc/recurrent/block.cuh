@@ -19,9 +19,7 @@ template <class T>
 class Cursor {
  public:
   __device__ explicit Cursor(const Programs<T>& programs)
-      : program(programs.of[blockIdx.z]), common_(programs.of[0].schedule) {
-    row_ = program.time(0) * common_.batch, row_step_ = program.time(1) * common_.batch - row_;
-  }
+      : program(programs.of[blockIdx.z]), common_(programs.of[0].schedule), row_step_(programs.row_steps[blockIdx.z]) {}
 
   __device__ bool running() const { return i < common_.steps; }
   __device__ void advance() { ++i, row_ += row_step_; }
@@ -40,7 +38,8 @@ class Cursor {
 
  private:
   const Schedule& common_;
-  int row_, row_step_;
+  const int& row_step_;
+  int row_ = program.time(0) * common_.batch;
 };
 
 // A block's part in one stage: the units from `unit` on, for the streams [first, end) in tiles of `rows`.

@@ -46,7 +46,7 @@ struct Budget {
 };
 
 // The sets of eight registers that an MMA warp needs for addresses and counters: the fewest that keep spills out of
-// nearly every loop. One more than needed would push a 1,024-unit LSTMP off a card with 99 KB of shared memory.
+// the time loop. One more than needed would push a 1,024-unit LSTMP off a card with 99 KB of shared memory.
 constexpr int address_sets(const Traits& gpu, int units, int stages, const StageTraits& first) {
   if (gpu.has_wgmma || (first.receives && units == 16 && (stages == 2 || !gpu.has_clusters))) return 3;
   return gpu.has_clusters && stages == 1 && first.accumulators * units > 96 ? 5 : 4;
@@ -60,7 +60,8 @@ constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, boo
   const int tiles = parts * units / 16;
   const bool tight = element_bytes == 4 && units == 16, deep = tight && first.wide && gpu.has_wgmma;
   const int longest = deep && stage.wide ? 16 : tiles > (gpu.has_wgmma ? 4 : 1) ? 4 : 8;
-  const int work = deep ? 12 + compact : stages == 2 ? 10 - compact : tight ? 8 : 9;
+  const int two_stage_work = compact ? 9 : tight && !gpu.has_clusters ? 11 : 10;
+  const int work = deep ? 12 + compact : stages == 2 ? two_stage_work : tight ? 8 : 9;
   const int sets = mma_registers(gpu, units) / 8 - address_sets(gpu, units, stages, first) - work;
   const int weights = compact ? 2 * (sets - 1) : sets;  // one set is for the scales
   const int later = std::min(2, weights / 2), own = is_first ? weights - later * (stages - 1) : later;

@@ -107,7 +107,9 @@ class Pass {
     const bool moves_first_rows = schedule.packed() && row_bytes > 0;
     if (moves_first_rows && !program_.backward) copy_first_rows(schedule, history_.data, row_bytes, Toward::kSteps);
 
-    loop.run({1, {program_}}, in_.sequence);
+    Programs<T> programs;
+    programs.add(program_);
+    loop.run(programs, in_.sequence);
 
     if (moves_first_rows && program_.backward) copy_first_rows(schedule, history_.data, row_bytes, Toward::kSpare);
     for (size_t j = 0; program_.backward && j < operands.size(); ++j) {

@@ -92,7 +92,7 @@ class Layer {
       Programs<T> programs;
       for (int i = 0; i < count; ++i) {
         prime(*directions[i]);
-        programs.of[programs.count++] = directions[i]->program();
+        programs.add(directions[i]->program());
         if (programs.count == at_once) loop.run(programs, in_.x), programs.count = 0;
       }
       for (int i = 0; i < count; ++i) finish(*directions[i], first + i);

@@ -134,6 +134,12 @@ template <class T>
 struct Programs {
   int count = 0;
   Program<T> of[2];
+  int row_steps[2];  // from an iteration's rows to the next one's, in a padded batch. Here they cost no register
+
+  void add(const Program<T>& program) {
+    row_steps[count] = (program.time(1) - program.time(0)) * program.schedule.batch;
+    of[count++] = program;
+  }
 };
 
 }  // namespace nerv::recurrent

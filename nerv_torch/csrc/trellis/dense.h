@@ -35,7 +35,11 @@ struct Transitions {
   int states, pitch;
   const A *from_to, *to_from;
 
-  static int pitch_for(int states) { return round_up(states, lanes_per_state<A>(states) * kStatesAtOnce<A>); }
+  // A row is what a state's lanes take at once, or several times that. The last of several may be half as long.
+  static int pitch_for(int states) {
+    const int at_once = lanes_per_state<A>(states) * kStatesAtOnce<A>;
+    return states <= at_once ? at_once : round_up(states, at_once / 2);
+  }
   NERV_INLINE Transitions reversed() const { return {states, pitch, to_from, from_to}; }
 };
 

@@ -6,20 +6,20 @@
 
 namespace nerv::trellis {
 
-// A lane's share of kStatesAtOnce * group.size values. Adjacent lanes take adjacent 16-byte vectors.
-template <class A>
+// A lane's share of kCount * group.size values. Adjacent lanes take adjacent 16-byte vectors.
+template <int kCount, class A>
 NERV_INLINE void load_share(const Group& group, const A* from, A (&share)[kStatesAtOnce<A>]) {
   constexpr int N = kVectorWidth<A>;
   NERV_UNROLL
-  for (int n = 0; n < kStatesAtOnce<A> / N; ++n) {
+  for (int n = 0; n < kCount / N; ++n) {
     const Pack<A, N> vector = reinterpret_cast<const Pack<A, N>*>(from)[n * group.size + group.lane];
     NERV_UNROLL
     for (int k = 0; k < N; ++k) share[n * N + k] = vector.at[k];
   }
 }
 
-template <bool kSum, class Trellis, class A>
-NERV_INLINE void sweep(const Trellis& trellis, const Transitions<A>& transitions) {
+template <bool kSum, bool kResident, class Trellis, class A>
+NERV_INLINE void sweep_steps(const Trellis& trellis, const Transitions<A>& transitions) {
   constexpr int N = kStatesAtOnce<A>;
   extern __shared__ uint4 dense_scores[];
   const int states = transitions.states, pitch = transitions.pitch, steps = trellis.steps();
@@ -30,9 +30,8 @@ NERV_INLINE void sweep(const Trellis& trellis, const Transitions<A>& transitions
   Group group(lanes_per_state<A>(states));
   group.mask = kAllLanes;  // the groups of a warp never diverge
   const int own = threadIdx.x / group.size, per_turn = blockDim.x / group.size, first_state = std::min(own, states - 1);
-  const bool resident = pitch == N * group.size;
   A weights[N];
-  load_share(group, transitions.to_from + first_state * pitch, weights);
+  if constexpr (kResident) load_share<N>(group, transitions.to_from + first_state * pitch, weights);
 
   bool started = false, next_is_live = steps > 0 && trellis.is_live(0);
   decltype(trellis.emission(0, 0)) next_emission{};
@@ -48,18 +47,25 @@ NERV_INLINE void sweep(const Trellis& trellis, const Transitions<A>& transitions
 
     A best = -kInfinity<A>;
     NERV_ROLLED
-    for (int turn = 0; turn < states; turn += per_turn) {
+    for (int turn = 0; kResident || __any_sync(kAllLanes, turn + own < states); turn += per_turn) {
       const int j = std::min(turn + own, states - 1);
       if (turn > 0) emission = trellis.emission(step, j);
       OnlineLogSum<A> total;
-      NERV_ROLLED
-      for (int first = 0; first < pitch; first += N * group.size) {
-        if (!resident) load_share(group, transitions.to_from + int64_t{j} * pitch + first, weights);
+      const auto add_share = [&](auto count, int first) {
+        if constexpr (!kResident) load_share<count()>(group, transitions.to_from + int64_t{j} * pitch + first, weights);
         A scores[N];
-        load_share(group, before + first, scores);
+        load_share<count()>(group, before + first, scores);
         NERV_UNROLL
-        for (int k = 0; k < N; ++k) best = Larger()(best, scores[k]), scores[k] += weights[k];
-        total.template add<N>([&](int k) { return scores[k]; });  // the compiler drops the sum unless kSum
+        for (int k = 0; k < count(); ++k) best = Larger()(best, scores[k]), scores[k] += weights[k];
+        total.template add<count()>([&](int k) { return scores[k]; });  // the compiler drops the sum unless kSum
+      };
+      add_share(std::integral_constant<int, N>{}, 0);
+      if constexpr (!kResident) {
+        int first = N * group.size;
+        NERV_ROLLED
+        for (; first + N * group.size <= pitch; first += N * group.size)
+          add_share(std::integral_constant<int, N>{}, first);
+        if (first < pitch) add_share(std::integral_constant<int, N / 2>{}, first);
       }
       best = group.all_reduce(best, Larger());
       if constexpr (kSum) total.all_reduce(group);
@@ -69,6 +75,7 @@ NERV_INLINE void sweep(const Trellis& trellis, const Transitions<A>& transitions
         after[j] = arrival + value_of(emission);
         trellis.store(step, j, arrival);
       }
+      if constexpr (kResident) break;
     }
     if (kSum && threadIdx.x == 0) subtracted += shift_for(best);
     A* const written = after;
@@ -76,6 +83,15 @@ NERV_INLINE void sweep(const Trellis& trellis, const Transitions<A>& transitions
     __syncthreads();
   }
   if (threadIdx.x == 0) trellis.finish(subtracted);
+}
+
+template <bool kSum, class Trellis, class A>
+NERV_INLINE void sweep(const Trellis& trellis, const Transitions<A>& transitions) {
+  if (transitions.pitch == kStatesAtOnce<A> * lanes_per_state<A>(transitions.states)) {
+    sweep_steps<kSum, true>(trellis, transitions);
+  } else {
+    sweep_steps<kSum, false>(trellis, transitions);
+  }
 }
 
 }  // namespace nerv::trellis
