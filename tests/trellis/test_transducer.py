@@ -192,6 +192,16 @@ def test_the_joiner(piece_bytes, dtype, tolerance, width, classes, activation, r
     )
 
 
+@pytest.mark.parametrize("piece_bytes", [1 << 30, 10_000], ids=["whole", "frames"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)], ids=str)
+def test_the_joiners_kernels_alone(piece_bytes, dtype, tolerance, device, monkeypatch):
+    """racecheck aborts in cuBLAS's 16-bit kernels. With the GEMMs in float32, it can follow our 16-bit ones."""
+    monkeypatch.setattr(torch, "addmm", lambda bias, a, b, out: out.copy_(a.float() @ b.float() + bias))
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: out.copy_(a.float() @ b.float()))
+    monkeypatch.setattr(joiner, "gemm", lambda a, b, out, *_: out.add_(a.float() @ b.float()))
+    test_the_joiner(piece_bytes, dtype, tolerance, 48, 37, "tanh", "mean", device, monkeypatch)
+
+
 @pytest.mark.parametrize("reduction", ["none", "sum"])
 def test_the_joiner_under_autocast_with_a_loss_scale_and_nan_in_padding(reduction, device):
     inputs = normal(device, torch.float32, (2, 6, 8), (2, 4, 8), (5, 8), (5,))
