@@ -99,13 +99,13 @@ class RecurrentBase(torch.nn.RNNBase):
         return y, (h,)
 
     def _weights_have_changed(self) -> bool:
-        """Torch's `forward` asks this first, and looks up each weight by name. The quick answer repays a hand-over."""
+        """Torch's `forward` asks this first, and looks each weight up by name.
+
+        That takes longer than our decision to hand a call over, so a quick "no" makes the decision free.
+        """
         known, weights = vars(self).get("_flat_weight_refs", ()), self._parameters.values()
-        if len(known) == len(weights) and all(
-            ref is not None and ref() is w for ref, w in zip(known, weights, strict=True)
-        ):
-            return False
-        return super()._weights_have_changed()
+        same = (ref is not None and ref() is weight for ref, weight in zip(known, weights, strict=True))
+        return not (len(known) == len(weights) and all(same)) and super()._weights_have_changed()
 
     def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = input

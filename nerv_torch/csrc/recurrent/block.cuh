@@ -19,16 +19,16 @@ template <class T>
 class Cursor {
  public:
   __device__ explicit Cursor(const Programs<T>& programs)
-      : program(programs.of[blockIdx.z]), common_(programs.of[0].schedule), row_step_(programs.row_steps[blockIdx.z]) {}
+      : program(programs.of[blockIdx.z]), common_(programs.of[0].schedule), walk_(programs.walks[blockIdx.z]) {}
 
   __device__ bool running() const { return i < common_.steps; }
-  __device__ void advance() { ++i, row_ += row_step_; }
+  __device__ void advance() { ++i; }
   __device__ bool packed() const { return __builtin_expect(common_.packed(), false); }
   __device__ int total_rows() const { return common_.rows; }
 
   // Of a padded batch, `ahead` iterations later, or in the last iteration if there are fewer.
   __device__ Rows padded_rows(int ahead = 0) const {
-    return {row_ + (ahead ? min(ahead, common_.steps - 1 - i) * row_step_ : 0), common_.batch};
+    return {walk_.first + (ahead ? min(i + ahead, common_.steps - 1) : i) * walk_.step, common_.batch};
   }
 
   __device__ Rows packed_rows(int ahead = 0) const { return program.rows(min(i + ahead, common_.steps - 1)); }
@@ -38,8 +38,7 @@ class Cursor {
 
  private:
   const Schedule& common_;
-  const int& row_step_;
-  int row_ = program.time(0) * common_.batch;
+  const typename Programs<T>::Walk& walk_;
 };
 
 // A block's part in one stage: the units from `unit` on, for the streams [first, end) in tiles of `rows`.

@@ -51,7 +51,9 @@ class MmaStage {
           return offset_of(first + b);
         });
       };
-      auto next = place_of(share_.first);
+      int first_tile = share_.first;
+      if constexpr (sizeof...(Later) > 0) asm volatile("" : "+r"(first_tile));  // or its streams stay in registers
+      auto next = place_of(first_tile);
       if (at.in_lockstep) {
         producer.wait_until_consumed();
         for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < at.pause;);

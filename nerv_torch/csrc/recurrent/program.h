@@ -134,10 +134,14 @@ template <class T>
 struct Programs {
   int count = 0;
   Program<T> of[2];
-  int row_steps[2];  // from an iteration's rows to the next one's, in a padded batch. Here they cost no register
+  // In a padded batch, iteration i starts at row `first + i * step`. As constants, these take no registers.
+  struct Walk {
+    int first, step;
+  } walks[2];
 
   void add(const Program<T>& program) {
-    row_steps[count] = (program.time(1) - program.time(0)) * program.schedule.batch;
+    const int batch = program.schedule.batch;
+    walks[count] = {program.time(0) * batch, (program.time(1) - program.time(0)) * batch};
     of[count++] = program;
   }
 };

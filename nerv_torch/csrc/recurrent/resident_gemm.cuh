@@ -41,7 +41,7 @@ class ResidentGemm {
     weights_.shared =
         reinterpret_cast<typename Weights::Words*>(shared + warp * budget.slots(full) * budget.fragment_bytes()) +
         threadIdx.x % kWarp;
-    if (idle()) return;
+    if (!wanted || first_chunk >= chunks) return;  // given idle(), ptxas keeps that predicate for the loop and spills
 
     // The last run may end within its round. Past K, the weights are zero and so are the words, which are never read.
     uint32_t resident = 0;
