@@ -115,7 +115,7 @@ class RecurrentBase(torch.nn.RNNBase):
                 state[:, : len(order)] if state.dim() == 3 and state.size(1) > len(order) else state for state in states
             ]
         self._check(data, states, lengths.shape)
-        y, states = self._stack(data, reordered(states, order), lengths, starts)
+        y, states = self._stack(data, reordered(states, order), lengths, starts, batch_sizes=batch_sizes)
         return PackedSequence(y, batch_sizes, order, inverse), reordered(states, inverse)
 
     def _forward_jagged(self, input: Tensor, states: States) -> tuple[Tensor, States]:
@@ -125,7 +125,13 @@ class RecurrentBase(torch.nn.RNNBase):
         return ragged.to_jagged(y, offsets), states
 
     def _stack(
-        self, x: Tensor, states: States, lengths: Tensor | None, starts: Tensor | None, reset: Tensor | None = None
+        self,
+        x: Tensor,
+        states: States,
+        lengths: Tensor | None,
+        starts: Tensor | None,
+        reset: Tensor | None = None,
+        batch_sizes: Tensor | None = None,
     ) -> tuple[Tensor, States]:
         """All layers and directions on x [T, B, I] or, with `starts`, on packed rows.
 
@@ -136,8 +142,8 @@ class RecurrentBase(torch.nn.RNNBase):
             self.check_input(x, None)  # Raises torch's error.
         h0, c0 = (*states, None, None)[:2]
         reversals, dropout = (False, True) if self.bidirectional else (False,), self.dropout if self.training else 0.0
-        layout = lengths, reset, starts
-        y, h, c = recurrent.run_layers(self._cell(), x, weights, h0, c0, layout, reversals, None, dropout, True)
+        cell, layout = self._cell(), (lengths, reset, starts)
+        y, h, c = recurrent.run_layers(cell, x, weights, h0, c0, layout, reversals, None, dropout, True, batch_sizes)
         return y, (h, c) if self.mode == "LSTM" else (h,)
 
     def _weights(self) -> list[Any]:

@@ -159,10 +159,12 @@ def run_layers(
     precision: str | None = None,
     dropout: float = 0.0,
     stacked: bool = False,
+    batch_sizes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """y, h_n and c_n of layers that each run once for every entry of `reversals`, with a `Weights` for each run.
 
     `weights` is their concatenation. If `stacked`, states are [runs, batch, width]; otherwise there is one run.
+    `batch_sizes` are those of the PackedSequence that `layout` describes, if there is one.
     """
     if precision not in ("tf32", "fp32", None):
         raise ValueError(f"{cell.kind}: precision must be 'tf32', 'fp32' or None, got {precision!r}")
@@ -197,6 +199,8 @@ def run_layers(
     if traced:
         return recurrent_traced.forward(plan, x, h0, c0, layout, weights)
     if training:
+        if batch_sizes is not None and cell.kind in ("lstm", "lstmp") and on_gpu:
+            plan = plan._replace(batch_sizes=batch_sizes.tolist())
         return RecurrentStack.apply(plan, x, h0, c0, *layout, *weights)
     return recurrent_stack.forward(plan, x, h0, c0, layout, weights, math.inf)[:3]
 

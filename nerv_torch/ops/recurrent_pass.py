@@ -22,7 +22,8 @@ _forward = kernel(
 _backward = kernel(
     "recurrent_backward",
     f"Tensor x, Tensor?[] weights, {_OPTIONS}, Tensor saved, Tensor dy, Tensor? dh_n, Tensor? dc_n, "
-    "Tensor(a!)? dx, Tensor(b!)?[] gradients, Tensor(c!)? dh0, Tensor(d!)? dc0, Tensor(e!)? scratch, int run",
+    "Tensor(a!)? dx, Tensor(b!)?[] gradients, Tensor(c!)? dh0, Tensor(d!)? dc0, Tensor(e!)? scratch, "
+    "bool at_peak, int[] batch_sizes, int run",
 )
 
 # Each in the order of its enum in csrc/recurrent. A cell has its gates, and whether it saves the planes that
@@ -179,5 +180,6 @@ def backward(
         gradients.append(want if isinstance(want, Tensor) else dy.new_empty((*streams, width)) if want else None)
     dx, *d_weights, dh0, dc0 = gradients
     options = lengths, reset, starts, settings, clip
-    _backward(x, weights, *options, activations, dy, dh_n, dc_n, dx, d_weights, dh0, dc0, None, 0 if both else -1)
+    written = dx, d_weights, dh0, dc0, None
+    _backward(x, weights, *options, activations, dy, dh_n, dc_n, *written, False, (), 0 if both else -1)
     return Gradients(dx, d_weights, dh0, dc0)

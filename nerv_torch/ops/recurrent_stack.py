@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     dtype: torch.dtype
     dropout: float = 0.0  # between layers
     stacked: bool = False  # whether states have a first axis for the layer and direction
+    batch_sizes: Sequence[int] = ()  # of a PackedSequence, for csrc/recurrent/segments.h
 
     def new_states(self, x: Tensor, weights: Sequence[Any], batch: int, h: bool, c: bool) -> tuple[Any, Any]:
         rows, outputs = weights[1].shape
@@ -58,7 +59,7 @@ def forward(
 
     Layers below `train_from` have only their mask there. `spare` is that of `room_to_save`.
     """
-    (settings, *reverse), clip, dtype, dropout, stacked = plan
+    (settings, *reverse), clip, dtype, dropout, stacked, _ = plan
     lengths, reset, starts = layout
     if dtype is torch.bfloat16 and not has_bfloat16(x):
         raise RuntimeError(
@@ -128,8 +129,9 @@ class RecurrentStack(torch.autograd.Function):
             own = slice(run * SLOTS, (run + directions) * SLOTS)
             dx = torch.empty_like(x) if needs_x or (kept and kept[-1] is not None) else None
             gradients[own] = map(_gradient_room, weights[own], needs[own])
-            outputs = dx, gradients[own], dh0, dc0, room if is_last_use else None, run if plan.stacked else -1
-            _backward(x, weights[own], *options, room, dy, dh_n, dc_n, *outputs)
+            outputs = dx, gradients[own], dh0, dc0, room if is_last_use else None
+            at_peak, run = own.stop == len(weights), run if plan.stacked else -1
+            _backward(x, weights[own], *options, room, dy, dh_n, dc_n, *outputs, at_peak, plan.batch_sizes, run)
             dy = dx
             if mask is not None and dy is not None:
                 dy = torch.ops.aten.native_dropout_backward(dy, mask, 1 / (1 - plan.dropout) if plan.dropout < 1 else 0)

@@ -127,6 +127,38 @@ def test_only_the_last_backward_pass_overwrites_the_activations(device, path, ki
             torch.testing.assert_close(last, first)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["LSTM", "LSTMP"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("layout", ["masks", "packed", "one long"])
+def test_a_backward_pass_in_segments_gives_the_same_bits_in_less_memory(kind, dtype, bidirectional, layout):
+    """33 units are padded to 64. A pass that retains its graph runs in one segment."""
+    module, _ = pair(kind, 16, 33, "cuda", dtype, "persistent16", bidirectional=bidirectional)
+    longest, batch = (30, 1500) if layout == "one long" else (600, 90)
+    lengths = [600, *random.Random(layout).choices(range(1, longest), k=batch - 1)]
+    if layout == "masks":
+        x = given = torch.randn(600, batch, 16, device="cuda", dtype=dtype, requires_grad=True)
+        options = {"lengths": lengths, "reset": torch.rand(600, batch, device="cuda") < 0.05}
+    else:
+        given, options = packed_batch(lengths, 16).to("cuda", dtype), {}
+        x = given.data.requires_grad_()
+    states = [state.to(x).requires_grad_() for state in states_for(module, batch)]
+    y, final = module(given, states, **options)
+    outputs, leaves = [y if layout == "masks" else y.data, *final], [x, *states, *module.parameters()]
+    errors = [torch.randn_like(output) for output in outputs]
+
+    def backward(retain_graph):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        gradients = torch.autograd.grad(outputs, leaves, errors, retain_graph=retain_graph)
+        return gradients, torch.cuda.max_memory_allocated() - before
+
+    _, (whole, more), (in_segments, less) = backward(True), backward(True), backward(False)
+    assert all(map(torch.equal, in_segments, whole))
+    assert less < 0.6 * more
+
+
 @pytest.mark.parametrize(("device", "path"), LOOPS)
 @pytest.mark.parametrize("cell", MAIN)
 @pytest.mark.parametrize("reverse", [False, True])

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <numeric>
 #include <string>
 
 namespace nerv::recurrent {
@@ -72,6 +73,16 @@ Arguments::Arguments(const Tensor& x, const TensorList& weights, const Tensor& l
     expect("bias b_hh", own.b_hh, {all});
     expect("peepholes", own.peepholes, {3, hidden});
   }
+}
+
+void Arguments::allow_segments(const std::vector<int64_t>& sizes) {
+  allows_segments = !schedule.packed() || !sizes.empty();
+  if (sizes.empty()) return;
+  const auto fits = [&](int64_t size) { return 0 <= size && size <= schedule.batch; };
+  NERV_CHECK(static_cast<int64_t>(sizes.size()) == schedule.steps && std::all_of(sizes.begin(), sizes.end(), fits) &&
+                 std::reduce(sizes.begin(), sizes.end()) == schedule.rows,
+             "batch_sizes must share out ", schedule.rows, " rows over ", schedule.steps, " steps");
+  batch_sizes = sizes;
 }
 
 void Arguments::expect(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape) const {

@@ -34,6 +34,9 @@ struct Arguments {
   Arguments(const Tensor& x, const TensorList& weights, const Tensor& lengths, const Tensor& reset,
             const Tensor& starts, const std::vector<int64_t>& settings, double cell_clip, int64_t run);
 
+  // See segments.h. A packed batch needs the rows of each step for that, so with no `sizes` it stays whole.
+  void allow_segments(const std::vector<int64_t>& sizes);
+
   // Each check passes an absent tensor.
   void expect(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape) const;
   void expect_like(const char* name, const Tensor& gradient, const Tensor& of) const;
@@ -56,6 +59,8 @@ struct Arguments {
   Schedule schedule;                   // of the first direction; a second runs the other way
   int directions, run;                 // 1 or 2; see `state`
   int gates, inputs, hidden, outputs;  // outputs is the projection's width, or hidden
+  bool allows_segments = false;
+  std::vector<int64_t> batch_sizes;  // of a packed batch that allows them
 
   template <class F, bool kQuick = false>
   Options<F, kQuick> options() const {

@@ -19,25 +19,32 @@ template <class T>
 class Cursor {
  public:
   __device__ explicit Cursor(const Programs<T>& programs)
-      : program(programs.of[blockIdx.z]), common_(programs.of[0].schedule), walk_(programs.walks[blockIdx.z]) {}
+      : program(programs.of[blockIdx.z]),
+        common_(programs.of[0].schedule),
+        segment_(programs.segment),
+        walk_(programs.walks[blockIdx.z]) {}
 
-  __device__ bool running() const { return i < common_.steps; }
+  __device__ bool running() const { return i < segment_.count; }
+  __device__ int iteration() const { return segment_.first + i; }
   __device__ void advance() { ++i; }
   __device__ bool packed() const { return __builtin_expect(common_.packed(), false); }
   __device__ int total_rows() const { return common_.rows; }
 
-  // Of a padded batch, `ahead` iterations later, or in the last iteration if there are fewer.
+  // Of a padded batch, `ahead` iterations later, or in the segment's last if there are fewer.
   __device__ Rows padded_rows(int ahead = 0) const {
-    return {walk_.first + (ahead ? min(i + ahead, common_.steps - 1) : i) * walk_.step, common_.batch};
+    return {walk_.first + (ahead ? min(i + ahead, segment_.count - 1) : i) * walk_.step, common_.batch};
   }
 
-  __device__ Rows packed_rows(int ahead = 0) const { return program.rows(min(i + ahead, common_.steps - 1)); }
+  __device__ Rows packed_rows(int ahead = 0) const {
+    return program.rows(segment_.first + min(i + ahead, segment_.count - 1));
+  }
 
   const Program<T>& program;
-  int i = 0;
+  int i = 0;  // counts from the start of the segment
 
  private:
   const Schedule& common_;
+  const Segment& segment_;
   const typename Programs<T>::Walk& walk_;
 };
 

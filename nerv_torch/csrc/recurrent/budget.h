@@ -60,8 +60,7 @@ constexpr Budget budget_for(const Traits& gpu, int element_bytes, int units, boo
   const int tiles = parts * units / 16;
   const bool tight = element_bytes == 4 && units == 16, deep = tight && first.wide && gpu.has_wgmma;
   const int longest = deep && stage.wide ? 16 : tiles > (gpu.has_wgmma ? 4 : 1) ? 4 : 8;
-  const int two_stage_work = compact ? 9 : tight && !gpu.has_clusters ? 11 : 10;  // 11 leaves one set to spare
-  const int work = deep ? 12 + compact : stages == 2 ? two_stage_work : tight ? 8 : 9;
+  const int work = deep ? 12 + compact : stages == 2 ? 10 - compact : tight ? 8 : 9;
   const int sets = mma_registers(gpu, units) / 8 - address_sets(gpu, units, stages, first) - work;
   const int weights = compact ? 2 * (sets - 1) : sets;  // one set is for the scales
   const int later = std::min(2, weights / 2), own = is_first ? weights - later * (stages - 1) : later;

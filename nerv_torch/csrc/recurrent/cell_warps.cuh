@@ -12,7 +12,7 @@ namespace nerv::recurrent {
 
 constexpr int kAhead = 3;  // steps between a prefetch into L2 and its use
 
-// The first rows of this step, the next and the one kAhead later, which stop at the last step.
+// The first rows of this step, the next and the one kAhead later, which stop at the segment's last step.
 struct StepRows {
   int now, next, far;
   int emitted;  // where a stage that emits publishes
@@ -39,15 +39,16 @@ class Feed : public CellPlace<kUnits> {
   using CellPlace<kUnits>::slot, CellPlace<kUnits>::unit;
   static constexpr int kTileBytes = kTileRows * kFlagSteps;
 
-  __device__ __forceinline__ Feed(const Program<T>& program, const Wiring<T>& io, const Share& share, char* memory)
+  __device__ __forceinline__ Feed(const Program<T>& program, Segment segment, const Wiring<T>& io, const Share& share,
+                                  char* memory)
       : io(io), share(share), program(program), bits_(reinterpret_cast<uint8_t*>(memory) + slot * kFlagSteps) {
     // Each of a stream's threads prefetches from another plane. The words that a stage will publish are among them,
     // because a poll is cheap only in L2.
     const Plane<T> plane = unit < S::kReads ? io.reads[unit] : io.writes[min(unit - S::kReads, S::kPublished - 1)];
     distant_ = {plane.data + share.unit, plane.stride};
     if (share.empty()) return;
-    request(program.rows(0).first + share.stream(share.first, slot));
-    for (int i = 0; i < min(kAhead, program.schedule.steps); ++i)
+    request(program.rows(segment.first).first + share.stream(share.first, slot));
+    for (int i = segment.first; i < segment.first + min(kAhead, segment.count); ++i)
       share.each_tile(share.end, [&](int tile) { prefetch(program.rows(i).first + share.stream(tile, slot)); });
   }
 
@@ -78,9 +79,8 @@ class Feed : public CellPlace<kUnits> {
     __syncwarp();
   }
 
-  __device__ int bits(uint32_t iteration, int tiles_before) const {
-    return bits_[tiles_before * kTileBytes + iteration % kFlagSteps];
-  }
+  // `i` counts from the start of the segment.
+  __device__ int bits(uint32_t i, int tiles_before) const { return bits_[tiles_before * kTileBytes + i % kFlagSteps]; }
 
   const Wiring<T>& io;
   const Share& share;
@@ -104,15 +104,15 @@ class CellStage : public Feed<T, kUnits, S> {
 
  public:
   // `states` is [tiles, states, cell threads] floats, which the stages share.
-  __device__ __forceinline__ CellStage(const Program<T>& program, const Wiring<T>& io, const Share& share, char* states,
-                                       char* bits)
-      : Base(program, io, share, bits), states_(reinterpret_cast<float*>(states) + index) {
+  __device__ __forceinline__ CellStage(const Program<T>& program, Segment segment, const Wiring<T>& io,
+                                       const Share& share, char* states, char* bits)
+      : Base(program, segment, io, share, bits), states_(reinterpret_cast<float*>(states) + index) {
     unit_.fixed = program.template constants_of<S>(share.unit + unit);
-    each_own_state([](float& here, float& in_memory) { here = in_memory; });
+    each_carried([](float& here, float& in_memory) { here = in_memory; });
   }
 
-  __device__ __forceinline__ void step(Consumer<kUnits>& consumer, const Options<float>& slow_options,
-                                       uint32_t iteration, StepRows rows) {
+  __device__ __forceinline__ void step(Consumer<kUnits>& consumer, const Options<float>& slow_options, uint32_t i,
+                                       StepRows rows) {
     const int end = share.end_with(rows.streams), u = share.unit + unit;
     const int published = S::kEmits ? rows.emitted : rows.now;
     int tiles_before = 0;
@@ -120,7 +120,7 @@ class CellStage : public Feed<T, kUnits, S> {
       const bool more = tile + share.rows < end;
       const int stream = share.stream(tile, slot);
       float* const state = states_ + tiles_before * S::kStates * kCellThreads;
-      const int bits = this->bits(iteration, tiles_before++);
+      const int bits = this->bits(i, tiles_before++);
       unit_.flags = {(bits & this->live_bit) != 0, (bits & kCut) != 0};
       NERV_UNROLL
       for (int k = 0; k < S::kStates; ++k) unit_.state[k] = state[k * kCellThreads];
@@ -156,14 +156,8 @@ class CellStage : public Feed<T, kUnits, S> {
     });
   }
 
-  // A thread's sums are over all its tiles.
   __device__ __forceinline__ void finish() {
-    each_own_state([](float& here, float& in_memory) { in_memory = here; });
-    if (!share.has(share.first, slot)) return;
-    NERV_UNROLL
-    for (int k = 0; k < S::kSums; ++k) {
-      if (S::kOwnSums >> k & 1) program.sum(k, share.copy * share.rows + slot, share.unit + unit) = unit_.sum[k];
-    }
+    each_carried([](float& here, float& in_memory) { in_memory = here; });
   }
 
  private:
@@ -180,8 +174,9 @@ class CellStage : public Feed<T, kUnits, S> {
     store_if(never, program.states, result);
   }
 
+  // What a thread carries from the first step to the last: a state for each tile, and sums over all of them.
   template <class Body>
-  __device__ __forceinline__ void each_own_state(Body body) {
+  __device__ __forceinline__ void each_carried(Body body) {
     float* state = states_;
     share.each_tile(share.end, [&](int tile) {
       NERV_UNROLL
@@ -190,6 +185,11 @@ class CellStage : public Feed<T, kUnits, S> {
           body(*state, program.state(k, tile + slot, share.unit + unit));
       }
     });
+    if (!share.has(share.first, slot)) return;
+    NERV_UNROLL
+    for (int k = 0; k < S::kSums; ++k) {
+      if (S::kOwnSums >> k & 1) body(unit_.sum[k], program.sum(k, share.copy * share.rows + slot, share.unit + unit));
+    }
   }
 
   float* const states_;

@@ -1,13 +1,14 @@
 // One direction of a recurrent layer. Whatever does not depend on the previous step is one large library GEMM; the rest
 // is wired into a Program for a time loop. cells.h lists what each stage reads and writes.
 //
-// A pass is `start_forward` or `start_backward`, then `prepare`, the workspace's `before` transfers, `prime`, the time
-// loop, and `finish_forward` or the four kinds of gradient. layer.h calls them, for one direction or for two at a
-// time.
+// A pass is `start_forward` or `start_backward`, then `prepare`, the workspace's `before` transfers, `prime`,
+// `start_segment` and the time loop for each segment, and `finish_forward` or the four kinds of gradient. layer.h calls
+// them, for one direction or for two at a time.
 #pragma once
 
 #include "recurrent/arguments.h"
 #include "recurrent/choice.h"
+#include "recurrent/segments.h"
 
 namespace nerv::recurrent {
 
@@ -109,7 +110,7 @@ class Direction {
     if (weights_.w_proj) w_proj_ = projection(), d_output_ = temporary(rows_ + batch_, outputs_);
     d_history_ = gate_memory_, d_candidate_ = extra_;  // for the choice of a loop. `prepare` has the last word
     if (Workspace<T>::has_rows(dy_grid_)) dy_ = Workspace<T>::as_view(dy_grid_);
-    wire_backward();
+    wire_backward(gates_);
     space_.before.add(state(0), in_.state(d_final.h, index_), Rule::kState);
     space_.before.add(state(1), in_.state(d_final.c, index_), Rule::kState);
   }
@@ -121,7 +122,14 @@ class Direction {
 
   void prepare(const Choice<T>& loop) {
     if (program_.backward) place_gradients(loop.polls());
-    loop.prepare(program_, space_, published_[0], published_[1]);
+    loop.prepare(program_, space_, scratch_ ? Plane<T>{} : published_[0], published_[1]);
+  }
+
+  // The start of `wanted`, as far as one launch of the loop can run it.
+  Segment fit(Segment wanted) const { return scratch_ ? scratch_->fit(wanted) : wanted; }
+
+  void start_segment(Segment segment) {
+    if (scratch_) wire_backward(scratch_->set_aside(segment));
   }
 
   // The forward pass's work between the transfers and the loop.
@@ -145,6 +153,7 @@ class Direction {
       multiply(program_.initial_block(d_history_).block(0, 0, batch_, first.k()), first.weight.transposed(),
                View<F>{program_.states, batch_, outputs_, program_.width}, 1);
     }
+    if (scratch_) scratch_->release();
     space_.release(w_hh_), space_.release(w_proj_), space_.release(dy_);
     space_.after.add(in_.state(d_initial.h, index_), state(0), initial_rule());
     space_.after.add(in_.state(d_initial.c, index_), state(1), initial_rule());
@@ -194,11 +203,11 @@ class Direction {
   static bool has_middle(Cell cell) { return cell == Cell::kLstmProjected || cell == Cell::kGruResetBefore; }
   static bool has_extra(Cell cell) { return cell != Cell::kRnn && cell != Cell::kGruResetBefore; }
 
-  void wire_backward() {
+  void wire_backward(Plane<T> activations) {
     const Plane<T> previous = entering(states_), dy = plane(dy_);
     const Plane<T> d_state = entering(d_history_), later = leaving(d_history_);
     const View<T> w_hh = w_hh_;
-    const auto s = [&](int g) { return gate(gates_, g); };
+    const auto s = [&](int g) { return gate(activations, g); };
     const auto ds = [&](int g) { return gate(d_state, g); };
     const Width hidden{in_.hidden};
     const View<T> back = w_hh.transposed();
@@ -224,15 +233,18 @@ class Direction {
     published_[0] = d_state, published_[1] = d_output_;
   }
 
-  // A cell writes its gradients after it has read its activations, so they can share memory. A loop that polls is the
-  // exception, because what it publishes must be marked as unwritten beforehand. But that loop reads single elements,
-  // so it needs no padded copy of dy.
+  // A cell writes its gradients after it has read its activations, so they can share memory. A loop that polls can do
+  // that only in segments. But it reads single elements, so it needs no padded copy of dy.
   void place_gradients(bool polls) {
-    if (polls || !saved_.expendable || !saved_.gates_have_spare)
+    const bool may_share = saved_.expendable && saved_.gates_have_spare;
+    if (const int segments = segments_for(in_, sizeof(T)); may_share && polls && segments > 1) {
+      scratch_.emplace(in_, program_, space_, gates_, segments);
+    } else if (!may_share || polls) {
       d_history_ = temporary(rows_ + batch_, in_.gates * hidden_);
+    }
     if (in_.cell == Cell::kGru && !saved_.expendable) d_candidate_ = temporary(rows_, hidden_);
     if (!polls || !dy_.data) dy_ = space_.ordered_input(dy_grid_, outputs_);
-    wire_backward();
+    wire_backward(gates_);
     space_.before.fill(program_.final_block(d_history_), Rule::kZeros);
   }
 
@@ -311,6 +323,7 @@ class Direction {
   // candidate.
   Plane<T> d_history_, d_candidate_, d_output_;
   Plane<T> published_[2];  // all that the pass's stages publish
+  std::optional<GateScratch<T>> scratch_;
   Grid dy_grid_;
   View<T> y_, dy_, w_ih_, w_hh_, w_proj_;
   Program<T> program_ = {};

@@ -107,7 +107,7 @@ class Pass {
     const bool moves_first_rows = schedule.packed() && row_bytes > 0;
     if (moves_first_rows && !program_.backward) copy_first_rows(schedule, history_.data, row_bytes, Toward::kSteps);
 
-    Programs<T> programs;
+    Programs<T> programs({0, schedule.steps});
     programs.add(program_);
     loop.run(programs, in_.sequence);
 

@@ -89,15 +89,26 @@ class Layer {
 
       for (int i = 0; i < count; ++i) directions[i]->prepare(loop);
       space_.before.run();
-      Programs<T> programs;
-      for (int i = 0; i < count; ++i) {
-        prime(*directions[i]);
-        programs.add(directions[i]->program());
-        if (programs.count == at_once) loop.run(programs, in_.x), programs.count = 0;
+      for (int i = 0; i < count; i += at_once) {
+        for (int j = i; j < i + at_once; ++j) prime(*directions[j]);
+        run_segments(loop, directions + i, at_once);
       }
       for (int i = 0; i < count; ++i) finish(*directions[i], first + i);
       space_.deliver();
       space_.release_all_after(lasting);
+    }
+  }
+
+  // The time loop of `count` directions side by side, which is usually one segment.
+  void run_segments(const Choice<T>& loop, std::optional<Direction<T>>* directions, int count) {
+    for (int done = 0; done < in_.schedule.steps;) {
+      Segment segment{done, in_.schedule.steps - done};
+      for (int i = 0; i < count; ++i) segment = directions[i]->fit(segment);
+      Programs<T> programs(segment);
+      for (int i = 0; i < count; ++i) directions[i]->start_segment(segment), programs.add(directions[i]->program());
+      space_.before.run();
+      loop.run(programs, in_.x);
+      done += segment.count;
     }
   }
 

@@ -39,8 +39,10 @@ class MmaStage {
                                        const Placement& at, Producer<kUnits>& producer) const {
     Rows rows = cursor.padded_rows();
     int end = share_.end;
-    if (cursor.packed())
-      rows = cursor.program.operand_rows(cursor.i, S::kReceives), end = share_.end_with(cursor.packed_rows().count);
+    if (cursor.packed()) {
+      rows = cursor.program.operand_rows(cursor.iteration(), S::kReceives);
+      end = share_.end_with(cursor.packed_rows().count);
+    }
     if constexpr (kChunks == 0) {
       share_.each_tile(end, [&](int) { producer.template produce<S>(typename Gemm::Accumulators{}); });
     } else {

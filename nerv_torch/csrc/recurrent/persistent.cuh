@@ -35,12 +35,12 @@ __device__ __forceinline__ void time_loop(const Programs<T>& programs, const Pla
     Consumer<kUnits> consumer(signals);
     [&](auto&&... stage) {
       for (Cursor<T> cursor(programs); cursor.running(); cursor.advance()) {
-        if (cursor.i % kFlagSteps == 0) (stage.fetch_bits(cursor.i), ...);
+        if (cursor.i % kFlagSteps == 0) (stage.fetch_bits(cursor.iteration()), ...);
         const StepRows rows(cursor);
         (stage.step(consumer, programs.of[0].options, cursor.i, rows), ...);
       }
       (stage.finish(), ...);
-    }(CellStage<T, kUnits, S>(program, program.stages[kIndex], shares[kIndex], shared + at.states_at,
+    }(CellStage<T, kUnits, S>(program, programs.segment, program.stages[kIndex], shares[kIndex], shared + at.states_at,
                               shared + at.stages[kIndex].flags_at)...);
   }
 }

@@ -128,20 +128,28 @@ bool offsets_fit_32_bits(const Program<T>& program) {
   return std::max(weights, (program.schedule.rows + program.schedule.batch) * stride) <= UINT32_MAX;
 }
 
+// The iterations that one launch runs. Only a backward pass of the persistent kernel can have several: see segments.h.
+struct Segment {
+  int first, count;
+};
+
 // The directions of a layer that one launch runs side by side. They differ only in their memory and in `reverse`.
 // Kernels take the rest from the first, because a constant at a fixed address needs no load.
 template <class T>
 struct Programs {
+  explicit Programs(Segment segment) : segment(segment) {}
+
+  Segment segment;
   int count = 0;
   Program<T> of[2];
-  // In a padded batch, iteration i starts at row `first + i * step`. As constants, these take no registers.
+  // In a padded batch, the segment's iteration i starts at row `first + i * step`. Constants take no registers.
   struct Walk {
     int first, step;
   } walks[2];
 
   void add(const Program<T>& program) {
     const int batch = program.schedule.batch;
-    walks[count] = {program.time(0) * batch, (program.time(1) - program.time(0)) * batch};
+    walks[count] = {program.time(segment.first) * batch, (program.time(1) - program.time(0)) * batch};
     of[count++] = program;
   }
 };

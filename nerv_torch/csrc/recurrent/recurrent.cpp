@@ -31,12 +31,14 @@ void recurrent(const Tensor& x, const TensorList& weights, Maybe h0, Maybe c0, M
 }
 NERV_OP(recurrent);
 
-// `scratch` is `saved` again if the pass may overwrite it, and absent otherwise.
+// `scratch` is `saved` again if the pass may overwrite it, and absent otherwise. `at_peak` is for the top layer of a
+// stack, which runs while all layers still hold their activations.
 void recurrent_backward(const Tensor& x, const TensorList& weights, Maybe lengths, Maybe reset, Maybe starts,
                         const std::vector<int64_t>& settings, double cell_clip, const Tensor& saved, const Tensor& dy,
                         Maybe dh_n, Maybe dc_n, Maybe dx, const TensorList& gradients, Maybe dh0, Maybe dc0,
-                        Maybe scratch, int64_t run) {
-  const Arguments in(x, weights, lengths, reset, starts, settings, cell_clip, run);
+                        Maybe scratch, bool at_peak, const std::vector<int64_t>& batch_sizes, int64_t run) {
+  Arguments in(x, weights, lengths, reset, starts, settings, cell_clip, run);
+  if (at_peak) in.allow_segments(batch_sizes);
   in.expect_state("dh0", dh0, in.outputs), in.expect_state("dh_n", dh_n, in.outputs);
   in.expect_state("dc0", dc0, in.hidden), in.expect_state("dc_n", dc_n, in.hidden);
   in.expect_sequence("dy", dy, in.directions * in.outputs);

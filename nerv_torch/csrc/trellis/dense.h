@@ -35,11 +35,11 @@ struct Transitions {
   int states, pitch;
   const A *from_to, *to_from;
 
-  // A row is what a state's lanes take at once, or several times that. The last of several may be half as long.
-  static int pitch_for(int states) {
-    const int at_once = lanes_per_state<A>(states) * kStatesAtOnce<A>;
-    return states <= at_once ? at_once : round_up(states, at_once / 2);
-  }
+  // The transitions that one state's lanes take at once.
+  static NERV_HD int at_once(int states) { return lanes_per_state<A>(states) * kStatesAtOnce<A>; }
+
+  // A row is that long, or several times that. The last of several may be half as long.
+  static int pitch_for(int states) { return std::max(at_once(states), round_up(states, at_once(states) / 2)); }
   NERV_INLINE Transitions reversed() const { return {states, pitch, to_from, from_to}; }
 };
 

@@ -46,8 +46,7 @@ NERV_INLINE void sweep_steps(const Trellis& trellis, const Transitions<A>& trans
     if (!is_live) continue;
 
     A best = -kInfinity<A>;
-    NERV_ROLLED
-    for (int turn = 0; kResident || __any_sync(kAllLanes, turn + own < states); turn += per_turn) {
+    const auto take_turn = [&](int turn) {
       const int j = std::min(turn + own, states - 1);
       if (turn > 0) emission = trellis.emission(step, j);
       OnlineLogSum<A> total;
@@ -75,7 +74,12 @@ NERV_INLINE void sweep_steps(const Trellis& trellis, const Transitions<A>& trans
         after[j] = arrival + value_of(emission);
         trellis.store(step, j, arrival);
       }
-      if constexpr (kResident) break;
+    };
+    if constexpr (kResident) {
+      take_turn(0);
+    } else {
+      NERV_ROLLED
+      for (int turn = 0; __any_sync(kAllLanes, turn + own < states); turn += per_turn) take_turn(turn);
     }
     if (kSum && threadIdx.x == 0) subtracted += shift_for(best);
     A* const written = after;
@@ -87,7 +91,7 @@ NERV_INLINE void sweep_steps(const Trellis& trellis, const Transitions<A>& trans
 
 template <bool kSum, class Trellis, class A>
 NERV_INLINE void sweep(const Trellis& trellis, const Transitions<A>& transitions) {
-  if (transitions.pitch == kStatesAtOnce<A> * lanes_per_state<A>(transitions.states)) {
+  if (transitions.pitch == transitions.at_once(transitions.states)) {
     sweep_steps<kSum, true>(trellis, transitions);
   } else {
     sweep_steps<kSum, false>(trellis, transitions);
