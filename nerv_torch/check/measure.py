@@ -103,7 +103,10 @@ class Timer:
 
     def peak_megabytes(self, work: Work) -> float:
         """The most GPU memory that a call holds beyond what was held before it."""
-        gc.collect()  # Garbage that was freed during the call would hide its memory.
+        # Whatever was freed during the call would hide its memory: garbage, and the last backward pass's gradients,
+        # which autograd's thread lets go of a moment after that pass has returned.
+        time.sleep(0.005)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()

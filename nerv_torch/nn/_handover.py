@@ -37,7 +37,8 @@ def torch_is_better(module: Any, x: Tensor, states: Sequence[Tensor], batch_size
 
 def _cudnn_wins(module: Any, x: Tensor, states: Sequence[Tensor], batch_sizes: Tensor | None) -> bool:
     if packed := batch_sizes is not None:
-        steps, batch = len(batch_sizes), int(batch_sizes[0])
+        sizes = batch_sizes.tolist()  # quicker than indexing the tensor
+        steps, batch = len(sizes), sizes[0]
     elif len(shape := x.shape) == 3:
         steps, batch = (shape[1], shape[0]) if module.batch_first else (shape[0], shape[1])
     else:

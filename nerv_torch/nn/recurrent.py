@@ -6,6 +6,7 @@ is ours: it brings any input to a time-major or packed batch and runs all layers
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -104,8 +105,9 @@ class RecurrentBase(torch.nn.RNNBase):
         That takes longer than our decision to hand a call over, so a quick "no" makes the decision free.
         """
         known, weights = vars(self).get("_flat_weight_refs", ()), self._parameters.values()
-        same = (ref is not None and ref() is weight for ref, weight in zip(known, weights, strict=True))
-        return not (len(known) == len(weights) and all(same)) and super()._weights_have_changed()
+        if len(known) == len(weights) and all(known) and all(map(operator.is_, map(operator.call, known), weights)):
+            return False
+        return super()._weights_have_changed()
 
     def _forward_packed(self, input: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = input

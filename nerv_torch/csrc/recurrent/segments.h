@@ -1,9 +1,9 @@
-// Keeps a backward pass of the persistent kernel within cuDNN's memory where a layer's width is padded.
+// Keeps a backward pass of the persistent kernel within the memory that cuDNN would take.
 //
 // That kernel polls the gates' gradients, which must be marked as unwritten before it starts. So it cannot write them
-// over gates that it has yet to read, and it usually has a second buffer. For an LSTM, that leaves little room for
-// padding. The pass then runs in a few segments of time, with a launch for each. A segment's gates are first copied to
-// a scratch buffer, and their gradients take their place.
+// over gates that it has yet to read, and it usually has a second buffer. That is too much for an LSTM whose width is
+// padded or whose batch is packed. The pass then runs in a few segments of time, with a launch for each. A segment's
+// gates are first copied to a scratch buffer, and their gradients take their place.
 #pragma once
 
 #include "recurrent/arguments.h"
@@ -18,8 +18,9 @@ inline int segments_for(const Arguments& in, int element_bytes) {
   const int64_t hidden = Width{in.hidden}.padded, gates = in.gates * hidden;
   const bool lstm = in.cell == Cell::kLstm || in.cell == Cell::kLstmProjected;
   if (!lstm || !in.allows_segments || in.schedule.rows * gates * element_bytes <= kNegligibleBytes) return 1;
-  // cuDNN 9 holds about 11 values for each row and unit, or 10 with a projection. Our forward pass has saved 6.
-  const int64_t left = (in.cell == Cell::kLstm ? 11 : 10) * int64_t{in.hidden} - 6 * hidden;
+  // The values for each row and unit that cuDNN 9 was measured to hold, and those that our forward pass has saved.
+  const int64_t theirs = in.cell == Cell::kLstmProjected ? 10 : in.schedule.packed() ? 9 : 11, saved = 6;
+  const int64_t left = theirs * in.hidden - saved * hidden;
   return ceil_div(gates, std::max(left, gates / kMostSegments));
 }
 
