@@ -62,5 +62,5 @@ def test_packed_input_with_a_state(cell, training, device):
 
 
 def test_a_call_of_cudnn_is_noticed(device):
-    case = Case(Shape("LSTM", 16, 3, 2), "fp32", device)
+    case = Case(Shape("LSTM", 16, 3, 2, layers=2), "fp32", device)
     assert case.handed_to_cudnn(training=False) == (device == "cuda")

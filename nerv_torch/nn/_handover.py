@@ -47,7 +47,9 @@ def _cudnn_wins(module: Any, x: Tensor, states: Sequence[Tensor], batch_sizes: T
     mode = "LSTMP" if module.proj_size else module.mode
     w_hh = module._parameters.get("weight_hh_l0")
     flat = w_hh is not None and w_hh.storage_offset() > 0  # In one block, it comes after weight_ih_l0.
-    if not recurrent_cudnn.is_faster(mode, x, module.hidden_size, steps, batch, training, packed, flat):
+    if not recurrent_cudnn.is_faster(
+        mode, x, module.hidden_size, module.num_layers, steps, batch, training, packed, flat
+    ):
         return False
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16:
         return False  # Torch would compute in float16.

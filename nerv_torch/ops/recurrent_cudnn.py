@@ -10,7 +10,7 @@ from .recurrent_traced import cudnn_uses_tf32
 
 
 def is_faster(
-    mode: str, x: Tensor, hidden: int, steps: int, batch: int, training: bool, packed: bool, flat: bool
+    mode: str, x: Tensor, hidden: int, layers: int, steps: int, batch: int, training: bool, packed: bool, flat: bool
 ) -> bool:
     """Every eager call of a module on a GPU asks this, so it must be quick.
 
@@ -32,17 +32,23 @@ def is_faster(
     is_rnn = mode.startswith("RNN")
     misaligned = hidden * dtype.itemsize % 16 != 0  # cuDNN's large GEMMs are then slow
 
-    # In TF32 and float16, inference on that kernel is as fast as ours for light layers, and takes fewer launches.
-    light = hidden <= 256 and batch <= 512 if is_rnn else hidden <= (128 if steps <= 32 else 95) and batch <= 256
+    # In TF32 and float16, that kernel also wins inference with light layers, if there are several or the input is long.
+    light = hidden <= (224 if is_rnn else 112) and batch * hidden <= 2**16 and (layers > 1 or steps > 48)
     if light and flat and not (training or packed or autocast or mode == "LSTMP"):
         return True
 
-    # We gain at each step, and pay once for more launches and for padded copies of the weights.
+    # We gain at each step, and pay once for more launches, for padded copies of the weights and for a packed layout.
     if training:
-        costly = hidden > 1536 or (hidden > 512 and batch > 512) or (is_rnn and (packed or hidden > 1024))
-        steps_to_repay = 4 if costly else 0
+        steps_to_repay = 4 if hidden > 2048 else 3 if packed and (is_rnn or hidden > 1536) else 0
+    elif autocast:
+        steps_to_repay = 0
+    elif hidden >= 2048 and batch <= 64:
+        steps_to_repay = 32
+    elif packed:
+        steps_to_repay = 6
     else:
-        steps_to_repay = 0 if autocast else 32 if hidden >= 2048 and batch <= 64 else 6 if packed else 4
+        heavy_stack = layers > 1 and (hidden > 896 or batch * hidden > 2**16)
+        steps_to_repay = 4 if hidden > 2304 or heavy_stack else 0
     if steps < steps_to_repay and flat and not (misaligned and hidden >= 1024 and batch > 768):
         return True
     if hidden >= 2048 and batch <= 2 and not gpu.has_wgmma:

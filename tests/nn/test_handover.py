@@ -374,34 +374,36 @@ def test_a_private_name_that_disappears_stops_neither_the_import_nor_eager_use()
 
 
 @pytest.mark.parametrize(
-    ("mode", "hidden", "steps", "batch", "dtype", "training", "to_cudnn"),
+    ("mode", "hidden", "layers", "steps", "batch", "dtype", "training", "to_cudnn"),
     [
-        ("GRU", 66, 24, 4, torch.float16, False, True),
-        ("GRU", 128, 8, 4, torch.float32, False, True),
-        ("GRU", 128, 100, 4, torch.float32, False, False),
-        ("GRU", 200, 8, 4, torch.float16, False, False),
-        ("GRU", 66, 24, 4, torch.bfloat16, False, False),
-        ("GRU", 66, 24, 4, torch.float16, True, False),
-        ("RNN_TANH", 146, 232, 74, torch.float16, False, True),
-        ("LSTM", 512, 1, 64, torch.float32, False, False),
-        ("LSTM", 479, 1, 1152, torch.float32, False, True),
-        ("LSTM", 3179, 3, 7, torch.float32, True, True),
-        ("LSTM", 2048, 100, 128, torch.float32, True, False),
-        ("LSTM", 128, 100, 4096, torch.float16, True, False),
+        ("GRU", 66, 2, 24, 4, torch.float16, False, True),
+        ("GRU", 66, 1, 24, 4, torch.float16, False, False),
+        ("GRU", 96, 3, 8, 4, torch.float32, False, True),
+        ("GRU", 128, 1, 100, 4, torch.float32, False, False),
+        ("GRU", 200, 2, 8, 4, torch.float16, False, False),
+        ("GRU", 66, 2, 24, 4, torch.bfloat16, False, False),
+        ("GRU", 66, 2, 24, 4, torch.float16, True, False),
+        ("RNN_TANH", 146, 1, 232, 74, torch.float16, False, True),
+        ("LSTM", 512, 1, 1, 64, torch.float32, False, False),
+        ("LSTM", 256, 1, 2, 16, torch.float32, False, False),
+        ("LSTM", 479, 2, 1, 1152, torch.float32, False, True),
+        ("LSTM", 3179, 1, 3, 7, torch.float32, True, True),
+        ("LSTM", 2048, 1, 100, 128, torch.float32, True, False),
+        ("LSTM", 128, 1, 100, 4096, torch.float16, True, False),
     ],
 )
-def test_which_calls_go_to_cudnn(mode, hidden, steps, batch, dtype, training, to_cudnn, monkeypatch):
+def test_which_calls_go_to_cudnn(mode, hidden, layers, steps, batch, dtype, training, to_cudnn, monkeypatch):
     monkeypatch.setattr(extension, "gpu", lambda _: extension.Gpu(90, True, True, True, 132, 227 << 10))
     monkeypatch.setattr(recurrent_cudnn, "cudnn_uses_tf32", lambda: True)
     x = torch.empty(0, dtype=dtype)
-    assert recurrent_cudnn.is_faster(mode, x, hidden, steps, batch, training, packed=False, flat=True) == to_cudnn
+    assert recurrent_cudnn.is_faster(mode, x, hidden, layers, steps, batch, training, False, True) == to_cudnn
 
 
 @pytest.mark.gpu
 def test_a_short_call_goes_to_cudnn_only_while_the_weights_lie_in_one_block():
     if not extension.gpu().has_mma:
         pytest.skip("needs a GPU since Ampere")
-    module, x = nn.GRU(100, 100).cuda(), torch.randn(2, 3, 100, device="cuda")
+    module, x = nn.GRU(100, 100, 2).cuda(), torch.randn(2, 3, 100, device="cuda")
     with torch.no_grad():
         assert _handover.torch_is_better(module, x, (), None)
         assert not _handover.torch_is_better(copy.deepcopy(module), x, (), None)
