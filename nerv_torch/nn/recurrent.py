@@ -102,7 +102,7 @@ class RecurrentBase(torch.nn.RNNBase):
     def _weights_have_changed(self) -> bool:
         """Torch's `forward` asks this first, and looks each weight up by name.
 
-        That takes longer than our decision to hand a call over, so a quick "no" makes the decision free.
+        A quick "no" wins back some of the time that it took to decide on handing the call over.
         """
         known, weights = vars(self).get("_flat_weight_refs", ()), self._parameters.values()
         if len(known) == len(weights) and all(known) and all(map(operator.is_, map(operator.call, known), weights)):
